@@ -1,0 +1,61 @@
+"""Every use of something that rivers does not document. `test_kit_host.py` pins each."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+import rivers as rs
+
+Context = rs.AssetExecutionContext[Any]
+
+
+def lead_output(context: Context) -> str:
+    """The one output whose failure makes rivers skip the step's dependents."""
+    return context.output_selection[0]
+
+
+def policy_fields(policy: rs.RetryPolicy) -> dict[str, Any]:
+    """A policy shows only `max_retries`, but pickles as JSON."""
+    fields: dict[str, Any] = json.loads(policy.__reduce__()[1][0])
+    return fields
+
+
+def narrowed(context: Context, outputs: list[str]) -> Context:
+    """The context with fewer outputs selected. A constructed one would lose what the body registers on it."""
+    return cast(Context, _Narrowed(context, outputs))
+
+
+class _Narrowed:
+    def __init__(self, context: Context, outputs: list[str]) -> None:
+        self._context, self.output_selection = context, outputs
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return rs.AssetExecutionContext
+
+
+def set_aside(context: Context) -> Callable[[], None]:
+    """Take what the body registered for the output that it just yielded. The returned function puts it back."""
+    metadata: Mapping[str, Any] = context.output_metadata or {}
+    version = context.drain_data_version()
+
+    def restore() -> None:
+        context.add_output_metadata(dict(metadata))
+        if version is not None:
+            context.register_data_version(version)
+
+    return restore
+
+
+def injected_parameters(body: Callable[..., Any]) -> list[inspect.Parameter]:
+    """The parameters that rivers fills. It passes them all by position, keyword-only ones too."""
+    parameters = inspect.signature(body).parameters.values()
+    return [p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def is_context(parameter: inspect.Parameter) -> bool:
+    return parameter.name == "context" or "AssetExecutionContext" in str(parameter.annotation)

@@ -1,0 +1,78 @@
+"""Lets one plain generator serve both `for` and `async for`."""
+
+import contextvars
+import queue
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+_END: Any = object()
+_stop: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stop", default=None)
+
+
+class Stopped(BaseException):
+    """Raised inside a generator whose async caller was cancelled. Treat it as you treat `KeyboardInterrupt`."""
+
+
+def sleep(seconds: float) -> None:
+    """Wait, but raise `Stopped` as soon as the async caller is cancelled. `sleep(0)` only checks."""
+    stop = _stop.get()
+    if stop is None:
+        time.sleep(seconds)
+    elif stop.wait(seconds):
+        raise Stopped
+
+
+class Iteration(Generic[T]):
+    """A generator that also works with `async for`, where it runs in a thread of its own.
+
+    Leaving either loop closes the generator. On cancellation, the kit's waits (`Process`, `locked`, `sleep`) raise
+    `Stopped` inside it, and the task ends once the generator has cleaned up.
+    """
+
+    def __init__(self, generator: Generator[T, None, Any]) -> None:
+        self._generator = generator
+
+    def __iter__(self) -> Iterator[T]:
+        yield from self._generator
+
+    def __next__(self) -> T:
+        return next(self._generator)
+
+    def close(self) -> None:
+        self._generator.close()
+
+    async def __aiter__(self) -> AsyncIterator[T]:
+        import asyncio
+
+        stop = threading.Event()
+        calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+
+        def serve() -> None:
+            _stop.set(stop)
+            for function, future in iter(calls.get, None):
+                if future.set_running_or_notify_cancel():
+                    try:
+                        future.set_result(function())
+                    except BaseException as error:
+                        future.set_exception(error)
+
+        def call(function: Callable[[], Any]) -> asyncio.Future[Any]:
+            future: Future[Any] = Future()
+            calls.put((function, future))
+            return asyncio.wrap_future(future)
+
+        # Not a ThreadPoolExecutor: Python would wait for its thread, and so for the tool, before it exits on Ctrl-C.
+        threading.Thread(target=contextvars.copy_context().run, args=(serve,), daemon=True).start()
+        try:
+            while (item := await call(lambda: next(self._generator, _END))) is not _END:
+                yield item
+        finally:
+            stop.set()
+            closed = call(self.close)
+            calls.put(None)
+            await asyncio.shield(closed)

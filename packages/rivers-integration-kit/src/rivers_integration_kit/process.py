@@ -1,0 +1,238 @@
+"""Runs a tool: streams its lines, masks them, and leaves nothing running."""
+
+import collections
+import contextlib
+import functools
+import math
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Protocol
+
+from rivers_integration_kit.errors import ToolError, ToolTimeout
+from rivers_integration_kit.iteration import Iteration, sleep
+from rivers_integration_kit.lines import split_lines
+from rivers_integration_kit.orphans import if_orphaned, start_guard
+from rivers_integration_kit.secrets import Masker
+from rivers_integration_kit.stopping import kill_group, stop_tree
+
+_TICK = 0.05
+_CHUNK = 65536
+_TAIL_LINES, _TAIL_WIDTH = 20, 500
+# A daemon that the tool left behind can keep its pipes open for ever.
+_PIPES_OUTLIVE_TOOL = 2.0
+
+
+class Child(Protocol):
+    """What `Process` needs of a started tool. It must lead its own process group."""
+
+    @property
+    def pid(self) -> int: ...
+    @property
+    def stdout(self) -> IO[bytes] | None: ...
+    @property
+    def stderr(self) -> IO[bytes] | None: ...
+    def poll(self) -> int | None: ...
+
+
+@dataclass(slots=True, repr=False)
+class Line:
+    """One line of output. Parse `raw`, and show `text`."""
+
+    raw: str
+    is_stderr: bool
+    process: "Process"
+
+    @property
+    def text(self) -> str:
+        """The line with its secrets masked."""
+        return self.process.masker.mask(self.raw)
+
+
+def spawn_command(process: "Process") -> Child:
+    """Start the command as a new process. This is the default `spawn`."""
+    # A shell starts background jobs with SIGINT ignored, and the tool would inherit that.
+    deaf = sys.platform != "win32" and signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+    return subprocess.Popen(
+        process.command,
+        env=process.env,
+        cwd=process.cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL) if deaf else None,
+    )
+
+
+@dataclass(eq=False, repr=False)
+class Process:
+    """One run of a tool. Iterating it, with `for` or `async for`, starts the tool and yields its lines.
+
+    However the iteration ends, the tool gets an interrupt, and after `grace` a kill, with its children. A failed tool
+    does not raise: read `returncode`. A timeout raises `ToolTimeout`, after the tool's last lines.
+
+    Args:
+        command: The program and its arguments. Put no secret here.
+        name: What errors call the tool. The default is the program's file name.
+        env: The whole environment. The default is this process's.
+        cwd: The working directory.
+        masker: Masks `Line.text` and `tail()`.
+        timeout: Seconds that the tool may run.
+        idle_timeout: Seconds that the tool may be silent.
+        grace: Seconds between the interrupt and the kill.
+        max_line: Bytes of a line that are kept, at least 65,536.
+        spawn: Starts the tool in another way than as a new command.
+    """
+
+    command: Sequence[str | Path]
+    name: str = ""
+    env: Mapping[str, str] | None = None
+    cwd: str | Path | None = None
+    masker: Masker = field(default_factory=Masker)
+    timeout: float | None = None
+    idle_timeout: float | None = None
+    grace: float = 5.0
+    max_line: int = 1 << 20
+    spawn: Callable[["Process"], Child] = spawn_command
+    returncode: int | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self.name = self.name or Path(self.command[0]).name
+        self._last_lines: collections.deque[Line] = collections.deque(maxlen=_TAIL_LINES)
+
+    def __iter__(self) -> Iterator[Line]:
+        return interleave([self])
+
+    async def __aiter__(self) -> AsyncIterator[Line]:
+        batches = Iteration(_batches([self])).__aiter__()
+        async with contextlib.aclosing(batches):  # type: ignore[type-var]
+            async for batch in batches:
+                for line in batch:
+                    yield line
+
+    def tail(self) -> str:
+        """The last lines, masked and of bounded size, for an error message."""
+        return "\n".join(line.text[:_TAIL_WIDTH] for line in self._last_lines)
+
+
+def interleave(processes: Sequence[Process]) -> Generator[Line, None, None]:
+    """Run several tools at once, and yield their lines as they come. A timeout of one stops them all."""
+    with contextlib.closing(_batches(processes)) as batches:
+        for batch in batches:
+            yield from batch
+
+
+_Inbox = queue.Queue[tuple["_Running", list[Line] | None]]
+
+
+class _Running:
+    """A started tool, with a thread that reads each of its pipes into the inbox."""
+
+    def __init__(self, process: Process, inbox: _Inbox, cleanup: contextlib.ExitStack) -> None:
+        self.process, self.inbox = process, inbox
+        self.abandoned = False
+        self.stopper: threading.Thread | None = None
+        try:
+            self.child = process.spawn(process)
+        except OSError as error:
+            raise ToolError(process.masker.mask(f"Cannot start {process.name}: {error}")) from error
+        self.started = self.heard = time.monotonic()
+        cleanup.enter_context(if_orphaned(functools.partial(stop_tree, self.child.pid, process.grace)))
+        pipes = [pipe for pipe in (self.child.stdout, self.child.stderr) if pipe]
+        self.open_pipes = len(pipes)
+        for pipe in pipes:
+            threading.Thread(target=self.read, args=(pipe,), daemon=True).start()
+
+    def read(self, pipe: IO[bytes]) -> None:
+        process, is_stderr = self.process, pipe is self.child.stderr
+        with pipe:
+            chunks = iter(lambda: os.read(pipe.fileno(), _CHUNK), b"")
+            for lines in split_lines(chunks, process.masker, process.max_line):
+                self.post([Line(raw, is_stderr, process) for raw in lines])
+        self.post(None)
+
+    def post(self, lines: list[Line] | None) -> None:
+        self.heard = math.inf  # a tool that waits for our consumer is not idle
+        while not self.abandoned:
+            with contextlib.suppress(queue.Full):
+                self.inbox.put((self, lines), timeout=_TICK)
+                break
+        self.heard = time.monotonic()
+
+    def exited(self) -> bool:
+        if self.process.returncode is None and (code := self.child.poll()) is not None:
+            self.process.returncode = code
+            self.heard = time.monotonic()
+            kill_group(self.child.pid)
+        return self.process.returncode is not None
+
+    def finished(self) -> bool:
+        silent = time.monotonic() - self.heard > _PIPES_OUTLIVE_TOOL
+        return self.exited() and (not self.open_pipes or (silent and self.inbox.empty()))
+
+    def overdue(self) -> str | None:
+        process, now = self.process, time.monotonic()
+        if self.exited():
+            return None
+        if process.timeout is not None and now - self.started > process.timeout:
+            return f"{process.name} was stopped: it ran for longer than its timeout of {process.timeout:g} s."
+        if process.idle_timeout is not None and now - self.heard > process.idle_timeout:
+            return f"{process.name} was stopped: it was silent for its idle_timeout of {process.idle_timeout:g} s."
+        return None
+
+    def begin_stop(self) -> None:
+        if not self.stopper and not self.exited():
+            self.stopper = threading.Thread(target=stop_tree, args=(self.child.pid, self.process.grace), daemon=True)
+            self.stopper.start()
+
+
+def _batches(processes: Sequence[Process]) -> Generator[list[Line], None, None]:
+    inbox: _Inbox = queue.Queue(maxsize=8)
+    tools: list[_Running] = []
+    late: tuple[str, Process] | None = None
+    start_guard()
+    with contextlib.ExitStack() as cleanup:
+        try:
+            tools.extend(_Running(process, inbox, cleanup) for process in processes)
+            while not all(tool.finished() for tool in tools):
+                sleep(0)
+                if not late and (late := next(((why, t.process) for t in tools if (why := t.overdue())), None)):
+                    for tool in tools:
+                        tool.begin_stop()
+                try:
+                    # With the pipes closed, only the exit code is still to come.
+                    tool, lines = inbox.get(timeout=_TICK if any(tool.open_pipes for tool in tools) else 0.002)
+                except queue.Empty:
+                    continue
+                if lines is None:
+                    tool.open_pipes -= 1
+                elif lines:
+                    tool.process._last_lines.extend(lines[-_TAIL_LINES:])
+                    yield lines
+        finally:
+            _stop_all(tools)
+    if late:
+        raise ToolTimeout(f"{late[0]} Its last lines:\n{late[1].tail() or '(none)'}")
+
+
+def _stop_all(tools: list[_Running]) -> None:
+    try:
+        for tool in tools:
+            tool.abandoned = True
+            tool.begin_stop()
+        for tool in tools:
+            if tool.stopper:
+                tool.stopper.join()
+    finally:  # a second Ctrl-C ends the grace period
+        for tool in tools:
+            while not tool.exited():
+                kill_group(tool.child.pid)
+                time.sleep(0.005)

@@ -1,0 +1,118 @@
+"""What one running step has finished, what it retries, and whether the gate closes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+from rivers_integration_kit import host
+from rivers_integration_kit.errors import ToolError
+from rivers_integration_kit.retries import retry_delay
+from rivers_integration_kit.secrets import Masker
+
+Gate = Literal["bad_data", "any_failure", "never"]
+
+# A context takes no attributes and no weak references.
+_by_context: dict[int, "StepState"] = {}
+
+
+def state_of(context: host.Context | None) -> "StepState | None":
+    return _by_context.get(id(context))
+
+
+def masker_of(context: host.Context | None) -> Masker:
+    """The masker that filters this step's log and errors. Outside a step of the kit, a new one."""
+    state = state_of(context)
+    return state.masker if state else Masker()
+
+
+class StepState:
+    def __init__(self, context: host.Context, gate: Gate, policy: dict[str, Any] | None) -> None:
+        self.masker = Masker()
+        self.bad_outputs: set[str] = set()
+        self.unsafe_to_repeat: set[str] = set()
+        self._context, self._gate, self._policy = context, gate, policy
+        self._finished: set[str] = set()
+        self._finished_earlier: set[str] = set()
+        self._lead = host.lead_output(context)
+        self._held: tuple[Any, Callable[[], None]] | None = None
+        self._failures = 0
+        self._error: BaseException | None = None
+        self._delay: float | None = 0.0
+
+    def delays(self) -> Iterator[float]:
+        """For each attempt, the seconds to wait before it."""
+        while self._delay is not None:
+            yield self._delay
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[host.Context]:
+        """Give the body its context, and keep its error for `conclude`."""
+        context = host.narrowed(self._context, self._unfinished()) if self._failures else self._context
+        self._finished_earlier = set(self._finished)
+        self._error = self._delay = None
+        _by_context[id(context)] = self
+        context.log.addFilter(self.masker)
+        try:
+            yield context
+        except (Exception, KeyboardInterrupt) as error:
+            self._failures += 1
+            self._delay = self._retry_delay(error)
+            self._error = self.masker.scrub(error)
+            if self._delay is not None:
+                outputs = ", ".join(self._unfinished())
+                context.log.warning(f"Attempt {self._failures} failed: {self._error}")
+                context.log.warning(f"Retrying in {self._delay:.1f} s: {outputs}")
+        finally:
+            context.log.removeFilter(self.masker)
+            del _by_context[id(context)]
+
+    def passes(self, result: Any) -> bool:
+        """Whether rivers gets this result now. The lead's waits for the end, since yielding it opens the gate."""
+        name = getattr(result, "output_name", None)
+        if name is None:
+            return True
+        if name in self._finished_earlier:
+            return False
+        self._finished.add(name)
+        if name == self._lead and self._gate != "never":
+            self._held = (result, host.set_aside(self._context))
+            return False
+        return True
+
+    def conclude(self) -> Iterator[Any]:
+        """Yield the lead unless the gate is closed, then raise the last attempt's error."""
+        error = self._error
+        if self._held and (reason := self._why_closed()):
+            note = (
+                f"The gate keeps downstream steps from running, because {reason}. For that, {self._lead} is reported "
+                f"as failed although it finished: rivers looks at no other output (gate={self._gate!r})."
+            )
+            if isinstance(error, ToolError):
+                error.args = (f"{error}\n{note}",)
+            elif not isinstance(error, KeyboardInterrupt):
+                raise ToolError(f"{type(error).__name__}: {error}\n{note}" if error else note) from error
+        elif self._held:
+            result, restore = self._held
+            restore()
+            yield result
+        if error:
+            raise error
+
+    def _unfinished(self) -> list[str]:
+        return [name for name in self._context.output_selection if name not in self._finished]
+
+    def _retry_delay(self, error: BaseException) -> float | None:
+        if not self._policy or not self._unfinished() or isinstance(error, KeyboardInterrupt):
+            return None
+        if self.unsafe_to_repeat:
+            names = ", ".join(sorted(self.unsafe_to_repeat))
+            self._context.log.warning(f"Not retrying: another attempt could write the rows of {names} twice.")
+            return None
+        return retry_delay(self._policy, error, self._failures)
+
+    def _why_closed(self) -> str | None:
+        if self.bad_outputs:
+            return f"there is bad data in {', '.join(sorted(self.bad_outputs))}"
+        if self._gate == "any_failure" and (self._error or self._unfinished()):
+            return "the step failed"
+        return None

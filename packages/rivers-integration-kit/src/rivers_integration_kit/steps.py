@@ -1,0 +1,151 @@
+"""Builds multi-assets that retry, gate and mask."""
+
+import contextlib
+import functools
+import inspect
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, get_args
+
+import rivers as rs
+
+from rivers_integration_kit import host
+from rivers_integration_kit.step_state import Gate, StepState
+
+Body = Callable[..., Any]
+
+
+def multi_asset(
+    body: Body,
+    outputs: Sequence[rs.AssetDef],
+    *,
+    gate: Gate = "bad_data",
+    retry: rs.RetryPolicy | None = None,
+    bind: Callable[[Any], Any] | None = None,
+    **options: Any,
+) -> rs.MultiAsset:
+    """Build one step with these outputs.
+
+    Args:
+        body: Yields one result per output, sync or async. It may also return them, as an iterable or a dict.
+        outputs: The step's outputs.
+        gate: Which failures keep downstream steps from running: `"bad_data"`, `"any_failure"` or `"never"`.
+        retry: Runs the body again after an error, with only the unfinished outputs selected.
+        bind: Replaces each of the body's arguments but the context, for example with a resource that knows the outputs.
+        options: Go to `rivers.Asset.from_multi`.
+    """
+    if gate not in get_args(Gate):
+        raise ValueError(f"gate must be one of {', '.join(map(repr, get_args(Gate)))}, not {gate!r}.")
+    if retry is not None and not isinstance(retry, rs.RetryPolicy):
+        raise ValueError(f"retry={retry!r}: a step cannot look a policy up by name. Pass the rs.RetryPolicy itself.")
+    step = _wrap(body, gate, host.policy_fields(retry) if retry else None, bind)
+    return rs.Asset.from_multi(step, output_defs=list(outputs), **options)
+
+
+def asset_per_output(
+    outputs: Iterable[rs.AssetDef], run_for: Callable[[str], Body], *, resource_key: str, **options: Any
+) -> list[rs.MultiAsset]:
+    """Build one step for each output, so that a failure skips exactly that output's dependents.
+
+    Args:
+        outputs: The outputs. Each step takes the name of its own.
+        run_for: Given an output's name, returns the function `(context, resource)` that gives its results. That
+            function is pickled for every step, so it should hold no more than this output needs.
+        resource_key: The name of the resource in the repository.
+        options: Go to `multi_asset`.
+    """
+    if "name" in options:
+        raise ValueError("Each step is named after its output, so name= has no meaning here. Use an asset_def_fn.")
+    return [
+        multi_asset(with_resource(run_for(output.name or ""), resource_key), [output], name=output.name, **options)
+        for output in outputs
+    ]
+
+
+def with_resource(run: Body, resource_key: str) -> Body:
+    """Turn the function `(context, resource)` into a body that asks rivers for the resource of that name."""
+
+    def body(context: host.Context, resource: Any) -> Any:
+        return run(context, resource)
+
+    _declare(body, [_positional("context"), _positional(resource_key)])
+    return body
+
+
+def _wrap(body: Body, gate: Gate, policy: dict[str, Any] | None, bind: Callable[[Any], Any] | None) -> Body:
+    parameters = host.injected_parameters(body)
+    takes_context = bool(parameters) and host.is_context(parameters[0])
+    keywords = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+
+    def call(state: StepState, context: host.Context, arguments: Sequence[Any]) -> Any:
+        state.masker.add_from([argument for argument in arguments if isinstance(argument, rs.Resource)])
+        values = [*([context] if takes_context else []), *(map(bind, arguments) if bind else arguments)]
+        split = len(values) - len(keywords)
+        return body(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
+
+    def step(context: host.Context, *arguments: Any) -> Iterator[Any]:
+        state = StepState(context, gate, policy)
+        for delay in state.delays():
+            with state.attempt() as attempt:
+                time.sleep(delay)
+                with contextlib.closing(_results(call(state, attempt, arguments))) as results:
+                    yield from filter(state.passes, results)
+        yield from state.conclude()
+
+    async def async_step(context: host.Context, *arguments: Any) -> AsyncIterator[Any]:
+        import asyncio
+
+        state = StepState(context, gate, policy)
+        for delay in state.delays():
+            with state.attempt() as attempt:
+                await asyncio.sleep(delay)
+                async with contextlib.aclosing(_async_results(call(state, attempt, arguments))) as results:
+                    async for result in results:
+                        if state.passes(result):
+                            yield result
+        for result in state.conclude():
+            yield result
+
+    is_async = inspect.isasyncgenfunction(body) or inspect.iscoroutinefunction(body)
+    # With the body's name, rivers' workers import the step instead of pickling the body and its globals.
+    wrapper: Body = functools.wraps(body)(async_step if is_async else step)
+    declared = [_positional(parameter.name, parameter.annotation) for parameter in parameters]
+    _declare(wrapper, declared if takes_context else [_positional("context"), *declared])
+    return wrapper
+
+
+def _results(returned: Any) -> Any:
+    if isinstance(returned, Mapping):
+        yield from (_named(name, value) for name, value in returned.items())
+    elif isinstance(returned, rs.Materialization | rs.Observation | rs.Output):
+        yield returned
+    else:
+        yield from returned or ()
+
+
+async def _async_results(returned: Any) -> Any:
+    if inspect.isawaitable(returned):
+        for result in _results(await returned):
+            yield result
+    else:
+        async with contextlib.aclosing(returned):
+            async for result in returned:
+                yield result
+
+
+def _named(name: str, value: Any) -> Any:
+    if not isinstance(value, rs.Materialization | rs.Observation | rs.Output):
+        return rs.Output(value, output_name=name)
+    fields = {
+        field: getattr(value, field) for field in ("value", "metadata", "data_version", "tags") if hasattr(value, field)
+    }
+    return type(value)(output_name=name, **fields)
+
+
+def _positional(name: str, annotation: Any = inspect.Parameter.empty) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=annotation)
+
+
+def _declare(function: Body, parameters: list[inspect.Parameter]) -> None:
+    vars(function)["__signature__"] = inspect.Signature(parameters)
+    function.__annotations__ = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}

@@ -1,0 +1,28 @@
+"""A pytest plugin with the fixtures `executor` and `postgres`."""
+
+from collections.abc import Iterator
+
+import pytest
+import rivers as rs
+
+from rivers_integration_kit.testing.servers import Postgres, postgres_programs, postgres_server
+
+
+@pytest.fixture(params=["in_process", "parallel"])
+def executor(request: pytest.FixtureRequest) -> rs.Executor:
+    """Runs the test under each local executor. Workers are reused, and keep the environment that they started with."""
+    return rs.Executor.in_process() if request.param == "in_process" else rs.Executor.parallel(2)
+
+
+@pytest.fixture(scope="session")
+def shared_postgres() -> Iterator[Postgres]:
+    if postgres_programs() is None:
+        pytest.skip("PostgreSQL is not installed")
+    with postgres_server() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres(shared_postgres: Postgres) -> Postgres:
+    """An empty database on a real server."""
+    return shared_postgres.new_database()

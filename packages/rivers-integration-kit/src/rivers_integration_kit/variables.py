@@ -1,0 +1,70 @@
+"""`${VAR}` and `$<VAR>`, resolved in the process that runs the tool."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+from pydantic import SecretStr
+
+from rivers_integration_kit.secrets import Masker
+
+_REFERENCE = re.compile(r"\$(?P<literal>\$)?(?:\{(?P<braced>[A-Za-z_]\w*)\}|<(?P<angled>[A-Za-z_]\w*)>)", re.ASCII)
+_URL = re.compile(r"[A-Za-z][\w+.:-]*://(?:(?P<login>[^/?#]*)@)?[^?#]*(?:\?(?P<query>.*))?")
+_ENCODED = re.compile(r"(?:[\w.~-]|%[0-9A-Fa-f]{2})*", re.ASCII)
+_ENCODED_LOGIN = re.compile(r"(?:[\w.~!$&'()*+,;=-]|%[0-9A-Fa-f]{2})*", re.ASCII)
+
+
+def resolve(value: Any, masker: Masker, env: Mapping[str, str] = os.environ) -> Any:
+    """Replace the references in a string, or in nested lists and dicts, and unwrap each `SecretStr`.
+
+    `$${VAR}` and `$$<VAR>` give the reference itself. A value that lands in the login or the query of a URL is
+    percent-encoded, unless it already is. The masker learns every value and every `SecretStr`.
+
+    Raises:
+        ValueError: Names every variable that is not set.
+    """
+    unset: set[str] = set()
+
+    def replace(reference: re.Match[str]) -> str:
+        if reference["literal"]:
+            return reference[0][1:]
+        name = reference["braced"] or reference["angled"]
+        if name not in env:
+            unset.add(name)
+            return ""
+        masker.add(env[name])
+        return _encode_for_url(env[name], reference)
+
+    def walk(item: Any) -> Any:
+        if isinstance(item, SecretStr):
+            text = walk(item.get_secret_value())
+            masker.add(text)
+            return text
+        if isinstance(item, str):
+            return _REFERENCE.sub(replace, item)
+        if isinstance(item, Mapping):
+            return {key: walk(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return [walk(inner) for inner in item]
+        return item
+
+    resolved = walk(value)
+    if unset:
+        raise ValueError(
+            f"Environment variables are not set: {', '.join(sorted(unset))}. Set them where the step runs, "
+            "or double the $ to keep a reference as text."
+        )
+    return resolved
+
+
+def _encode_for_url(value: str, reference: re.Match[str]) -> str:
+    url, start = _URL.match(reference.string), reference.start()
+    if url and url.start("login") <= start < url.end("login"):
+        # A reference that is the whole login may hold `user:password`.
+        parts = value.split(":", 1) if url["login"] == reference[0] else [value]
+        return ":".join(part if _ENCODED_LOGIN.fullmatch(part) else quote(part, safe="") for part in parts)
+    if url and url.start("query") < start < url.end("query") and reference.string[start - 1] == "=":
+        return value if _ENCODED.fullmatch(value) else quote(value, safe="")
+    return value
