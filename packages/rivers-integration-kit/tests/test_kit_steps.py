@@ -313,3 +313,44 @@ def test_json_metadata_stays_json_when_a_number_is_a_secret():
         account.masker.add("1")
         result = account.written("a", {"counts": rs.MetadataValue.json('{"rows": 1, "code": "1"}')})
     assert json.loads(result.metadata["counts"].value) == {"rows": 1, "code": "***"}
+
+
+def leave_alone(context):
+    with kit.Ledger(context, context.output_selection, title="The tool failed") as account:
+        for name in context.output_selection:
+            yield account.untouched(name, "not this command's work")
+
+
+def test_a_lone_output_can_be_left_alone(executor):
+    outcome = materialize([kit.multi_asset(leave_alone, outputs("a"))], executor=executor)
+    assert (outcome.success, set(outcome.observed)) == (True, {"a"})
+
+
+def test_of_several_commands_the_one_that_writes_or_fails_an_output_decides():
+    def body(context):
+        yield from leave_alone(context)
+        yield from tool(context, {"b": {}})
+
+    def other_order(context):
+        yield from tool(context, {})
+        yield from leave_alone(context)
+
+    outcome = materialize([kit.multi_asset(body, outputs("a", "b")), kit.multi_asset(other_order, outputs("c"))])
+    assert (set(outcome.materialized), outcome.observed, set(outcome.failed)) == ({"a", "c"}, {}, {"b"})
+
+
+def test_outputs_left_alone_do_not_succeed_when_the_body_breaks_off():
+    def body(context):
+        yield from leave_alone(context)
+        raise OSError
+
+    assert set(materialize([kit.multi_asset(body, outputs("a", "b"))]).failed) == {"a", "b"}
+
+
+def test_a_plugins_memory_lasts_through_retries():
+    def body(context):
+        seen = kit.memory_of(context).setdefault("seen", [])
+        seen.append(1)
+        yield from tool(context, {} if len(seen) == 2 else {"a": {}})
+
+    assert materialize([kit.multi_asset(body, outputs("a"), retry=rs.RetryPolicy())]).success

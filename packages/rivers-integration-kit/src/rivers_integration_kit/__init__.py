@@ -14,7 +14,7 @@ from rivers_integration_kit.partitions import Partition, partition_of, partition
 from rivers_integration_kit.process import Child, Line, Process, interleave, spawn_command
 from rivers_integration_kit.resources import ToolResource
 from rivers_integration_kit.secrets import Masker
-from rivers_integration_kit.step_state import Gate, masker_of
+from rivers_integration_kit.step_state import Gate, masker_of, memory_of
 from rivers_integration_kit.steps import asset_per_output, multi_asset, with_resource
 from rivers_integration_kit.variables import resolve
 
@@ -45,6 +45,7 @@ __all__ = [
     "interleave",
     "locked",
     "masker_of",
+    "memory_of",
     "multi_asset",
     "partition_of",
     "partitions_of",

@@ -57,6 +57,9 @@ class Ledger:
         self._problems: list[str] = []
         self._cause: BaseException | None = None
         self._closed = threading.Event()
+        if self._state:
+            for output in self._pending:
+                self._state.untouched.pop(output, None)
 
     @property
     def pending(self) -> list[str]:
@@ -76,9 +79,15 @@ class Ledger:
         return rs.Materialization(output_name=output, metadata=self._masked(metadata), data_version=data_version)
 
     def untouched(self, output: str, reason: str, metadata: Mapping[str, Any] | None = None) -> rs.Observation:
-        """The tool rightly left this output alone. Yield the result: it is a success, but no materialization."""
+        """The tool rightly left this output alone. Yield the result: it is a success, but no materialization.
+
+        It is recorded when the step ends, unless another run in the same step has written the output or failed to.
+        """
         self._settle(output, f"not written: {reason}")
-        return rs.Observation(output_name=output, metadata=self._masked({"reason": reason, **(metadata or {})}))
+        result = rs.Observation(output_name=output, metadata=self._masked({"reason": reason, **(metadata or {})}))
+        if self._state:
+            self._state.untouched[output] = result
+        return result
 
     def failed(self, output: str, reason: str, *, bad_data: bool = False, retry: bool = True) -> None:
         """This output failed. It can be said more than once, and of an output of an earlier run in the same step.
@@ -90,10 +99,12 @@ class Ledger:
             retry: False when running the output again could write its rows twice. The step is then not retried.
         """
         self._failures.setdefault(output, []).append(reason)
-        if self._state and bad_data:
-            self._state.bad_outputs.add(output)
-        if self._state and not retry:
-            self._state.unsafe_to_repeat.add(output)
+        if self._state:
+            self._state.untouched.pop(output, None)
+            if bad_data:
+                self._state.bad_outputs.add(output)
+            if not retry:
+                self._state.unsafe_to_repeat.add(output)
         if output in self._pending:
             self._settle(output, "failed")
 
@@ -123,8 +134,11 @@ class Ledger:
         if self._pending or self._failures or self._problems:
             failure = self._error(self._message())
             failure.__cause__ = self._cause
+            if not self._state:
+                raise self.masker.scrub(failure)
             # A step of the kit masks the causes itself, after its retry policy has seen their types.
-            raise failure if self._state else self.masker.scrub(failure)
+            self._state.tool_failure = failure
+            raise failure
 
     def _raise_masked(self, error: BaseException) -> None:
         if self._state or not isinstance(error, Exception) or (clean := self.masker.scrub(error)) is error:

@@ -58,18 +58,28 @@ class Line:
 
 def spawn_command(process: "Process") -> Child:
     """Start the command as a new process. This is the default `spawn`."""
+    posix = sys.platform != "win32"
     # A shell starts background jobs with SIGINT ignored, and the tool would inherit that.
-    deaf = sys.platform != "win32" and signal.getsignal(signal.SIGINT) == signal.SIG_IGN
-    return subprocess.Popen(
-        process.command,
-        env=process.env,
-        cwd=process.cwd,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        start_new_session=True,
-        preexec_fn=functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL) if deaf else None,
-    )
+    deaf = posix and signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+    with contextlib.ExitStack() as write_ends, contextlib.ExitStack() as read_ends:
+        pipes = [os.pipe(), os.pipe()]
+        readers = [read_ends.enter_context(open(end, "rb")) for end, _ in pipes]
+        writers = [write_ends.enter_context(open(end, "wb")) for _, end in pipes]
+        child = subprocess.Popen(
+            process.command,
+            env=process.env,
+            cwd=process.cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=writers[0],
+            stderr=writers[1],
+            # With a read end of its own, a tool whose step was killed can still log, and so finish its clean-up.
+            pass_fds=[reader.fileno() for reader in readers if posix],
+            start_new_session=True,
+            preexec_fn=functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL) if deaf else None,
+        )
+        child.stdout, child.stderr = readers
+        read_ends.pop_all()
+    return child
 
 
 @dataclass(eq=False, repr=False)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from rivers_integration_kit import host
-from rivers_integration_kit.errors import ToolError
+from rivers_integration_kit.errors import ToolError, causes
 from rivers_integration_kit.retries import retry_delay
 from rivers_integration_kit.secrets import Masker
 
@@ -25,9 +25,19 @@ def masker_of(context: host.Context | None) -> Masker:
     return state.masker if state else Masker()
 
 
+def memory_of(context: host.Context | None) -> dict[str, Any] | None:
+    """A dict for a plugin's own notes, which lasts through the step's retries. None outside a step of the kit."""
+    state = state_of(context)
+    return state.memory if state else None
+
+
 class StepState:
     def __init__(self, context: host.Context, gate: Gate, policy: dict[str, Any] | None) -> None:
         self.masker = Masker()
+        self.memory: dict[str, Any] = {}
+        # Held to the end, because a later command of the same body may still write these outputs.
+        self.untouched: dict[str, Any] = {}
+        self.tool_failure: BaseException | None = None
         self.bad_outputs: set[str] = set()
         self.unsafe_to_repeat: set[str] = set()
         self._context, self._gate, self._policy = context, gate, policy
@@ -50,12 +60,15 @@ class StepState:
         context = host.narrowed(self._context, self._unfinished()) if self._failures else self._context
         self._finished_earlier = set(self._finished)
         self._error = self._delay = None
+        self.untouched.clear()
         _by_context[id(context)] = self
         context.log.addFilter(self.masker)
         try:
             yield context
         except (Exception, KeyboardInterrupt) as error:
             self._failures += 1
+            if not any(cause is self.tool_failure for cause in causes(error)):
+                self.untouched.clear()  # the body broke off, perhaps before the command that writes them
             self._delay = self._retry_delay(error)
             self._error = self.masker.scrub(error)
             if self._delay is not None:
@@ -71,7 +84,7 @@ class StepState:
         name = getattr(result, "output_name", None)
         if name is None:
             return True
-        if name in self._finished_earlier:
+        if name in self._finished_earlier or result is self.untouched.get(name):
             return False
         self._finished.add(name)
         if name == self._lead and self._gate != "never":
@@ -82,6 +95,9 @@ class StepState:
     def conclude(self) -> Iterator[Any]:
         """Yield the lead unless the gate is closed, then raise the last attempt's error."""
         error = self._error
+        observations = [result for name, result in self.untouched.items() if name not in self._finished]
+        self.untouched.clear()
+        yield from filter(self.passes, observations)
         if self._held and (reason := self._why_closed()):
             note = (
                 f"The gate keeps downstream steps from running, because {reason}. For that, {self._lead} is reported "

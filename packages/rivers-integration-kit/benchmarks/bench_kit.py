@@ -1,0 +1,69 @@
+"""The cost of the start-up hook, and the runner's speed and memory."""
+
+import shutil
+import tempfile
+import venv
+from pathlib import Path
+
+from harness import OURS, measure, report, side_by_side
+
+KIT = Path(__file__).parent.parent
+
+# One line in a hundred holds a secret.
+RUNNER = """
+import secrets, sys, time, rivers_integration_kit as kit
+known = [secrets.token_urlsafe(12) + "@/!" for _ in range(50)]
+tool = f'''
+import sys
+line = "2024-03-01 12:00:00 INF inserted %d rows into raw.trips in 3 secs [1,200 r/s] [48 kB]\\\\n"
+block = "".join(line % n for n in range(99))
+for n in range({int(sys.argv[1]) // 100}):
+    sys.stdout.write(block + "connecting with " + {known}[n % 50] + "\\\\n")
+'''
+started = time.perf_counter()
+masked = sum("***" in line.text for line in kit.Process([sys.executable, "-c", tool], masker=kit.Masker(known)))
+assert masked == int(sys.argv[1]) // 100
+print(int(sys.argv[1]) / (time.perf_counter() - started))
+"""
+
+
+def start_up():
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("with", "without"):
+            venv.create(Path(folder, name), symlinks=True)
+        [site] = Path(folder, "with").glob("lib/*/site-packages")
+        shutil.copy(KIT / "startup/rivers_integration_kit.pth", site)
+        shutil.copy(KIT / "src/_rivers_integrations.py", site)
+
+        def start(name):
+            return lambda: measure([Path(folder, name, "bin/python"), "-c", ""]).seconds * 1000
+
+        ms = side_by_side({name: start(name) for name in ("with", "without")}, repeats=101)
+    added = ms["with"] - ms["without"]
+    yield (
+        "Starting Python",
+        f"{ms['with']:.1f} ms",
+        f"no kit {ms['without']:.1f} ms",
+        f"{added:+.1f} ms",
+        "under 3 ms",
+        added < 3,
+    )
+
+
+def runner():
+    rate = side_by_side({"rate": lambda: float(measure([OURS, "-c", RUNNER, "1000000"]).output)})["rate"]
+    yield "Masked lines a second, 50 secrets", f"{rate:,.0f}", "", "", "200,000", rate >= 200_000
+    small, large = (measure([OURS, "-c", RUNNER, str(lines)], memory="own").peak_mb for lines in (100_000, 1_000_000))
+    growth = large / small
+    yield (
+        "Memory at 1,000,000 lines",
+        f"{large:.0f} MB",
+        f"100,000 lines {small:.0f} MB",
+        f"{growth:.2f}x",
+        "flat",
+        growth < 1.1,
+    )
+
+
+if __name__ == "__main__":
+    report([start_up, runner])

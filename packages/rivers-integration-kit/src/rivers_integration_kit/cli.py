@@ -1,0 +1,93 @@
+"""The command `rivers-integrations`."""
+
+import dataclasses
+import importlib
+import json
+import pkgutil
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import _rivers_integrations
+import typer
+from importlib_metadata import version
+from rich.console import Console
+from rich.table import Table
+
+from rivers_integration_kit.discovery import PACKAGE, installed_plugins
+from rivers_integration_kit.findings import Finding
+
+app = typer.Typer(help="Inspect the plugins under rivers.integrations.", no_args_is_help=True, add_completion=False)
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command("list")
+def list_integrations(as_json: AsJson = False) -> None:
+    """Show each integration and where it comes from."""
+    rows = _integrations()
+    if as_json:
+        print(json.dumps(rows, indent=2))
+        return
+    table = Table("Integration", "Distribution", "Version", "Status", box=None)
+    for row in rows:
+        status = "replaces the bundled one" if row["replaces_bundled"] else "plugin"
+        status = "disabled" if row["disabled"] else "bundled" if row["distribution"] == "rivers" else status
+        table.add_row(row["name"], row["distribution"], row["version"], status)
+    Console().print(table)
+
+
+@app.command()
+def doctor(
+    names: Annotated[list[str] | None, typer.Argument(help="The plugins to check. The default is all.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check discovery and each plugin's tools. Exits with 1 when something that is needed does not work."""
+    findings = [("kit", _check_discovery())]
+    for name in names or sorted({plugin.name for plugin in installed_plugins()}):
+        findings += [(name, finding) for finding in _check_plugin(name)]
+    if as_json:
+        print(json.dumps([{"integration": name, **dataclasses.asdict(found)} for name, found in findings], indent=2))
+    else:
+        for name, found in findings:
+            verdict = "ok" if found.ok else "note" if found.optional else "FAIL"
+            print(f"{verdict:5} {name}: {found.subject}: {found.detail}")
+            if not found.ok and found.fix:
+                print(f"      fix: {found.fix}")
+    raise typer.Exit(0 if all(found.ok or found.optional for _, found in findings) else 1)
+
+
+def _integrations() -> list[dict[str, Any]]:
+    modules = pkgutil.iter_modules(importlib.import_module(PACKAGE).__path__)
+    bundled = {module.name for module in modules if not module.name.startswith("_")}
+    plugins = installed_plugins()
+    rows = [(p.name, p.distribution, p.version, p.name in bundled and not p.disabled, p.disabled) for p in plugins]
+    in_use = bundled - {plugin.name for plugin in plugins if not plugin.disabled}
+    rows += [(name, "rivers", version("rivers"), False, False) for name in sorted(in_use)]
+    return [
+        dict(zip(("name", "distribution", "version", "replaces_bundled", "disabled"), row, strict=True)) for row in rows
+    ]
+
+
+def _check_discovery() -> Finding:
+    if _rivers_integrations.Finder in sys.meta_path:
+        return Finding("discovery", True, "the start-up hook ran")
+    fix = "Install the kit into a virtual environment, or call rivers_integration_kit.activate() before the imports."
+    return Finding("discovery", False, "Python did not run rivers_integration_kit.pth", fix)
+
+
+def _check_plugin(name: str) -> Iterator[Finding]:
+    claims = [plugin for plugin in installed_plugins() if plugin.name == name]
+    if not claims:
+        yield Finding("plugin", False, "not installed", "See `rivers-integrations list` for what is.")
+    elif len(claims) > 1:
+        rivals = " and ".join(plugin.distribution for plugin in claims)
+        yield Finding("plugin", False, f"{rivals} each provide it", "Uninstall all but one.")
+    elif claims[0].disabled:
+        yield Finding("plugin", False, "disabled", "Take it out of RIVERS_INTEGRATIONS_DISABLE.", optional=True)
+    else:
+        try:
+            module = claims[0].load()
+            yield Finding("plugin", True, f"{claims[0].distribution} {claims[0].version}")
+            yield from getattr(module, "doctor", tuple)()
+        except Exception as error:
+            yield Finding("plugin", False, str(error), f"Reinstall {claims[0].distribution} with its dependencies.")

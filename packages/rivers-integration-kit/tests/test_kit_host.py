@@ -1,0 +1,79 @@
+"""Pins what the kit works around. When one of these fails, a release of rivers may let us delete the workaround."""
+
+import datetime
+
+import pyarrow as pa
+import pytest
+import rivers as rs
+
+import rivers_integration_kit as kit
+from rivers_integration_kit.testing import materialize
+
+
+def plain_asset(body, **options):
+    return rs.Asset.from_multi(body, output_defs=[rs.AssetDef("a"), rs.AssetDef("b")], **options)
+
+
+def test_rivers_does_not_retry_a_generator():
+    attempts = []
+
+    def body():
+        attempts.append(1)
+        raise OSError
+        yield
+
+    assert not materialize([plain_asset(body, retry=rs.RetryPolicy(2))]).success
+    assert attempts == [1]
+
+
+@pytest.mark.parametrize(("succeeds", "dependents_run"), [(0, True), (1, False)])
+def test_rivers_skips_dependents_only_when_the_lead_fails(executor, succeeds, dependents_run):
+    def body(context):
+        yield rs.Materialization(output_name=context.output_selection[succeeds])
+
+    @rs.Asset(deps=[rs.AssetDef.dep("a"), rs.AssetDef.dep("b")])
+    def reader() -> rs.Materialization:
+        return rs.Materialization()
+
+    assert ("reader" in materialize([plain_asset(body), reader], executor=executor).materialized) == dependents_run
+
+
+def test_rivers_passes_keyword_only_parameters_by_position():
+    def body(context, *, tool):
+        yield
+
+    assert "positional argument" in materialize([plain_asset(body)], {"tool": rs.Resource()}).failed["a"]
+
+
+def test_a_policy_hides_its_backoff_and_a_context_cannot_be_narrowed():
+    assert not hasattr(rs.RetryPolicy(backoff=rs.Backoff.constant(1)), "backoff")
+    with pytest.raises(AttributeError):
+        rs.AssetExecutionContext("a", output_selection=["a", "b"]).output_selection = ["a"]
+
+
+def test_rivers_gives_no_window_for_a_run_of_several_partitions():
+    daily = rs.PartitionsDefinition.daily(datetime.datetime(2024, 3, 1))
+    keys = [rs.PartitionKey.single("2024-03-01"), rs.PartitionKey.single("2024-03-02")]
+    assert rs.PartitionContext(keys, daily).time_window() is None
+
+
+def test_an_output_def_can_be_completed_and_keeps_what_the_user_set():
+    output = rs.AssetDef("a", metadata={"table/name": "mine"}, code_version="1", deps=[rs.AssetDef.dep("x")])
+    kit.complete(output, metadata=kit.table_metadata("raw", "a", duckdb=True), code_version="2", deps=["x", "y"])
+    assert output.metadata == {"table/name": "mine", "table/schema": "raw", "duckdb/schema": "raw", "duckdb/table": "a"}
+    assert (output.code_version, [dep.name for dep in output.deps]) == ("1", ["x", "y"])
+
+
+def test_rivers_takes_a_schema_made_without_pyarrow():
+    types = {
+        "DECIMAL(10, 2)": pa.decimal128(10, 2),
+        "timestamp with time zone": pa.timestamp("us", "UTC"),
+        "timestamp without time zone": pa.timestamp("us"),
+        "TIMESTAMP_NTZ": pa.timestamp("us"),
+        "INTEGER[]": pa.list_(pa.int32()),
+        "double precision": pa.float64(),
+        "geometry": pa.string(),
+    }
+    schema = pa.schema(kit.column_schema(kit.Column(name, name, "About it") for name in types).raw_value())
+    assert dict(zip(schema.names, schema.types, strict=True)) == types
+    assert schema.field("geometry").metadata == {b"type": b"geometry", b"description": b"About it"}

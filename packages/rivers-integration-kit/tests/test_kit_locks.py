@@ -1,0 +1,102 @@
+import asyncio
+import contextlib
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import duckdb
+import pytest
+
+import rivers_integration_kit as kit
+from rivers_integration_kit.testing import wait_until
+
+
+@contextlib.contextmanager
+def holder(program, argument):
+    """Another process that runs `program`, and keeps what it took until it is killed."""
+    command = [sys.executable, "-c", f"import sys\n{program}\nprint(flush=True); input()", argument]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline()
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def take(**targets):
+    with kit.locked(**targets):
+        return True
+
+
+@pytest.fixture
+def table(tmp_path):
+    return f"{tmp_path}/raw.trips"
+
+
+def test_a_waiting_step_says_why_and_goes_on_when_the_holder_is_killed(table, caplog):
+    caplog.set_level("INFO")
+    program = "import rivers_integration_kit as kit; lock = kit.locked(tables=[sys.argv[1]]); lock.__enter__()"
+    with ThreadPoolExecutor() as pool, holder(program, table.upper()) as process:
+        waiting = pool.submit(take, tables=[f"{table}_other", table])
+        wait_until(lambda: f"Waiting for {table}:" in caplog.text)
+        assert take(tables=[f"{table}_other"]), "a waiting step holds nothing"
+        assert not waiting.done()
+        process.kill()
+        assert waiting.result(30)
+
+
+def test_threads_take_turns_whatever_the_order_of_their_tables(table):
+    inside = threading.Semaphore()
+
+    def write(order):
+        with kit.locked(tables=[f"{table}{number}" for number in order]):
+            alone = inside.acquire(blocking=False)
+            kit.sleep(0.02)
+            inside.release()
+            return alone
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(write, ["12", "21"] * 3))
+
+
+def test_one_step_can_hold_more_tables_than_it_may_open_files(table):
+    assert take(tables=[f"{table}{number}" for number in range(3000)])
+
+
+def test_a_thread_that_would_wait_for_itself_is_told(table):
+    with kit.locked(tables=[table]), pytest.raises(kit.ToolError, match="already holds"):
+        take(tables=[table])
+
+
+def test_a_cancelled_task_stops_waiting(table):
+    def wait():
+        yield take(tables=[table])
+
+    async def main():
+        async with asyncio.timeout(0.2):
+            async for _ in kit.Iteration(wait()):
+                pass
+
+    with kit.locked(tables=[table]), pytest.raises(TimeoutError):
+        asyncio.run(main())
+
+
+def test_the_wait_covers_a_program_that_has_the_duckdb_file_open(tmp_path, caplog):
+    caplog.set_level("INFO")
+    file = tmp_path / "w.duckdb"
+    with ThreadPoolExecutor() as pool, holder("import duckdb; db = duckdb.connect(sys.argv[1])", file) as process:
+        with pytest.raises(kit.ToolTimeout, match="still open"):
+            take(duckdb_files=[file], patience=0)
+        waiting = pool.submit(take, duckdb_files=[file])
+        wait_until(lambda: "a connection has it open" in caplog.text)
+        process.kill()
+        assert waiting.result(30)
+
+
+def test_asking_about_a_file_leaves_this_processs_own_connection_its_lock(tmp_path):
+    file = tmp_path / "w.duckdb"
+    with duckdb.connect(file):
+        assert take(duckdb_files=[file], in_process=True)
+        with pytest.raises(kit.ToolTimeout):
+            take(duckdb_files=[file], patience=0)
