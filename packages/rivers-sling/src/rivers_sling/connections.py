@@ -1,0 +1,180 @@
+"""Connections: those that the resource holds, and those that Sling finds by itself."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qs, unquote
+
+from pydantic import BaseModel, ConfigDict, SecretStr, field_validator, model_validator
+
+from rivers_sling import document
+from rivers_sling.variables import map_text
+
+_RESERVED = re.compile(
+    r"""HOME|PATH|PWD|SHELL|USER|LANG|TZ|TERM|TMPDIR|TMP|TEMP|USERPROFILE|SYSTEMROOT|DEBUG|ENV_YAML
+    |(LD|DYLD|LC)_.*|(HTTPS?|NO|ALL)_PROXY|SSL_CERT_(FILE|DIR)|GO(GC|DEBUG|MAXPROCS|MEMLIMIT)
+    |PG(HOST|PORT|USER|PASSWORD|DATABASE)|(DUCKDB|SQLITE)_(PATH|VERSION)
+    |SLING_(BINARY|LOGGING|STATE|THREADS|TIMEOUT|DRY_RUN|ALLOW_EMPTY|ENV_YAML|CLI_TOKEN|(HOME|TEMP)_DIR)""",
+    re.VERBOSE,
+)
+_SECRET_NAME = re.compile(
+    r"(?i)(password|passphrase|secret|token|(access|account|api|private)_?key|key_body|conn_str)$"
+)
+_SECRET_GROUPS = ("secrets", "sas_svc_url")
+_URL = re.compile(r"(?P<scheme>[\w+]+)://(?P<rest>[^?]*)\??(?P<query>.*)", re.DOTALL)
+_TYPE_OF_SCHEME = {"postgresql": "postgres", "mongodb+srv": "mongodb", "local": "file", "https": "http"}
+_FILE_TYPES = ("file", "s3", "r2", "gs", "gdrive", "azure", "abfs", "hdfs", "ftp", "sftp", "http")
+_PORTS = {"postgres": 5432, "mysql": 3306, "mariadb": 3306, "sqlserver": 1433}
+
+
+class SlingConnection(BaseModel):
+    """A connection, by the name that a replication's `source` or `target` uses.
+
+    Any other keyword is a property of the connection in Sling. `${VAR}` and `$<VAR>` are read from the environment
+    when the replication runs.
+
+    Attributes:
+        name: The name. Case does not matter.
+        type: Sling's type, such as `postgres`. A `url` tells it too.
+        url: The whole connection as a URL.
+        password: The password.
+    """
+
+    model_config = ConfigDict(extra="allow", hide_input_in_errors=True)
+
+    name: str
+    type: str | None = None
+    url: SecretStr | None = None
+    password: SecretStr | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _can_be_a_variable(cls, name: str) -> str:
+        if not re.fullmatch(r"[\w.-]+", name):
+            raise ValueError("a connection's name holds only letters, digits, `_`, `.` and `-`")
+        if _RESERVED.fullmatch(name.upper()):
+            raise ValueError(f"{name} cannot name a connection: it would replace that environment variable for Sling")
+        return name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _hide_secrets(cls, fields: Any) -> Any:
+        return with_secrets_marked(fields) if isinstance(fields, Mapping) else fields
+
+    def _properties(self) -> dict[str, Any]:
+        return {key: value for key, value in self if key != "name" and value is not None}
+
+
+def with_secrets_marked(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Wrap the values whose names say that they are secret. JSON and YAML have no way to say so."""
+    return {
+        key: map_text(value, SecretStr) if key in _SECRET_GROUPS or _SECRET_NAME.search(key) else value
+        for key, value in values.items()
+    }
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A connection with its references resolved. It has no properties when only Sling knows it."""
+
+    name: str = field(repr=False)
+    properties: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def type(self) -> str:
+        kind = str(self._url["scheme"] if self._url else self.properties.get("type", "")).lower()
+        return _TYPE_OF_SCHEME.get(kind, kind)
+
+    @property
+    def is_files(self) -> bool:
+        return self.type in _FILE_TYPES
+
+    @property
+    def is_database(self) -> bool:
+        return self.type not in ("", "api") and not self.is_files
+
+    @property
+    def file(self) -> str | None:
+        """The path of a DuckDB or SQLite database on this machine."""
+        path = str(unquote(self._url["rest"]) if self._url else self.properties.get("instance", ""))
+        is_local = self.type in ("duckdb", "sqlite") and path and not re.match(r"md:|:memory:|\w+://", path)
+        return os.path.realpath(path) if is_local else None
+
+    @property
+    def schema(self) -> str | None:
+        in_url = parse_qs(self._url["query"]).get("schema", [None])[0] if self._url else None
+        return self.properties.get("schema") or in_url or ("main" if self.file else None)
+
+    @property
+    def address(self) -> str:
+        """The same for every connection to one database, and free of credentials."""
+        if self._url:
+            server, _, database = self._url["rest"].rpartition("@")[2].partition("/")
+        else:
+            host, port, database = (
+                next((str(self.properties[key]) for key in keys if self.properties.get(key)), "")
+                for keys in (("host", "account", "project", "bucket"), ("port",), ("database", "dbname"))
+            )
+            server = f"{host}:{port}"
+        server = server.removesuffix(f":{_PORTS.get(self.type)}").rstrip(":").replace("localhost", "127.0.0.1")
+        return self.file or f"{self.type or self.name}://{server}/{database}"
+
+    @property
+    def _url(self) -> re.Match[str] | None:
+        return _URL.fullmatch(str(self.properties.get("url", "")))
+
+
+def with_connections(env: Mapping[str, str], endpoints: Iterable[Endpoint]) -> dict[str, str]:
+    """The environment in which Sling finds these connections."""
+    given = {}
+    for endpoint in endpoints:
+        if not endpoint.type:
+            raise ValueError(f"The connection {endpoint.name} needs a `type`, or a `url` that starts with one.")
+        # Sling before 1.4.18 passes over a connection without `type`.
+        properties = {**endpoint.properties, "type": endpoint.type}
+        if endpoint.type == "duckdb":
+            properties.setdefault("copy_method", "csv_files")  # Sling's default needs an extension that is a download
+        given[endpoint.name.upper()] = json.dumps(properties, ensure_ascii=False, default=str)
+    return {name: value for name, value in env.items() if name.upper() not in given} | given
+
+
+def sling_home() -> Path:
+    return Path(os.environ.get("SLING_HOME_DIR") or Path.home() / ".sling")
+
+
+def env_yaml() -> dict[str, dict[str, Any]]:
+    """The `connections` and the `variables` in Sling's own `env.yaml`, and in the variable that can stand for it."""
+    path = sling_home() / "env.yaml"
+    inline = os.environ.get("SLING_ENV_YAML") or os.environ.get("ENV_YAML") or ""
+    found: dict[str, dict[str, Any]] = {"connections": {}, "variables": {}}
+    for content in map(_mapping, (path.read_bytes() if os.path.isfile(path) else b"", os.fsencode(inline))):
+        for section, key in (("connections", "connections"), ("variables", "variables"), ("variables", "env")):
+            if isinstance(content.get(key), dict):
+                found[section] |= map_text(content[key], os.path.expandvars)
+    return found
+
+
+def found_by_sling(name: str, env: Mapping[str, str], in_file: Mapping[str, Any]) -> dict[str, Any]:
+    """The properties of a connection that no `SlingConnection` defines, in Sling's order of precedence."""
+    if _URL.fullmatch(name):
+        return {"url": name}
+    for key, value in (*env.items(), *in_file.items()):
+        if key.upper() == name.upper():
+            if isinstance(value, str) and _URL.fullmatch(value):
+                return {"url": value}
+            properties = value if isinstance(value, dict) else _mapping(os.fsencode(str(value)))
+            if properties.keys() & {"type", "url"}:
+                return properties
+    return {"type": "file"} if name.upper() == "LOCAL" else {}
+
+
+def _mapping(data: bytes) -> dict[str, Any]:
+    try:
+        content = document.parse(data)
+    except ValueError:  # Sling reports what it cannot read
+        return {}
+    return content if isinstance(content, dict) else {}

@@ -1,0 +1,188 @@
+"""Reads Sling's log, which is the only account of what it did. It is asked for as JSON lines."""
+
+import json
+import logging
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from rivers_sling.objects import comparable
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_RECORD = re.compile(r'(?:[^{]* \| )?(\{"lvl":.*)')  # with threads, a line starts with its stream's name
+_LEVELS = {"trace": logging.DEBUG, "debug": logging.DEBUG, "info": logging.INFO}
+_START = re.compile(r"(?:\[\d+ / \d+\] running stream |Sling Replication \| .*? -> .*? \| )(.*)", re.DOTALL)
+_PART = re.compile(r" \(part-\d+\)$")
+_ROWS = re.compile(
+    r"(?:inserted|wrote) (?P<rows>\d+) rows(?: \[\S+ r/s\])?(?: (?:into|to) (?P<object>.*?))?"
+    r"(?: in \d+ secs \[\S+ r/s\])?(?: \[(?P<size>[\d.]+) (?P<unit>[kMGTP]?)B\])?\s*"
+)
+_SUMMARY = re.compile(r"Sling Replication Completed .*\| (\d+) Failures")
+_SECTION = re.compile(r"^-{27} (.*?) -{27}$", re.MULTILINE | re.DOTALL)
+_NOTHING_WRITTEN = {
+    "no data or records found in stream. nothing to do": "the source had no rows, so the target was left as it was",
+    "no new files found": "there are no new files",
+    "skipping stream": "a hook skipped the stream",
+}
+_MOST_ERROR_TEXT = 4_000_000
+
+
+@dataclass(frozen=True)
+class Message:
+    level: int
+    text: str
+    is_record: bool
+
+
+@dataclass
+class Outcome:
+    """What became of one stream.
+
+    Attributes:
+        error: Why it failed.
+        skipped: Why it rightly wrote nothing.
+        touched: Rows reached the target, even if the stream then failed.
+        in_doubt: Sling died in the middle of it, so nobody knows whether they did.
+    """
+
+    name: str
+    error: str | None = None
+    skipped: str | None = None
+    touched: bool = False
+    in_doubt: bool = False
+    rows: int | None = None
+    size: int | None = None
+    object: str | None = None
+    seconds: float | None = None
+    parts_started: int = 0
+    parts_succeeded: int = 0
+    parts_ended: int = 0
+
+
+def message_of(line: str) -> Message:
+    if found := _RECORD.match(line):
+        try:
+            record = json.loads(found[1])
+            return Message(_LEVELS.get(record["lvl"], logging.WARNING), _COLOUR.sub("", record["msg"]).strip(), True)
+        except (ValueError, KeyError, TypeError):
+            pass
+    return Message(logging.WARNING, line, False)
+
+
+def started(message: Message) -> str | None:
+    """The stream that starts with this message."""
+    found = _START.fullmatch(message.text) if message.is_record else None
+    return found[1] if found else None
+
+
+class LogReader:
+    """Follows one Sling process.
+
+    Args:
+        names: Its streams.
+        held: The streams that can still fail after Sling says that they succeeded: through a hook, or a later chunk.
+        in_order: False when Sling runs threads, whose lines cannot be told apart.
+    """
+
+    def __init__(self, names: Sequence[str], held: Collection[str] = (), *, in_order: bool = True) -> None:
+        self._open = {name: Outcome(name) for name in names}
+        self._names = {comparable(name).strip(): name for name in names} | {name: name for name in names}
+        self._held, self._in_order = held, in_order
+        self._unattributed = Outcome("")
+        self._current, self._since = self._unattributed, 0.0
+        self._failures: int | None = None
+        self._errors: list[str] = []
+        self._error_size = 0
+        self.problem: str | None = None
+
+    @property
+    def stream(self) -> str:
+        """The stream that is running."""
+        return self._current.name
+
+    def read(self, message: Message, now: float) -> Outcome | None:
+        """Take in one message. Returns a stream's outcome once nothing can change it."""
+        text, current = message.text, self._current
+        if not message.is_record:
+            self._keep_error(text)
+        elif summary := _SUMMARY.match(text):
+            self._failures, self._current = int(summary[1]), self._unattributed
+        elif (name := started(message)) is not None:
+            self._current = self._outcome_of(name) if self._in_order else self._unattributed
+            self._current.parts_started += 1
+            self._since = now
+        elif rows := _ROWS.fullmatch(text):
+            current.rows, current.object = (current.rows or 0) + int(rows["rows"]), rows["object"]
+            current.touched = current.touched or current.rows > 0
+            if rows["size"]:
+                size = float(rows["size"]) * 1000 ** " kMGTP".index(rows["unit"] or " ")
+                current.size = (current.size or 0) + round(size)
+        elif text == "streaming data (direct insert)":
+            current.touched = True
+        elif text == "no files found":
+            current.error = "no file matches it"
+        elif text.startswith(("execution succeeded", "execution failed")):
+            return self._end(current, now, succeeded=text.startswith("execution succeeded"))
+        elif why := next((why for start, why in _NOTHING_WRITTEN.items() if text.lower().startswith(start)), None):
+            current.skipped = why
+        return None
+
+    def finish(self, returncode: int | None) -> list[Outcome]:
+        """The outcomes of all other streams. A failure that belongs to none of them is left in `problem`."""
+        general, *sections = _SECTION.split("\n".join(self._errors))
+        errors = [
+            (self._outcome_of(name), text.strip()) for name, text in zip(sections[::2], sections[1::2], strict=True)
+        ]
+        strays = [
+            f"{name}: {text}" for name, (outcome, text) in zip(sections[::2], errors, strict=True) if not outcome.name
+        ]
+        for outcome, text in errors:
+            outcome.error = text
+        if returncode and (strays or not errors):
+            self.problem = "\n".join(strays) or general.strip() or f"Sling ended with exit code {returncode}."
+        every_failure_is_known = returncode == 0 or (not strays and self._failures == len(errors) > 0)
+        remaining = [outcome for outcome in self._open.values() if not outcome.error]
+        for outcome in remaining:
+            if not self._in_order:
+                self._guess(outcome, enough=self._unattributed.parts_succeeded >= len(remaining))
+            if every_failure_is_known and outcome.parts_succeeded >= max(outcome.parts_started, 1):
+                self._succeed(outcome)
+            elif outcome.parts_succeeded:
+                outcome.error = "its rows were written, but the replication then failed or was stopped"
+            elif returncode == 0:
+                outcome.error = "Sling ended without running it"
+            else:
+                outcome.error = "Sling ended before it finished this stream"
+                outcome.in_doubt = outcome.parts_started > outcome.parts_ended or not self._in_order
+        return list(self._open.values())
+
+    def _end(self, outcome: Outcome, now: float, *, succeeded: bool) -> Outcome | None:
+        outcome.seconds = (outcome.seconds or 0) + now - self._since
+        outcome.parts_ended += 1
+        outcome.parts_succeeded += succeeded
+        if not succeeded or outcome.error or outcome.name in self._held or outcome.name not in self._open:
+            return None
+        self._succeed(outcome)
+        return self._open.pop(outcome.name)
+
+    def _succeed(self, outcome: Outcome) -> None:
+        if outcome.rows:
+            outcome.skipped = None  # it was only one empty chunk
+        elif outcome.rows is None and self._in_order:
+            outcome.skipped = outcome.skipped or "Sling wrote nothing, as it does with ignore_existing"
+
+    def _guess(self, outcome: Outcome, *, enough: bool) -> None:
+        outcome.parts_succeeded, outcome.touched = int(enough), self._unattributed.touched
+        if self._unattributed.skipped or self._unattributed.error:
+            outcome.skipped = "a stream wrote nothing, and with SLING_THREADS the log does not tell which"
+
+    def _outcome_of(self, logged: str) -> Outcome:
+        name = self._names.get(logged) or self._names.get(comparable(_PART.sub("", logged)).strip(), "")
+        return self._open.get(name) or Outcome("")
+
+    def _keep_error(self, line: str) -> None:
+        if line == "fatal:":  # the closing report repeats every error, under its stream's name
+            self._errors, self._error_size = [], 0
+        elif self._error_size < _MOST_ERROR_TEXT and not line.startswith("~ failure running replication"):
+            self._errors.append(line.removeprefix("~ "))
+            self._error_size += len(line) + 50

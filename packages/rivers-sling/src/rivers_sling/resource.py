@@ -1,0 +1,117 @@
+"""The resource that holds the connections and runs replications."""
+
+import os
+from collections.abc import Generator, Mapping
+from typing import Any
+
+from pydantic import Field, PositiveInt, field_validator
+from pydantic_settings import SettingsConfigDict
+
+import rivers_integration_kit as kit
+from rivers_sling import probes
+from rivers_sling.cli import Cli
+from rivers_sling.connections import Endpoint, SlingConnection, with_connections
+from rivers_sling.errors import SlingError
+from rivers_sling.job import prepare
+from rivers_sling.replication import SlingReplication
+from rivers_sling.results import Result
+from rivers_sling.run import Run
+
+
+class SlingResource(kit.ToolResource):
+    """Runs Sling.
+
+    Attributes:
+        connections: The connections. When not given, they are read from `SLING_CONNECTIONS`, as a JSON list.
+        max_processes: How many Sling processes may share a run's streams, where that is safe. Each opens one
+            connection to the source and one to the target.
+        timeout: Seconds that a Sling process may run. None is no limit.
+        idle_timeout: Seconds that a Sling process may be silent. None is no limit, since a long load is silent too.
+    """
+
+    model_config = SettingsConfigDict(env_prefix="SLING_")
+
+    connections: list[SlingConnection] = Field(default_factory=list)
+    max_processes: PositiveInt = 8
+
+    @classmethod
+    def settings_customise_sources(cls, settings_cls: Any, *args: Any, **sources: Any) -> Any:
+        # SLING_TIMEOUT is Sling's own, and counts minutes.
+        sources["env_settings"].env_vars.pop("sling_timeout", None)
+        return super().settings_customise_sources(settings_cls, *args, **sources)
+
+    @field_validator("connections")
+    @classmethod
+    def _each_name_once(cls, connections: list[SlingConnection]) -> list[SlingConnection]:
+        names = [connection.name.upper() for connection in connections]
+        if twice := sorted({name for name in names if names.count(name) > 1}):
+            raise ValueError(f"the connection {twice[0]} is given twice (case does not tell names apart)")
+        return connections
+
+    def replicate(
+        self,
+        context: kit.Context,
+        replication: SlingReplication,
+        *,
+        env: Mapping[str, Any] | None = None,
+        mode: str | None = None,
+    ) -> kit.Iteration[Result]:
+        """Run the selected streams, for the run's partition. Iterate the result with `for` or `async for`.
+
+        Args:
+            context: The step's context.
+            replication: The replication that the step's outputs come from.
+            env: Variables for this run, on top of the replication's `env`.
+            mode: The mode of every stream for this run, such as `"full-refresh"`.
+
+        Yields:
+            A materialization for each stream that was written, and an observation for one that had nothing to write.
+
+        Raises:
+            ValueError: A variable is not set, or a stream would overwrite rows of others. Nothing was loaded.
+            SlingError: A stream failed. Those that succeeded were yielded first.
+        """
+        return kit.Iteration(self._replicate(context, replication, env or {}, mode))
+
+    def check(self) -> list[kit.Finding]:
+        """Test every connection, and report on each. One that fails does not raise, and its secrets are masked."""
+        masker = kit.Masker()
+        masker.add_from(self.connections)
+        with kit.private_dir() as folder:
+            return [
+                self._check(connection, Cli(folder, masker, self, {}, os.environ), masker)
+                for connection in self.connections
+            ]
+
+    def _replicate(
+        self, context: kit.Context, replication: SlingReplication, env: Mapping[str, Any], mode: str | None
+    ) -> Generator[Result, None, None]:
+        # One step may hold the outputs of several replications.
+        outputs = {
+            replication.streams[name].name: name for name in context.output_selection if name in replication.streams
+        }
+        if not outputs:
+            context.log.info("None of the selected outputs belongs to this replication, so Sling does not run.")
+            return
+        with kit.Ledger(context, outputs.values(), title="Sling failed.", error=SlingError) as ledger:
+            masker = ledger.masker
+            job = prepare(
+                replication.config, set(outputs), self.connections, context, env=env, mode=mode, masker=masker
+            )
+            with kit.private_dir() as folder:
+                cli = Cli(folder, masker, self, job.env, job.settings)
+                yield from Run(job, outputs, cli, ledger, self.max_processes).results()
+
+    def _check(self, connection: SlingConnection, cli: Cli, masker: kit.Masker) -> kit.Finding:
+        try:
+            endpoint = Endpoint(connection.name, kit.resolve(connection._properties(), masker))
+            cli.env = with_connections(os.environ, [endpoint])
+            cli.supply_helpers(endpoint, endpoint)
+            process = cli.sling("conns", "test", connection.name.upper(), env=probes.AS_JSON)
+            with kit.locked(duckdb_files=[endpoint.file] if endpoint.type == "duckdb" and endpoint.file else []):
+                answer = probes.answer_of(process)
+            problem = None if answer.get("success") else answer.get("error") or probes.failure_of(process)
+        except (ValueError, kit.ToolError) as error:
+            problem = str(error)
+        detail = masker.mask(problem.removeprefix("~ ")) if problem else "connected"
+        return kit.Finding(connection.name, not problem, detail, "Correct the connection." if problem else "")

@@ -1,0 +1,86 @@
+"""Adds up the outcomes of an output's loads, and gives its verdict to the ledger."""
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import rivers as rs
+
+import rivers_integration_kit as kit
+from rivers_sling.log import Outcome
+from rivers_sling.objects import table_of
+from rivers_sling.plan import Load
+
+Result = rs.Materialization | rs.Observation
+
+
+class Tally:
+    """Waits for every load of an output, since a wildcard has many.
+
+    Args:
+        ledger: Gets the verdicts.
+        outputs: The output of each stream, by the stream's key.
+        loads: What will run.
+        wildcards: The keys of the streams that were expanded.
+        to_files: Whether the objects are files.
+    """
+
+    def __init__(
+        self, ledger: kit.Ledger, outputs: Mapping[str, str], loads: Sequence[Load], wildcards: set[str], to_files: bool
+    ) -> None:
+        self._ledger, self._outputs, self._wildcards, self._to_files = ledger, outputs, wildcards, to_files
+        self._loads = {load.name: load for load in loads}
+        self._expected = collections.Counter(load.stream for load in loads)
+        self._outcomes: dict[str, list[Outcome]] = collections.defaultdict(list)
+
+    def add(self, outcome: Outcome) -> Iterator[Result]:
+        stream = self._loads[outcome.name].stream
+        outcomes = self._outcomes[stream]
+        outcomes.append(outcome)
+        if len(outcomes) < self._expected[stream]:
+            return
+        del self._outcomes[stream]
+        output, written = self._outputs[stream], [outcome for outcome in outcomes if not outcome.skipped]
+        if any(outcome.error for outcome in outcomes):
+            self._fail(stream, outcomes)
+        elif written:
+            yield self._ledger.written(output, self._metadata(stream, written))
+        else:
+            yield self._ledger.untouched(output, str(outcomes[0].skipped), {"sling/stream": stream})
+
+    def abandon(self) -> None:
+        """Fail the wildcards that were cut short, since a part of them may be written."""
+        for stream, outcomes in self._outcomes.items():
+            self._fail(stream, outcomes)
+
+    def _fail(self, stream: str, outcomes: Sequence[Outcome]) -> None:
+        failures = [outcome for outcome in outcomes if outcome.error]
+        reasons = [
+            f"{one.name}: {one.error}" if one.name != self._outputs[stream] else str(one.error) for one in failures
+        ]
+        self._ledger.failed(
+            self._outputs[stream],
+            "\n".join(reasons) or "not all of its tables were loaded",
+            bad_data=any(outcome.touched for outcome in failures),
+            retry=not any((one.touched or one.in_doubt) and self._loads[one.name].appends for one in outcomes),
+        )
+
+    def _metadata(self, stream: str, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+        def total(attribute: str) -> Any:
+            known = [value for outcome in outcomes if (value := getattr(outcome, attribute)) is not None]
+            return sum(known) if known else None
+
+        logged = [outcome.object for outcome in outcomes if outcome.object]
+        objects = logged if self._to_files else [str(table_of(name) or name) for name in logged]
+        size, seconds = total("size"), total("seconds")
+        return {
+            "sling/stream": stream,
+            **(
+                {"sling/objects": sorted(objects)}
+                if stream in self._wildcards
+                else {"sling/object": min(objects, default=None)}
+            ),
+            "sling/rows_written": total("rows"),
+            "sling/bytes": None if size is None else rs.MetadataValue.bytes(size),
+            "sling/duration": None if seconds is None else rs.MetadataValue.duration(seconds),
+        }

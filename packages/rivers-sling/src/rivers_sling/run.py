@@ -1,0 +1,187 @@
+"""Runs a job: expands its wildcards, shares its loads out over processes, and follows their logs."""
+
+import contextlib
+import dataclasses
+import re
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import rivers_integration_kit as kit
+from rivers_sling import plan, probes, staging, wildcards
+from rivers_sling.cli import Cli
+from rivers_sling.connections import Endpoint, with_connections
+from rivers_sling.errors import SlingError
+from rivers_sling.job import Job
+from rivers_sling.log import LogReader, Outcome, message_of
+from rivers_sling.plan import Load
+from rivers_sling.results import Result, Tally
+
+# Sling looks for the schema and then creates it, so two processes can both find it missing.
+_LOST_RACE_FOR_SCHEMA = re.compile(r"pg_namespace_nspname_index|(?i:schema .* already exists|database exists)")
+_ONE_READER_AT_A_TIME = ("", "api", "duckdb", "ducklake", "ftp", "sftp")
+
+
+class Run:
+    """One run of a replication.
+
+    Args:
+        job: The replication.
+        outputs: The output of each selected stream, by the stream's key.
+        cli: Starts the processes.
+        ledger: Gets the results.
+        max_processes: How many may run at once.
+    """
+
+    def __init__(self, job: Job, outputs: Mapping[str, str], cli: Cli, ledger: kit.Ledger, max_processes: int) -> None:
+        self.job, self.outputs, self.cli, self.ledger, self.max_processes = job, outputs, cli, ledger, max_processes
+        self.route = job.route
+        self.threaded = job.settings.get("SLING_THREADS", "") not in ("", "0", "1")
+
+    def results(self) -> Iterator[Result]:
+        route, selected = self.route, set(self.outputs)
+        if self.job.settings.get("SLING_DRY_RUN", "").lower() in ("1", "t", "true"):
+            for output in self.outputs.values():
+                self.ledger.failed(output, "SLING_DRY_RUN is set, so Sling would load nothing", retry=False)
+            return
+        self.cli.supply_helpers(route.source, route.target)
+        everything, expanded = self._expand(selected)
+        plan.refuse_collisions(everything, selected, route)
+        loads = plan.with_safe_staging([load for load in everything if load.stream in selected], everything, route)
+        if not loads:
+            return
+        # A file that is empty or cut off is more often a fault than news, so it must not empty its table.
+        if route.source.is_database and (not route.target.is_files or all(load.replaces for load in loads)):
+            self.cli.default("SLING_ALLOW_EMPTY", "true")
+        tally = Tally(self.ledger, self.outputs, loads, expanded, route.target.is_files)
+        try:
+            with contextlib.closing(self._outcomes(loads)) as outcomes:
+                for outcome in outcomes:
+                    yield from tally.add(outcome)
+        except kit.ToolTimeout:
+            tally.abandon()
+            raise
+
+    def _expand(self, selected: set[str]) -> tuple[list[Load], set[str]]:
+        """The enabled loads, with one for each match in place of a wildcard, and the keys of those wildcards."""
+        patterns = [load for load in self.job.loads if wildcards.expands(load.name, load.settings)]
+        keys = {load.stream for load in patterns}
+        found: dict[str, list[str]] = {}
+        why = "it matches no table or file that another stream has not taken"
+        if keys & selected:
+            try:
+                with self._locked([], self.route.source):
+                    found = probes.matches(self.job, patterns, selected, self.cli)
+            except SlingError as error:
+                why = f"its matches could not be listed: {error}"
+        for load in patterns:
+            if load.stream in selected and not found.get(load.stream):
+                self.ledger.failed(self.outputs[load.stream], f"{load.name}: {why}")
+        loads = [
+            dataclasses.replace(load, name=name)
+            for load in self.job.loads
+            if load.stream in selected or not load.settings.get("disabled")
+            for name in (sorted(found.get(load.stream, ())) if load.stream in keys else [load.name])
+        ]
+        return loads, keys
+
+    def _outcomes(self, loads: list[Load]) -> Generator[Outcome, None, None]:
+        source, target = self.route.source, self.route.target
+        why = self._why_one_process(loads)
+        if why is None and target.type == "duckdb" and target.file and self.cli.duckdb:
+            staged = [load for load in loads if staging.can_stage(load, self.route)]
+            if len(staged) > 1:
+                with self._locked(staged):
+                    yield from self._staged(staged, target.file)
+                loads = [load for load in loads if not staging.can_stage(load, self.route)]
+        if not loads:
+            return
+        why = why or probes.why_target_needs_order(loads, self.job, self.cli)
+        if why and len(loads) > 1:
+            self.ledger.log.info(f"Running the streams one after another: {why}.")
+        with self._locked(loads, source, target):
+            beaten: set[str] = set()
+            for outcome in self._follow([(lane, {}) for lane in plan.deal(loads, 1 if why else self.max_processes)]):
+                if _LOST_RACE_FOR_SCHEMA.search(outcome.error or "") and "creating schema" in (outcome.error or ""):
+                    beaten.add(outcome.name)
+                else:
+                    yield outcome
+            again = [load for load in loads if load.name in beaten]
+            yield from self._follow([(lane, {}) for lane in plan.deal(again, 1 if why else self.max_processes)])
+
+    def _why_one_process(self, loads: Sequence[Load]) -> str | None:
+        if self.max_processes == 1 or len(loads) == 1:
+            return "max_processes is 1"
+        if self.job.config.get("hooks"):
+            return "the replication has hooks"
+        if self.threaded or self.job.settings.get("SLING_STATE"):
+            return "SLING_THREADS or SLING_STATE is set"
+        if self.route.source.type in _ONE_READER_AT_A_TIME:
+            return f"the source is {self.route.source.type or 'of a type that only Sling knows'}"
+        return plan.why_in_order(loads, self.route)
+
+    def _staged(self, loads: Sequence[Load], file: str) -> Iterator[Outcome]:
+        target, lanes = self.route.target, []
+        scratch_of: dict[str, Path] = {}
+        for lane in plan.deal(loads, self.max_processes):
+            scratch = self.cli.new_folder() / "rivers_scratch.duckdb"
+            scratch_of |= dict.fromkeys((load.name for load in lane), scratch)
+            properties = {"type": "duckdb", "instance": scratch, "schema": target.schema}
+            lanes.append((lane, with_connections({}, [Endpoint(target.name, properties)])))
+        done: dict[str, Outcome] = {}
+        late: kit.ToolTimeout | None = None
+        try:
+            for outcome in self._follow(lanes):
+                if outcome.error or outcome.skipped:
+                    yield dataclasses.replace(outcome, touched=False)
+                else:
+                    done[outcome.name] = outcome
+        except kit.ToolTimeout as error:
+            late = error
+        with self._locked([], target):
+            finished = [(scratch_of[load.name], done[load.name]) for load in loads if load.name in done]
+            copied = list(staging.copy_tables(finished, file, self.cli))
+        yield from copied
+        if late:
+            raise late
+
+    def _follow(self, lanes: Sequence[tuple[Sequence[Load], Mapping[str, str]]]) -> Iterator[Outcome]:
+        """Run one Sling process for each lane, all at once."""
+        readers = {
+            self.cli.replication(self.job.replication_of(loads), env): LogReader(
+                [load.name for load in loads],
+                {load.name for load in loads if load.ends_late or self.job.config.get("hooks")},
+                in_order=not self.threaded,
+            )
+            for loads, env in lanes
+        }
+        late: kit.ToolTimeout | None = None
+        try:
+            with contextlib.closing(kit.interleave(list(readers))) as lines:
+                for line in lines:
+                    reader, message = readers[line.process], message_of(line.raw)
+                    outcome = reader.read(message, time.monotonic())
+                    if message.text:
+                        prefix = (
+                            f"[{reader.stream}] " if len(readers) > 1 and message.is_record and reader.stream else ""
+                        )
+                        self.ledger.log.log(message.level, prefix + message.text)
+                    if outcome:
+                        yield outcome
+        except kit.ToolTimeout as error:
+            late = error
+        for process, reader in readers.items():
+            yield from reader.finish(process.returncode)
+            if reader.problem and not late:
+                self.ledger.problem(reader.problem)
+        if late:
+            raise late
+
+    def _locked(self, loads: Sequence[Load], *opened: Endpoint) -> contextlib.AbstractContextManager[None]:
+        """Hold the tables of these loads, and the database files of these connections."""
+        target = self.route.target
+        tables = [f"{target.address}/{load.destination(self.route)}" for load in loads]
+        if target in opened and target.type == "sqlite":
+            tables.append(target.address)
+        files = {end.file for end in opened if end.type == "duckdb" and end.file}
+        return kit.locked(tables=tables, duckdb_files=files, log=self.ledger.log)

@@ -1,0 +1,80 @@
+"""Loads many tables into one DuckDB file at once.
+
+Sling talks to the DuckDB program through a pipe, and after each statement waits 25 ms in case an error follows. A
+stream takes about 30 statements, so a small table is a second of waiting. Only one process can have the file open, so
+each Sling process gets a scratch database, and DuckDB then copies the finished tables over.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rivers_sling.cli import Cli
+from rivers_sling.log import Outcome
+from rivers_sling.objects import table_of
+from rivers_sling.plan import Load, Route
+
+# A copy keeps a table's rows and column types, and these options shape nothing else.
+_PLAIN_OPTIONS = {
+    *("column_casing", "column_typing", "add_new_columns", "adjust_column_type"),
+    *("batch_limit", "datetime_format", "max_decimals", "use_bulk"),
+}
+_PLAIN_PROPERTIES = {"type", "url", "instance", "schema", "copy_method"}
+_COPIED = "copied "
+_APOSTROPHE = "'"
+
+
+def can_stage(load: Load, route: Route) -> bool:
+    """Whether a copy of the table is exactly what Sling would have left in the target."""
+    target, table = route.target, table_of(load.destination(route))
+    return (
+        load.mode == "full-refresh"
+        and not load.settings.get("columns")
+        and load.target_options.keys() <= _PLAIN_OPTIONS
+        and target.properties.keys() <= _PLAIN_PROPERTIES
+        and "://" not in target.name
+        and table is not None
+        and table.database is None
+    )
+
+
+def copy_tables(staged: Sequence[tuple[Path, Outcome]], target: str, cli: Cli) -> Iterator[Outcome]:
+    """Replace each table in one statement, and yield its outcome. A table that cannot be replaced fails alone."""
+    remaining = list(staged)
+    while remaining:
+        script = cli.new_folder() / "copy.sql"
+        script.write_text("\n".join(_statements(remaining, target)), encoding="utf-8")
+        process = cli.process([str(cli.duckdb), "-bail", "-f", str(script)], "DuckDB")
+        errors, attached = [], False
+        for line in process:
+            if line.raw == _COPIED + "nothing":
+                attached = True
+            elif line.raw == _COPIED + "one":
+                yield remaining.pop(0)[1]
+            elif line.is_stderr:
+                errors.append(line.raw)
+        failed, remaining = (remaining[:1], remaining[1:]) if attached else (remaining, [])
+        for _, outcome in failed:
+            outcome.error = "\n".join(errors[:20]) or f"DuckDB ended with exit code {process.returncode}"
+            outcome.touched = False
+            yield outcome
+
+
+def _statements(staged: Sequence[tuple[Path, Outcome]], target: str) -> Iterator[str]:
+    aliases = {
+        path: f"rivers_scratch_{number}" for number, path in enumerate(dict.fromkeys(path for path, _ in staged))
+    }
+    yield f"attach {_quoted(target, _APOSTROPHE)} as rivers_target;"
+    for path, alias in aliases.items():
+        yield f"attach {_quoted(str(path), _APOSTROPHE)} as {alias};"
+    yield f".print {_COPIED}nothing"
+    for path, outcome in staged:
+        table = table_of(outcome.object or "")
+        assert table
+        schema, name = _quoted(table.schema or "main"), _quoted(table.name)
+        yield f"create schema if not exists rivers_target.{schema};"
+        yield f"create or replace table rivers_target.{schema}.{name} as from {aliases[path]}.{schema}.{name};"
+        yield f".print {_COPIED}one"
+
+
+def _quoted(text: str, quote: str = '"') -> str:
+    return quote + text.replace(quote, quote * 2) + quote
