@@ -349,8 +349,9 @@ def test_outputs_left_alone_do_not_succeed_when_the_body_breaks_off():
 
 def test_a_plugins_memory_lasts_through_retries():
     def body(context):
-        seen = kit.memory_of(context).setdefault("seen", [])
-        seen.append(1)
-        yield from tool(context, {} if len(seen) == 2 else {"a": {}})
+        memory = kit.memory_of(context)
+        memory["attempt"] += 1
+        yield from tool(context, {} if memory["attempt"] == 2 else {"a": {}})
 
-    assert materialize([kit.multi_asset(body, outputs("a"), retry=rs.RetryPolicy())]).success
+    asset = kit.multi_asset(body, outputs("a"), retry=rs.RetryPolicy(), memory={"attempt": 0})
+    assert [materialize([asset]).success for _ in range(2)] == [True, True]

@@ -1,7 +1,7 @@
 """What one running step has finished, what it retries, and whether the gate closes."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 from rivers_integration_kit import host
@@ -32,9 +32,11 @@ def memory_of(context: host.Context | None) -> dict[str, Any] | None:
 
 
 class StepState:
-    def __init__(self, context: host.Context, gate: Gate, policy: dict[str, Any] | None) -> None:
+    def __init__(
+        self, context: host.Context, gate: Gate, policy: dict[str, Any] | None, memory: Mapping[str, Any]
+    ) -> None:
         self.masker = Masker()
-        self.memory: dict[str, Any] = {}
+        self.memory = dict(memory)
         # Held to the end, because a later command of the same body may still write these outputs.
         self.untouched: dict[str, Any] = {}
         self.tool_failure: BaseException | None = None

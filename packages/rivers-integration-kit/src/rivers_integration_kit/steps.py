@@ -22,6 +22,7 @@ def multi_asset(
     gate: Gate = "bad_data",
     retry: rs.RetryPolicy | None = None,
     bind: Callable[[Any], Any] | None = None,
+    memory: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> rs.MultiAsset:
     """Build one step with these outputs.
@@ -32,13 +33,15 @@ def multi_asset(
         gate: Which failures keep downstream steps from running: `"bad_data"`, `"any_failure"` or `"never"`.
         retry: Runs the body again after an error, with only the unfinished outputs selected.
         bind: Replaces each of the body's arguments but the context, for example with a resource that knows the outputs.
+        memory: What `memory_of(context)` holds when the step starts.
         options: Go to `rivers.Asset.from_multi`.
     """
     if gate not in get_args(Gate):
         raise ValueError(f"gate must be one of {', '.join(map(repr, get_args(Gate)))}, not {gate!r}.")
     if retry is not None and not isinstance(retry, rs.RetryPolicy):
         raise ValueError(f"retry={retry!r}: a step cannot look a policy up by name. Pass the rs.RetryPolicy itself.")
-    step = _wrap(body, gate, host.policy_fields(retry) if retry else None, bind)
+    policy = host.policy_fields(retry) if retry else None
+    step = _wrap(body, functools.partial(StepState, gate=gate, policy=policy, memory=memory or {}), bind)
     return rs.Asset.from_multi(step, output_defs=list(outputs), **options)
 
 
@@ -72,7 +75,7 @@ def with_resource(run: Body, resource_key: str) -> Body:
     return body
 
 
-def _wrap(body: Body, gate: Gate, policy: dict[str, Any] | None, bind: Callable[[Any], Any] | None) -> Body:
+def _wrap(body: Body, new_state: Callable[[host.Context], StepState], bind: Callable[[Any], Any] | None) -> Body:
     parameters = host.injected_parameters(body)
     takes_context = bool(parameters) and host.is_context(parameters[0])
     keywords = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
@@ -84,7 +87,7 @@ def _wrap(body: Body, gate: Gate, policy: dict[str, Any] | None, bind: Callable[
         return body(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
 
     def step(context: host.Context, *arguments: Any) -> Iterator[Any]:
-        state = StepState(context, gate, policy)
+        state = new_state(context)
         for delay in state.delays():
             with state.attempt() as attempt:
                 time.sleep(delay)
@@ -95,7 +98,7 @@ def _wrap(body: Body, gate: Gate, policy: dict[str, Any] | None, bind: Callable[
     async def async_step(context: host.Context, *arguments: Any) -> AsyncIterator[Any]:
         import asyncio
 
-        state = StepState(context, gate, policy)
+        state = new_state(context)
         for delay in state.delays():
             with state.attempt() as attempt:
                 await asyncio.sleep(delay)
