@@ -1,0 +1,67 @@
+"""Reads a dbt command line the way dbt does, without importing dbt."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+# The options that can stand before the command and take a value, which must not be mistaken for the command.
+_VALUED = re.compile(
+    r"-[rt]|--((defer-|deprecated-)?state|indirect-selection|log-(file-max-bytes|path|(format|level)(-file)?)"
+    r"|maximum-seed-size-mib|partial-parse-file-path|printer-width|profile|profiles-dir|project-dir"
+    r"|record-timing-info|target|target-path|v2-parser|warn-error-options)"
+)
+_JOINED = re.compile(r"(--[a-z-]+)=(.*)|(-[mst])(.+)", re.DOTALL)
+_TRUE = ("1", "true", "t", "yes", "y", "on")
+
+
+@dataclass(frozen=True, repr=False)
+class Args:
+    """A command line, with the environment that gives its defaults."""
+
+    words: tuple[str, ...]
+    env: Mapping[str, str]
+
+    @classmethod
+    def parse(cls, words: Iterable[str], env: Mapping[str, str]) -> "Args":
+        split: list[str] = []
+        for word in words:
+            joined = _JOINED.fullmatch(word)
+            split += [part for part in joined.groups() if part is not None] if joined else [word]
+        return cls(tuple(split), env)
+
+    @property
+    def command(self) -> str:
+        """Such as `build` or `source freshness`. Empty when there is none, as in `dbt --version`."""
+        before = zip(("", *self.words), self.words, strict=False)
+        bare = [word for previous, word in before if not word.startswith("-") and not _VALUED.fullmatch(previous)]
+        return " ".join(bare[: 2 if bare[:1] in (["source"], ["docs"]) else 1])
+
+    def has(self, *options: str) -> bool:
+        return not set(options).isdisjoint(self.words)
+
+    def value(self, *options: str) -> str | None:
+        """The option's last value, or else that of its environment variable."""
+        given = [word for previous, word in zip(self.words, self.words[1:], strict=False) if previous in options]
+        return given[-1] if given else self.variable(options[0])
+
+    def is_on(self, option: str, *aliases: str) -> bool:
+        """Whether a switch such as `--empty`, which `--no-empty` undoes, is on."""
+        off = f"--no-{option[2:]}"
+        given = [word for word in self.words if word in (option, *aliases, off)]
+        return given[-1] != off if given else (self.variable(option) or "").lower() in _TRUE
+
+    def variable(self, option: str) -> str | None:
+        name = option[2:].upper().replace("-", "_")
+        return self.env.get(f"DBT_ENGINE_{name}") or self.env.get(f"DBT_{name}")
+
+    def without(self, *options: str) -> "Args":
+        pairs = zip(("", *self.words), self.words, strict=False)
+        kept = (w for before, w in pairs if w not in options and not (before in options and _VALUED.fullmatch(before)))
+        return Args(tuple(kept), self.env)
+
+    def plus(self, *words: str) -> "Args":
+        return Args((*self.words, *words), self.env)
+
+    def default(self, option: str, value: object, *aliases: str) -> "Args":
+        """Add the option, unless it has no value or is already there: dbt refuses one that is given twice."""
+        return self if value is None or self.has(option, *aliases) else self.plus(option, str(value))

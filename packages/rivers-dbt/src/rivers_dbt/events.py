@@ -1,0 +1,149 @@
+"""dbt's JSON log and result files, as typed events."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+import rivers_integration_kit as kit
+
+
+class DbtResult(BaseModel):
+    """What dbt reported for one node.
+
+    Attributes:
+        unique_id: Such as `model.shop.orders`.
+        name: The node's name.
+        resource_type: `model`, `seed`, `snapshot`, `test`, `unit_test`, `source`, `operation` for a hook, and so on.
+        status: dbt's own word: `success`, `no-op`, `reused`, `partial success`, `pass`, `warn`, `fail`, `error`,
+            `runtime error` or `skipped`.
+        message: The adapter's message, or the error, with secrets masked.
+        execution_time: In seconds.
+        failures: For a data test, the number of failing rows.
+        rows_affected: When the adapter reports it.
+        tested: For a test, the unique ids of the nodes that it is about.
+        failed_batches: For a microbatch model, the start and end of each batch that failed or was skipped.
+        max_loaded_at: For a source's freshness, the time of its newest row.
+        age: For a source's freshness, the seconds since then.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    unique_id: str
+    name: str
+    resource_type: str
+    status: str
+    message: str = ""
+    execution_time: float = 0.0
+    failures: int | None = None
+    rows_affected: int | None = None
+    tested: tuple[str, ...] = ()
+    failed_batches: tuple[tuple[datetime, datetime], ...] = ()
+    max_loaded_at: datetime | None = None
+    age: float | None = None
+
+    @property
+    def failed(self) -> bool:
+        """Whether the node ran and went wrong. A skipped node did not run."""
+        return self.status in ("error", "fail", "partial success", "runtime error")
+
+
+class Test(NamedTuple):
+    fqn: list[str]
+    attached: str | None
+    parents: list[str]
+
+
+@dataclass(frozen=True)
+class Log:
+    level: str
+    message: str
+    invocation_id: str = ""
+
+
+@dataclass(frozen=True)
+class Planned:
+    """dbt is about to run its nodes. Unless `exact`, some of `tests` may not be selected."""
+
+    tests: Mapping[str, Test] = field(default_factory=dict)
+    batched: frozenset[str] = frozenset()
+    exact: bool = False
+
+
+@dataclass(frozen=True)
+class Described:
+    unique_id: str
+    columns: list[kit.Column]
+    compiled_sql: str | None = None
+    row_count: int | None = None
+
+
+@dataclass(frozen=True)
+class Raised:
+    """The only place where dbt says why a batch failed."""
+
+    unique_id: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Strays:
+    """dbt ran nothing, because it selected these, which are no outputs."""
+
+    unique_ids: list[str]
+
+
+Event = Log | Planned | DbtResult | Described | Raised | Strays
+
+
+def decode(line: str) -> Iterator[Event]:
+    """The events of one line. A line that is not of dbt's JSON log, such as a `print()`, has the level `raw`."""
+    try:
+        parsed = json.loads(line)
+        info, data = parsed["info"], parsed.get("data", {})
+        name, log = info["name"], Log(info["level"], info["msg"], info.get("invocation_id", ""))
+    except (ValueError, KeyError, TypeError, RecursionError):
+        yield Log("raw", line)
+        return
+    yield log
+    if name == "NodeFinished" and data["node_info"].get("materialized") != "ephemeral":
+        node, result = data["node_info"], data["run_result"]
+        failures = result.get("num_failures", 0)
+        yield _result({**result, "unique_id": node["unique_id"], "failures": failures}, node["node_name"])
+    elif name == "GenericExceptionOnRun":
+        yield Raised(data["unique_id"], data["exc"].removeprefix("Exception on worker thread. "))
+    elif name == "RiversPlanned":
+        tests = {key: Test(*test) for key, test in data["tests"].items()}
+        yield Planned(tests, frozenset(data["batched"]), data["exact"])
+    elif name == "RiversDescribed":
+        yield Described(**{**data, "columns": [kit.Column(*column) for column in data["columns"]]})
+    elif name == "RiversStrays":
+        yield Strays(**data)
+
+
+def final_results(artifact: Mapping[str, Any]) -> list[DbtResult]:
+    """The results in `run_results.json` or `sources.json`."""
+    return [_result(result, "") for result in artifact["results"]]
+
+
+def _result(result: Mapping[str, Any], name: str) -> DbtResult:
+    parts = result["unique_id"].split(".")
+    rows = (result.get("adapter_response") or {}).get("rows_affected")
+    return DbtResult(
+        unique_id=result["unique_id"],
+        name=name or (parts[2] if parts[0] in ("model", "test") else parts[-1]),
+        resource_type=parts[0],
+        status=result["status"],
+        message=str(result.get("message") or result.get("error") or ""),
+        execution_time=result.get("execution_time") or 0.0,
+        failures=result.get("failures")
+        if parts[0] == "test" and result["status"] in ("pass", "warn", "fail")
+        else None,
+        rows_affected=int(rows) if isinstance(rows, int | float) and rows >= 0 else None,
+        failed_batches=(result.get("batch_results") or {}).get("failed", ()),
+        max_loaded_at=result.get("max_loaded_at"),
+        age=result.get("max_loaded_at_time_ago_in_s"),
+    )

@@ -1,0 +1,55 @@
+"""The files of a dbt project."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+_FOLDERS = {
+    "model-paths": "models",
+    "seed-paths": "seeds",
+    "macro-paths": "macros",
+    "snapshot-paths": "snapshots",
+    "test-paths": "tests",
+    "analysis-paths": "analyses",
+    "function-paths": "functions",
+    "docs-paths": "docs",
+}
+_PARSED = (".sql", ".py", ".csv", ".yml", ".yaml", ".md", ".js", ".jinja", ".jinja2", ".j2")
+_SETTINGS = ("dbt_project.yml", "selectors.yml", "vars.yml", "catalogs.yml", ".dbtignore", ".env")
+PACKAGE_LISTS = ("packages.yml", "dependencies.yml", "package-lock.yml")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The file's mapping. Empty when it is missing or broken: dbt reads the same file, and says what is wrong."""
+    try:
+        content = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def package_dirs(project_dir: Path) -> dict[str, Path]:
+    """The installed packages, by name."""
+    folder = project_dir / (read_yaml(project_dir / "dbt_project.yml").get("packages-install-path") or "dbt_packages")
+    return {str(read_yaml(file).get("name")): file.parent for file in sorted(folder.glob("*/dbt_project.yml"))}
+
+
+def parsed_files(project_dir: Path) -> Iterator[str]:
+    """Every file of the project and its packages that dbt parses, in a fixed order."""
+    for root in (project_dir, *package_dirs(project_dir).values()):
+        yield from (str(root / name) for name in _SETTINGS if (root / name).is_file())
+        settings = read_yaml(root / "dbt_project.yml")
+        for folder in (name for key, default in _FOLDERS.items() for name in settings.get(key) or [default]):
+            for parent, folders, names in os.walk(root / folder):
+                folders.sort()
+                paths = (os.path.join(parent, name) for name in sorted(names) if name.lower().endswith(_PARSED))
+                yield from filter(os.path.isfile, paths)  # an editor's lock is a link to nothing
+
+
+def changed_since(manifest_path: Path, project_dir: Path) -> bool:
+    """Whether a file is newer than the manifest."""
+    written = manifest_path.stat().st_mtime if manifest_path.exists() else 0
+    return any(os.path.getmtime(file) > written for file in parsed_files(project_dir))

@@ -1,0 +1,113 @@
+"""Finds a command's target in `profiles.yml`: what to lock, and what to mask. dbt reads the file again for itself."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rivers_dbt.args import Args
+from rivers_dbt.files import read_yaml
+
+_SECRET_KEY = re.compile(r"(^|_)(pass(word|phrase|wd)?|pwd|secret|token|(api|access|private|account)_?key)$", re.I)
+_INLINE_SECRET = re.compile(r"(?:password|pwd|token)=('[^']*'|[^\s&;]+)", re.I)
+_NOT_A_FILE = re.compile(r":memory:|[A-Za-z][\w+]+:")
+
+
+@dataclass(frozen=True, repr=False)
+class Target:
+    """The rendered settings of one target. Empty when they cannot be read."""
+
+    settings: Mapping[str, Any]
+    project_dir: Path
+
+    @property
+    def is_duckdb(self) -> bool:
+        return self.settings.get("type") == "duckdb"
+
+    def duckdb_files(self) -> list[Path]:
+        """The database's file, and the ones that it attaches."""
+        attached = [each for each in self.settings.get("attach") or () if isinstance(each, dict)]
+        native = [each.get("path") for each in attached if str(each.get("type") or "duckdb").lower() == "duckdb"]
+        paths = [str(path) for path in (self.settings.get("path"), *native) if path and self.is_duckdb]
+        return [self.project_dir / os.path.expanduser(path) for path in paths if not _NOT_A_FILE.match(path)]
+
+    def main_database(self) -> str | None:
+        """What DuckDB calls the target's own file."""
+        path = str(self.settings.get("path") or "")
+        return Path(path).name.lstrip(".").split(".")[0] if path and not _NOT_A_FILE.match(path) else None
+
+    def server(self) -> str:
+        place = self.settings.get("host") or self.settings.get("account") or self.settings.get("type") or ""
+        return f"{place}:{self.settings.get('port', '')}"
+
+
+def target_of(args: Args, project_dir: Path) -> Target:
+    """The target that dbt will pick for these arguments."""
+    context = {"env_var": _lookup(args.env), "var": _lookup(cli_vars(args))}
+    name = args.value("--profile") or _render(read_yaml(project_dir / "dbt_project.yml").get("profile"), context)
+    try:
+        profile = read_yaml(profiles_file(args, project_dir))[name]
+        settings = profile["outputs"][
+            args.value("--target", "-t") or _render(profile.get("target", "default"), context)
+        ]
+        return Target(dict(_render(settings, context)), project_dir)
+    except (LookupError, TypeError, AttributeError, ValueError):
+        return Target({}, project_dir)
+
+
+def profiles_file(args: Args, project_dir: Path) -> Path:
+    default = project_dir if (project_dir / "profiles.yml").exists() else Path.home() / ".dbt"
+    return project_dir / (args.value("--profiles-dir") or default) / "profiles.yml"
+
+
+def cli_vars(args: Args, option: str = "--vars") -> dict[str, Any]:
+    try:
+        given = yaml.safe_load(args.value(option) or "{}") if args.has(option) else {}
+    except (yaml.YAMLError, ValueError):
+        return {}
+    return given if isinstance(given, dict) else {}
+
+
+def secrets_of(args: Args, target: Target) -> Iterator[str]:
+    """dbt's secret variables, and whatever the target, `--vars` or `--args` hold under a name such as `password`."""
+    yield from (value for name, value in args.env.items() if name.startswith("DBT_ENV_SECRET") and value.strip())
+    yield from _named_secrets([target.settings, cli_vars(args), cli_vars(args, "--args")], is_secret=False)
+
+
+def _named_secrets(value: Any, is_secret: bool) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            named = bool(_SECRET_KEY.search(str(key))) or str(key).startswith("DBT_ENV_SECRET")
+            yield from _named_secrets(item, named)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _named_secrets(item, is_secret)
+    elif is_secret and value and not isinstance(value, bool):
+        yield str(value)
+    elif isinstance(value, str):
+        yield from (found.strip("'") for found in _INLINE_SECRET.findall(value) if found.strip("'"))
+
+
+def _lookup(values: Mapping[str, Any]) -> Any:
+    return lambda name, default=None: values.get(name, default)
+
+
+def _render(value: Any, context: Mapping[str, Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: _render(item, context) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_render(item, context) for item in value]
+    if not isinstance(value, str) or not re.search(r"\{[{%]", value):
+        return value
+    from jinja2.sandbox import SandboxedEnvironment
+
+    jinja = SandboxedEnvironment(finalize=lambda result: "" if result is None else result)
+    jinja.filters |= dict.fromkeys(("as_bool", "as_native", "as_number", "as_text"), str)
+    try:
+        return jinja.from_string(value).render(context)
+    except Exception:  # dbt offers more functions than these two, and reports a real mistake itself
+        return None

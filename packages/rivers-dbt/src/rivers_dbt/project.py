@@ -1,0 +1,213 @@
+"""A dbt project, and the assets that its manifest defines."""
+
+import functools
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import rivers as rs
+from pydantic import PrivateAttr, ValidationInfo, field_validator
+
+import rivers_integration_kit as kit
+from rivers_dbt.checks import assign_checks, premature_tests
+from rivers_dbt.invocation import Result
+from rivers_dbt.location import Location, ProjectFields, absolute, absolute_profiles_dir, absolute_program
+from rivers_dbt.manifest import Manifest, manifest_at
+from rivers_dbt.node import DbtNode, meta_of, node_of
+from rivers_dbt.outputs import Outputs, source_pattern, table_metadata
+from rivers_dbt.plan import Definition, Selection, pattern
+from rivers_dbt.prepare import prepare
+from rivers_dbt.profile import target_of
+from rivers_dbt.resource import IS_DBT_STEP, DbtResource, bind
+from rivers_dbt.selections import selected_ids
+from rivers_dbt.sources import external_asset, external_name
+
+
+class DbtProject(ProjectFields):
+    """A dbt project. Its manifest defines the assets.
+
+    Attributes:
+        project_dir: The directory with `dbt_project.yml`.
+        target_path: The directory with `manifest.json`, relative to `project_dir`.
+        profiles_dir: The directory with `profiles.yml`. None leaves the search to dbt.
+        profile: A profile to use instead of the project's.
+        target: A target to use instead of the profile's default.
+        executable: A dbt program to run instead of the dbt-core that is installed here.
+        asset_def_fn: Builds the output of each model, seed and snapshot. The default is `DbtNode.output_def`.
+        source_asset_fn: Names the asset that loads a source, or returns None. See `sources_from`.
+    """
+
+    target_path: Path = Path("target")
+    asset_def_fn: Callable[[DbtNode], rs.AssetDef] | None = None
+    source_asset_fn: Callable[[DbtNode], str | None] | None = None
+
+    _has_source_assets: bool = PrivateAttr(default=False)
+    _has_unlinked_sources: bool = PrivateAttr(default=False)
+
+    def __init__(self, project_dir: str | Path, **fields: Any) -> None:
+        super().__init__(**fields | {"project_dir": project_dir})
+
+    @field_validator("project_dir")
+    @classmethod
+    def _is_a_project(cls, path: Path) -> Path:
+        if not (absolute(path) / "dbt_project.yml").is_file():
+            raise ValueError(f"There is no dbt_project.yml in {absolute(path)}. Pass the directory that holds it.")
+        return absolute(path)
+
+    @field_validator("profiles_dir")
+    @classmethod
+    def _absolute_profiles_dir(cls, path: Path | None, info: ValidationInfo) -> Path | None:
+        return path and absolute_profiles_dir(path, info.data.get("project_dir", Path()))
+
+    @field_validator("executable")
+    @classmethod
+    def _absolute_program(cls, program: str | None) -> str | None:
+        return absolute_program(program)
+
+    @property
+    def manifest_path(self) -> Path:
+        return self.project_dir / self.target_path / "manifest.json"
+
+    def prepare(self, *, if_stale: bool = False) -> None:
+        """Run `dbt parse`, and replace the manifest in one step. Many processes may call it at once.
+
+        Args:
+            if_stale: First run `dbt deps` if packages are missing, and parse only if something has changed.
+
+        Raises:
+            DbtError: dbt cannot parse the project.
+        """
+        prepare(self._location(), if_stale=if_stale)
+
+    def assets(
+        self, *, select: str = "fqn:*", exclude: str = "", selector: str = "", **options: Any
+    ) -> Callable[[Callable[..., Any]], rs.MultiAsset]:
+        """Decorate a generator to make one step, with an output for each selected model, seed and snapshot.
+
+        Args:
+            select: dbt's `--select`.
+            exclude: dbt's `--exclude`.
+            selector: A name from `selectors.yml`, instead of the other two.
+            options: `retry`, `gate`, and the options of `rivers.Asset.from_multi`.
+
+        Raises:
+            FileNotFoundError: There is no manifest.
+            DbtError: dbt cannot evaluate the selection.
+            ValueError: The selection holds no output, or the outputs' names are missing or not unique.
+        """
+        selection = Selection(select, exclude, selector)
+        manifest, selected, outputs = self._outputs(selection)
+        checks, _ = assign_checks(manifest, outputs.defs, selected)
+        too_early = [
+            pattern(test.fqn) for test in premature_tests(manifest, outputs.defs) if test.unique_id in selected
+        ]
+        whole = Selection(select, " ".join([exclude, *too_early])).words() if not selector else selection.words()
+        definition = Definition(
+            {
+                outputs.names[key]: run._replace(checks=tuple(pattern(test.fqn) for test in checks.get(key, ())))
+                for key, run in outputs.runs.items()
+            },
+            self.manifest_path.parent,
+            exclude,
+            () if selector and too_early else tuple(whole),
+        )
+
+        def decorate(body: Callable[..., Any]) -> rs.MultiAsset:
+            if not (inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body)):
+                raise TypeError(
+                    f"{getattr(body, '__name__', body)} must be a generator or an async generator: "
+                    'write `yield from dbt.cli(["build"], context)`.'
+                )
+            binder = functools.partial(bind, definition)
+            return kit.multi_asset(body, list(outputs.defs.values()), bind=binder, **options)
+
+        return decorate
+
+    def model_assets(
+        self,
+        *,
+        select: str = "fqn:*",
+        exclude: str = "",
+        selector: str = "",
+        resource_key: str = "dbt",
+        args: Sequence[str] = ("build",),
+        **options: Any,
+    ) -> list[rs.MultiAsset]:
+        """One step for each selected model, seed and snapshot, which also runs that node's tests.
+
+        Args:
+            select: dbt's `--select`.
+            exclude: dbt's `--exclude`.
+            selector: A name from `selectors.yml`, instead of the other two.
+            resource_key: The name of the `DbtResource` in the repository.
+            args: The command that each step runs.
+            options: As for `assets`. They apply to each step.
+        """
+        manifest, selected, outputs = self._outputs(Selection(select, exclude, selector))
+        checks, waits = assign_checks(manifest, outputs.defs, selected)
+        target_dir, steps = self.manifest_path.parent, {}
+        for key, run in outputs.runs.items():
+            kit.complete(outputs.defs[key], deps=[outputs.names[table] for table in waits.get(key, ())])
+            name, run = (
+                outputs.names[key],
+                run._replace(checks=tuple(pattern(test.fqn) for test in checks.get(key, ()))),
+            )
+            steps[name] = functools.partial(_run_step, Definition({name: run}, target_dir, exclude), args)
+        return kit.asset_per_output(outputs.defs.values(), steps.__getitem__, resource_key=resource_key, **options)
+
+    def source_assets(self, *, resource: DbtResource | None = None, **options: Any) -> list[rs.ExternalAsset]:
+        """An external asset for each source that nothing loads. `dbt source freshness` observes it.
+
+        Call it before `assets` and `model_assets`, which then give their outputs a dep on these assets.
+
+        Args:
+            resource: Runs the observations, since rivers gives an observer no resources. The default is the project's.
+            options: Go to `rivers.Asset.external`.
+        """
+        manifest, location = manifest_at(self.manifest_path), self._location()
+        target, resource = target_of(location.args(["parse"]), self.project_dir), resource or DbtResource(self)
+        sources = [
+            (entry, node_of(entry.props)) for entry in manifest.entries.values() if entry.resource_type == "source"
+        ]
+        sources = [(entry, node) for entry, node in sources if not self._loader(node)]
+        kit.check_names((node.unique_id, rs.AssetDef(external_name(node))) for _, node in sources)
+        if self._has_unlinked_sources:
+            advice = "Call source_assets() before assets() and model_assets(), or those get no dep on the sources."
+            warnings.warn(advice, stacklevel=2)
+        self._has_source_assets = True
+        return [
+            external_asset(node, source_pattern(entry), table_metadata(node.props, manifest, target), resource, options)
+            for entry, node in sources
+        ]
+
+    def _location(self) -> Location:
+        executable = self.executable or absolute_program(os.environ.get("DBT_EXECUTABLE"))
+        target_dir = self.manifest_path.parent
+        return Location(self.project_dir, target_dir, self.profiles_dir, self.profile, self.target, executable)
+
+    def _outputs(self, selection: Selection) -> tuple[Manifest, frozenset[str], Outputs]:
+        manifest, location = manifest_at(self.manifest_path), self._location()
+        selected = selected_ids(selection, manifest, location)
+        outputs = Outputs(manifest, location, selected, self.asset_def_fn or DbtNode.output_def, self._source_asset)
+        if not outputs.defs:
+            raise ValueError(
+                f"`{' '.join(selection.words())}` selects no model, seed or snapshot in {self.project_dir}."
+            )
+        return manifest, selected, outputs
+
+    def _loader(self, source: DbtNode) -> str | None:
+        return meta_of(source).asset or (self.source_asset_fn(source) if self.source_asset_fn else None)
+
+    def _source_asset(self, source: DbtNode) -> str | None:
+        name = self._loader(source) or (external_name(source) if self._has_source_assets else None)
+        self._has_unlinked_sources |= not name
+        return name
+
+
+def _run_step(definition: Definition, args: Sequence[str], context: kit.Context, resource: Any) -> Iterator[Result]:
+    if not isinstance(resource, DbtResource):
+        raise TypeError(f"The resource of {context.asset_name} is a {type(resource).__name__}, not a DbtResource.")
+    yield from bind(definition, resource).cli(args, context)

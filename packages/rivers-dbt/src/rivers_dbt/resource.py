@@ -1,0 +1,108 @@
+"""The resource that runs dbt."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import PrivateAttr, model_validator
+from pydantic_settings import SettingsConfigDict
+
+import rivers_integration_kit as kit
+from rivers_dbt.invocation import DbtInvocation
+from rivers_dbt.location import Location, ProjectFields, absolute, absolute_profiles_dir, absolute_program
+from rivers_dbt.plan import Definition
+from rivers_dbt.worker.wanted import Wanted
+
+IS_DBT_STEP = "dbt/step"
+_INHERITED = ("profiles_dir", "profile", "target", "executable")
+
+
+class DbtResource(kit.ToolResource):
+    """Runs dbt commands.
+
+    A field that is not given comes from the `DbtProject`, if `project_dir` is one, and otherwise from
+    `DBT_PROJECT_DIR`, `DBT_PROFILES_DIR`, `DBT_PROFILE`, `DBT_TARGET` or `DBT_EXECUTABLE`.
+
+    Attributes:
+        project_dir: The directory with `dbt_project.yml`.
+        profiles_dir: The directory with `profiles.yml`.
+        profile: dbt's `--profile`.
+        target: dbt's `--target`.
+        executable: A dbt program to run instead of the dbt-core that is installed here.
+        column_schema: Record each table's columns as `rivers/schema`.
+        compiled_sql: Record `dbt/compiled_sql`.
+        row_count: Record `dbt/row_count`, at the cost of a query for each output.
+    """
+
+    # Not DBT_: a profile's own DBT_TIMEOUT must not become this resource's timeout.
+    model_config = SettingsConfigDict(env_prefix="RIVERS_DBT_")
+
+    project_dir: Path
+    profiles_dir: Path | None = None
+    profile: str | None = None
+    target: str | None = None
+    executable: str | None = None
+    column_schema: bool = True
+    compiled_sql: bool = True
+    row_count: bool = False
+
+    _definition: Definition | None = PrivateAttr(default=None)
+
+    def __init__(self, project_dir: str | Path | ProjectFields | None = None, **fields: Any) -> None:
+        super().__init__(**(fields if project_dir is None else fields | {"project_dir": project_dir}))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        fields = {name: value for name in ("project_dir", *_INHERITED) if (value := os.getenv(f"DBT_{name.upper()}"))}
+        if isinstance(project := given.get("project_dir"), ProjectFields):
+            fields |= {name: value for name in _INHERITED if (value := getattr(project, name)) is not None}
+            given = {**given, "project_dir": project.project_dir}
+        return fields | given
+
+    def model_post_init(self, context: Any, /) -> None:
+        self.project_dir = absolute(self.project_dir)
+        self.profiles_dir = self.profiles_dir and absolute_profiles_dir(self.profiles_dir, self.project_dir)
+        self.executable = absolute_program(self.executable)
+
+    def cli(
+        self, args: Sequence[str], context: kit.Context | None = None, *, target_path: str | Path | None = None
+    ) -> DbtInvocation:
+        """A dbt command that has not started yet.
+
+        Args:
+            args: What follows `dbt` on a command line, such as `["build", "--full-refresh"]`.
+            context: In the body of `DbtProject.assets`, makes dbt run the selected outputs in the run's partition.
+            target_path: Where to keep dbt's artifacts and log, relative to the project. By default none are kept.
+        """
+        if isinstance(args, str):
+            raise TypeError('args must be a list of words, such as ["build", "--full-refresh"], not one string.')
+        if context and not self._definition and IS_DBT_STEP in (kit.memory_of(context) or ()):
+            raise TypeError(
+                f"{context.asset_name!r} must take its DbtResource as a parameter, as in `dbt: DbtResource`. "
+                "One that the body makes itself does not know the outputs."
+            )
+        location = Location(
+            project_dir=self.project_dir,
+            target_dir=Path("target"),
+            profiles_dir=self.profiles_dir,
+            profile=self.profile,
+            target=self.target,
+            executable=self.executable,
+            timeout=self.timeout,
+            idle_timeout=self.idle_timeout,
+            wanted=Wanted(columns=self.column_schema, compiled_sql=self.compiled_sql, row_count=self.row_count),
+        )
+        return DbtInvocation(location, args, context, self._definition, target_path)
+
+
+def bind(definition: Definition, argument: Any) -> Any:
+    """If a body's argument is a `DbtResource`, a copy of it that knows the step's outputs."""
+    if not isinstance(argument, DbtResource):
+        return argument
+    bound = argument.model_copy()
+    bound._definition = definition
+    return bound

@@ -1,0 +1,160 @@
+"""Turns dbt's results into a verdict on each output."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import rivers as rs
+
+import rivers_integration_kit as kit
+from rivers_dbt.events import DbtResult, Described, Planned, Raised
+from rivers_dbt.plan import Output
+from rivers_dbt.worker.wanted import BUILT
+
+
+class Verdicts:
+    """Follows one command. An output is materialized once it is built, described, and through its tests.
+
+    Args:
+        outputs: The run's outputs, by name.
+        writes: The command's successes mean that data was written.
+        runs_tests: The command runs an output's tests after it has built it.
+        describes: A `Described` follows each success.
+
+    Attributes:
+        results: The last word on each node so far, by unique id.
+        unrecorded: The outputs that were built, but have no materialization.
+    """
+
+    def __init__(
+        self, ledger: kit.Ledger, outputs: Mapping[str, Output], *, writes: bool, runs_tests: bool, describes: bool
+    ) -> None:
+        self.results: dict[str, DbtResult] = {}
+        self.unrecorded: dict[str, DbtResult] = {}
+        self.planned = Planned()
+        self.invocation_id = ""
+        self._ledger, self._outputs = ledger, outputs
+        self._names = {output.unique_id: name for name, output in outputs.items()}
+        self._writes, self._runs_tests, self._describes = writes, runs_tests, describes
+        self._described: dict[str, Described] = {}
+        self._raised: dict[str, list[str]] = {}
+        self._awaited: dict[str, set[str]] = {}
+        self._tests: dict[str, dict[str, str]] = {}
+        self._failed: set[str] = set()
+
+    def hear(self, event: Planned | DbtResult | Described | Raised) -> Iterator[rs.Materialization]:
+        match event:
+            case Planned():
+                self.planned = event
+                for key in event.tests if self._runs_tests else ():
+                    for owner in self._owners(key) if key.startswith("test.") else ():  # unit tests come first
+                        self._awaited.setdefault(owner, set()).add(key)
+            case Raised():
+                self._raised.setdefault(event.unique_id, []).append(event.message)
+            case Described():
+                self._described[event.unique_id] = event
+                yield from self._release([event.unique_id])
+            # Each batch is reported under its model's id, so only the final results tell how the model did.
+            case DbtResult() if event.unique_id not in self.planned.batched and event.resource_type != "source":
+                yield from self._release(self._judge(event))
+
+    def conclude(self, final: list[DbtResult] | None) -> Iterator[rs.Materialization]:
+        """Take the results that dbt wrote at its end. None means that it did not get there."""
+        for result in final or ():
+            if result.unique_id not in self.results:
+                self._judge(result, ran=result.status != "skipped")
+        self._describes = False
+        if final is not None and not self.planned.exact:
+            self._awaited = {key: tests & self.results.keys() for key, tests in self._awaited.items()}
+        yield from self._release(list(self.unrecorded))
+        for key in self.unrecorded:
+            if key not in self._failed:
+                self._fail(key, "dbt built it, but stopped before its tests had finished")
+            if self._outputs[self._names[key]].appends:
+                self._fail(key, "its new rows are in the table", retry=False)
+
+    def owed_tests(self) -> list[list[str]]:
+        """The fqn of each test that was to run, and did not pass."""
+        statuses = {key: self.results[key].status if key in self.results else None for key in self.planned.tests}
+        settled = ("pass", "warn") if self.planned.exact else ("pass", "warn", None)
+        return [
+            self.planned.tests[key].fqn for key, status in statuses.items() if key[0] == "t" and status not in settled
+        ]
+
+    def _judge(self, result: DbtResult, *, ran: bool = True) -> list[str]:
+        """Note a result, and return the outputs that it may have completed."""
+        key, test = result.unique_id, self.planned.tests.get(result.unique_id)
+        message = "; ".join(dict.fromkeys(self._raised.get(key, ()))) if result.failed_batches else ""
+        changes = {
+            "message": self._ledger.masker.mask(message or result.message),
+            "tested": () if not test else (test.attached,) if test.attached else tuple(test.parents),
+        }
+        result = self.results[key] = result.model_copy(update=changes)
+        if test:
+            return self._judge_test(result, ran)
+        if result.failed or (result.status == "skipped" and result.resource_type != "exposure"):
+            if key in self._names:
+                self._fail(key, _reason(result), bad_data=self._writes and result.status == "partial success")
+            else:
+                self._ledger.problem(f"- {result.name}: {_reason(result)}")
+        elif self._writes and result.status in BUILT and key in self._names:
+            self.unrecorded[key] = result
+        elif self._writes and self._names and result.resource_type in ("model", "seed", "snapshot"):
+            self._ledger.log.warning(f"dbt built {key}, which is not an output of this run. It is not recorded.")
+        return [key]
+
+    def _judge_test(self, result: DbtResult, ran: bool) -> list[str]:
+        owners = self._owners(result.unique_id)
+        for owner in owners:
+            self._tests.setdefault(owner, {})[result.name] = result.status
+            if ran:
+                self._awaited.get(owner, set()).discard(result.unique_id)
+            if result.failed:
+                self._fail(owner, _reason(result), bad_data=result.resource_type == "test")
+        if result.failed and not owners:
+            self._ledger.problem(f"- {_reason(result)}")
+        return owners
+
+    def _owners(self, test_id: str) -> list[str]:
+        """The outputs that answer for a test: the one that declares it, or else all that it reads."""
+        test = self.planned.tests[test_id]
+        return [test.attached] if test.attached in self._names else [key for key in test.parents if key in self._names]
+
+    def _fail(self, key: str, reason: str, *, bad_data: bool = False, retry: bool = True) -> None:
+        self._failed.add(key)
+        self._ledger.failed(self._names[key], reason, bad_data=bad_data, retry=retry)
+
+    def _release(self, keys: Iterable[str]) -> Iterator[rs.Materialization]:
+        for key in keys:
+            waits = self._awaited.get(key) or (self._describes and key not in self._described)
+            if key in self.unrecorded and key not in self._failed and not waits:
+                yield self._ledger.written(self._names[key], self._metadata(self.unrecorded.pop(key)))
+
+    def _metadata(self, result: DbtResult) -> dict[str, object]:
+        about = self._described.pop(result.unique_id, Described(result.unique_id, []))
+        mask = self._ledger.masker.mask
+        columns = [kit.Column(mask(c.name), c.type, c.description and mask(c.description)) for c in about.columns]
+        return {
+            "dbt/invocation_id": self.invocation_id,
+            "dbt/execution_time": rs.MetadataValue.duration(result.execution_time),
+            "dbt/message": result.message,
+            "dbt/rows_affected": result.rows_affected,
+            "dbt/tests": self._tests.get(result.unique_id),
+            "dbt/compiled_sql": rs.MetadataValue.sql(about.compiled_sql) if about.compiled_sql else None,
+            "dbt/row_count": about.row_count,
+            "rivers/schema": kit.column_schema(columns) if columns else None,
+        }
+
+
+def _reason(result: DbtResult) -> str:
+    if result.resource_type in ("test", "unit_test"):
+        nodes = ", ".join(key.split(".", 2)[-1] for key in result.tested)
+        rows = "" if result.failures is None else f" with {result.failures} failing row{'s' * (result.failures != 1)}"
+        verb = "failed" if result.status == "fail" else "could not run"
+        return f"the test {result.name}{f' on {nodes}' if nodes else ''} {verb}{rows}: {result.message}"
+    if result.failed_batches:
+        batches = ", ".join(f"{start:%Y-%m-%d %H:%M}".removesuffix(" 00:00") for start, _ in result.failed_batches)
+        return f"{result.status}, these batches are not built: {batches}: {result.message}"
+    if result.status == "skipped":
+        return f"skipped: {result.message or 'something upstream of it failed'}"
+    if result.resource_type == "source" and result.max_loaded_at:
+        return f"the source is stale: its newest row is from {result.max_loaded_at.isoformat(' ', 'seconds')}"
+    return result.message or result.status

@@ -1,0 +1,108 @@
+"""Tells the step what dbt does, as lines in the shape of dbt's own JSON log. `events.py` reads them."""
+
+import json
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+from dbt import flags, selected_resources
+from dbt.adapters.factory import FACTORY
+from dbt_common.events.functions import msg_to_dict
+from dbt_common.invocation import get_invocation_id
+
+from .describe import Describer
+from .wanted import BUILT, OUTPUT_TYPES, Wanted
+
+_FAILED = ("error", "fail", "partial success")
+
+
+class _Strays(BaseException):
+    """Ends the command from inside a callback."""
+
+
+class Reporter:
+    """The callback for `dbtRunner`. It takes over stdout: whatever else is printed goes to stderr."""
+
+    def __init__(self, wanted: Wanted, target_path: Path) -> None:
+        self._wanted, self._target_path = wanted, target_path
+        self._pipe = os.fdopen(os.dup(1), "w", encoding="ascii")
+        os.dup2(2, 1)
+        self._sending = threading.Lock()
+        self._silent = False
+        self._unfinished: set[str] = set()
+        self._batched: set[str] = set()
+        self._describer: Describer | None = None
+
+    def __call__(self, event: Any) -> None:
+        info = event.info
+        if info.name == "ConcurrencyLine":  # the selection is final, and nothing has run yet
+            self._start()
+        elif info.name == "NodeFinished":
+            self._send(info.name, msg_to_dict(event)["data"])
+            self._finished(event.data.node_info.unique_id, event.data.run_result.status)
+        elif info.name == "EndRunResult" and self._describer:
+            self._describer.add(*self._batched)
+            self._describer.close()
+        elif info.name == "GenericExceptionOnRun":
+            self._send(info.name, {"unique_id": event.data.unique_id, "exc": event.data.exc}, info.level, info.msg)
+            return
+        if info.level != "debug" or self._wanted.debug:
+            self._send("", {}, info.level, info.msg)
+
+    def finish(self, outcome: Any) -> int:
+        """Take `dbtRunner`'s result, and return the exit code."""
+        if outcome.exception is not None:
+            self._send("", {}, "error", str(outcome.exception) or type(outcome.exception).__name__)
+            return 2
+        # Even under --no-write-json: only this file has the last word on microbatch models, sources and hooks.
+        name = {"RunExecutionResult": "run_results", "RunResultsArtifact": "run_results", "FreshnessResult": "sources"}
+        if (stem := name.get(type(outcome.result).__name__)) and not _flag("WRITE_JSON"):
+            outcome.result.write(str(self._target_path / f"{stem}.json"))
+        return 0 if outcome.success else 1
+
+    def _start(self) -> None:
+        adapter: Any = next(iter(FACTORY.adapters.values()))
+        manifest = adapter.get_macro_resolver()
+        selected = set(selected_resources.SELECTED_RESOURCES)  # `dbt retry` leaves it empty
+        nodes = [node for key, node in manifest.nodes.items() if key in selected or not selected]
+        outputs = [node for node in nodes if node.resource_type in OUTPUT_TYPES and not node.is_ephemeral_model]
+        only = self._wanted.only
+        if only is not None and (strays := sorted({node.unique_id for node in outputs}.difference(only))):
+            self._send("RiversStrays", {"unique_ids": strays})
+            self._silent = True
+            raise _Strays
+        self._unfinished = selected
+        self._batched = {node.unique_id for node in outputs if node.config.get("incremental_strategy") == "microbatch"}
+        tests = {
+            node.unique_id: [node.fqn, getattr(node, "attached_node", None), node.depends_on.nodes]
+            for node in (*nodes, *manifest.unit_tests.values())
+            if node.resource_type in ("test", "unit_test")
+        }
+        self._send("RiversPlanned", {"tests": tests, "batched": sorted(self._batched), "exact": bool(selected)})
+        if self._wanted.descriptions:
+            relations = {node.unique_id: node for node in outputs}
+            self._describer = Describer(adapter, relations, self._wanted, self._send, in_background=bool(selected))
+
+    def _finished(self, unique_id: str, status: str) -> None:
+        if not self._describer:
+            return
+        if status in BUILT and unique_id not in self._batched:
+            self._describer.add(unique_id)
+        was_awaited = unique_id in self._unfinished
+        self._unfinished.discard(unique_id)
+        # After its last node dbt closes every connection, the describer's too.
+        if (was_awaited and not self._unfinished) or (status in _FAILED and _flag("FAIL_FAST")):
+            self._describer.close()
+
+    def _send(self, name: str, data: dict[str, Any], level: str = "debug", message: str = "") -> None:
+        info = {"name": name, "level": level, "msg": message, "invocation_id": get_invocation_id()}
+        line = json.dumps({"info": info, "data": data}, default=str)
+        with self._sending:
+            if not self._silent:
+                self._pipe.write(line + "\n")
+                self._pipe.flush()
+
+
+def _flag(name: str) -> bool:
+    return bool(getattr(flags.get_flags(), name))  # type: ignore[no-untyped-call]
