@@ -2,21 +2,22 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import json
 import shutil
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import rivers_integration_kit as kit
+from rivers_dbt import warm
 from rivers_dbt.args import Args
 from rivers_dbt.errors import INSTALL_DBT, DbtError
+from rivers_dbt.profile import target_of
 from rivers_dbt.worker.wanted import Wanted
 
 PARTIAL_PARSE = "partial_parse.msgpack"
-_BOOT = Path(__file__).parent / "worker" / "boot.py"
 _GRACE = 25.0
 _LONGEST_EVENT = 64 << 20  # one event lists every selected test
 _NO_TARGET_PATH = ("deps", "debug", "init")
@@ -54,6 +55,8 @@ def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
     with contextlib.suppress(FileNotFoundError, shutil.SameFileError):
         shutil.copyfile(request.saved_parse, request.target_path / PARTIAL_PARSE)
     args = list(_with_output_flags(request).words)
+    adapter = str(target_of(request.args, request.project_dir).settings.get("type"))
+    forks = not request.executable and warm.idle_seconds(request.args.env)
     with kit.private_dir() as private:
         command = [request.executable, *args] if request.executable else _worker_command(request, args, private)
         yield kit.Process(
@@ -66,6 +69,7 @@ def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
             idle_timeout=request.idle_timeout,
             grace=_GRACE,
             max_line=_LONGEST_EVENT,
+            spawn=functools.partial(warm.spawn, adapter) if forks else kit.spawn_command,
         )
 
 
@@ -92,7 +96,7 @@ def _worker_command(request: Request, args: list[str], private: Path) -> list[st
         raise DbtError(f"dbt-core is not installed. Run `{INSTALL_DBT}`, or name another dbt with executable=.")
     job = {"args": args, "target_path": str(request.target_path), "wanted": dataclasses.asdict(request.wanted)}
     (private / "job.json").write_text(json.dumps(job))
-    return [sys.executable, "-P", "-u", str(_BOOT), str(private / "job.json")]
+    return [*warm.WORKER, "run", str(private / "job.json")]
 
 
 def _has_core() -> bool:
