@@ -1,12 +1,15 @@
 """Small real dbt projects, and ways to run them."""
 
 import functools
+import json
 import os
 import sys
 import tempfile
 from pathlib import Path
 
 import duckdb
+import pyarrow
+import rivers as rs
 import yaml
 
 from rivers_dbt import DbtProject, DbtResource
@@ -62,13 +65,10 @@ def project_of(folder, files, **fields):
     return project
 
 
-def tested(**tests_by_model):
+def with_tests(**tests_by_model):
     """A properties file with these tests on each model's column `id`."""
     models = [{"name": name, "columns": [{"name": "id", "data_tests": on}]} for name, on in tests_by_model.items()]
     return {"version": 2, "models": models}
-
-
-tested.__test__ = False
 
 
 def refers_to(model):
@@ -102,3 +102,33 @@ def tables(project, file="wh.duckdb"):
 
 def outputs(asset):
     return {output.name: output for output in asset.output_defs}
+
+
+def deps(outcome):
+    """Each asset's deps, as rivers resolved them."""
+    found = {}
+    for child, parent in json.loads(outcome.repo.storage.kv_get("graph_topology:default"))["edges"]:
+        found.setdefault(child, set()).add(parent)
+    return found
+
+
+def value(metadata, key):
+    """A metadata value, from the form in which rivers stores it."""
+    ((kind, fields),) = json.loads(metadata[key]).items()
+    if kind == "Schema":
+        schema = pyarrow.schema(rs.Schema.from_ipc(bytes(fields["ipc_bytes"])))
+        return {field.name: {k.decode(): v.decode() for k, v in field.metadata.items()} for field in schema}
+    return json.loads(fields["value"]) if kind == "Json" else next(iter(fields.values()))
+
+
+def errors(outcome):
+    return "\n".join(sorted(set(outcome.failed.values())))
+
+
+def publisher(name, *upstream):
+    """A Python asset downstream of these."""
+
+    def publish():
+        return rs.Materialization()
+
+    return rs.Asset(name=name, deps=[rs.AssetDef.dep(each) for each in upstream])(publish)

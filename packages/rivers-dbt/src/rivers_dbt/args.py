@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 # The options that can stand before the command and take a value, which must not be mistaken for the command.
 _VALUED = re.compile(
-    r"-[rt]|--((defer-|deprecated-)?state|indirect-selection|log-(file-max-bytes|path|(format|level)(-file)?)"
+    r"-[rt]|--((defer-)?state|indirect-selection|log-(file-max-bytes|path|(format|level)(-file)?)"
     r"|maximum-seed-size-mib|partial-parse-file-path|printer-width|profile|profiles-dir|project-dir"
     r"|record-timing-info|target|target-path|v2-parser|warn-error-options)"
 )

@@ -89,6 +89,10 @@ def pattern(fqn: Sequence[str]) -> str:
     return f"fqn:{text[:-1]}[{text[-1]}]" if re.match(r"\w", text[-1]) else f"fqn:{text[:-1]}?"
 
 
+def source_pattern(fqn: Sequence[str]) -> str:
+    return "source:" + ".".join(re.sub(r"[^\w-]", "?", part) for part in (fqn[0], *fqn[-2:]))
+
+
 def selects_for_itself(args: Args) -> bool:
     return args.has(*_OWN_SELECTION)
 

@@ -12,18 +12,18 @@ import rivers as rs
 from pydantic import PrivateAttr, ValidationInfo, field_validator
 
 import rivers_integration_kit as kit
-from rivers_dbt.checks import assign_checks, premature_tests
 from rivers_dbt.invocation import Result
 from rivers_dbt.location import Location, ProjectFields, absolute, absolute_profiles_dir, absolute_program
-from rivers_dbt.manifest import Manifest, manifest_at
+from rivers_dbt.manifest import manifest_at
 from rivers_dbt.node import DbtNode, meta_of, node_of
-from rivers_dbt.outputs import Outputs, source_pattern, table_metadata
-from rivers_dbt.plan import Definition, Selection, pattern
+from rivers_dbt.ordering import watch
+from rivers_dbt.outputs import Outputs
+from rivers_dbt.plan import Definition, Selection
 from rivers_dbt.prepare import prepare
 from rivers_dbt.profile import target_of
 from rivers_dbt.resource import IS_DBT_STEP, DbtResource, bind
-from rivers_dbt.selections import selected_ids
 from rivers_dbt.sources import external_asset, external_name
+from rivers_dbt.tables import table_metadata
 
 
 class DbtProject(ProjectFields):
@@ -98,22 +98,8 @@ class DbtProject(ProjectFields):
             DbtError: dbt cannot evaluate the selection.
             ValueError: The selection holds no output, or the outputs' names are missing or not unique.
         """
-        selection = Selection(select, exclude, selector)
-        manifest, selected, outputs = self._outputs(selection)
-        checks, _ = assign_checks(manifest, outputs.defs, selected)
-        too_early = [
-            pattern(test.fqn) for test in premature_tests(manifest, outputs.defs) if test.unique_id in selected
-        ]
-        whole = Selection(select, " ".join([exclude, *too_early])).words() if not selector else selection.words()
-        definition = Definition(
-            {
-                outputs.names[key]: run._replace(checks=tuple(pattern(test.fqn) for test in checks.get(key, ())))
-                for key, run in outputs.runs.items()
-            },
-            self.manifest_path.parent,
-            exclude,
-            () if selector and too_early else tuple(whole),
-        )
+        outputs = self._outputs(Selection(select, exclude, selector))
+        defs, binder = list(outputs.defs.values()), functools.partial(bind, outputs.as_one_step())
 
         def decorate(body: Callable[..., Any]) -> rs.MultiAsset:
             if not (inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body)):
@@ -121,8 +107,7 @@ class DbtProject(ProjectFields):
                     f"{getattr(body, '__name__', body)} must be a generator or an async generator: "
                     'write `yield from dbt.cli(["build"], context)`.'
                 )
-            binder = functools.partial(bind, definition)
-            return kit.multi_asset(body, list(outputs.defs.values()), bind=binder, **options)
+            return watch(kit.multi_asset(body, defs, bind=binder, memory={IS_DBT_STEP: True}, **options), defs)
 
         return decorate
 
@@ -146,17 +131,10 @@ class DbtProject(ProjectFields):
             args: The command that each step runs.
             options: As for `assets`. They apply to each step.
         """
-        manifest, selected, outputs = self._outputs(Selection(select, exclude, selector))
-        checks, waits = assign_checks(manifest, outputs.defs, selected)
-        target_dir, steps = self.manifest_path.parent, {}
-        for key, run in outputs.runs.items():
-            kit.complete(outputs.defs[key], deps=[outputs.names[table] for table in waits.get(key, ())])
-            name, run = (
-                outputs.names[key],
-                run._replace(checks=tuple(pattern(test.fqn) for test in checks.get(key, ()))),
-            )
-            steps[name] = functools.partial(_run_step, Definition({name: run}, target_dir, exclude), args)
-        return kit.asset_per_output(outputs.defs.values(), steps.__getitem__, resource_key=resource_key, **options)
+        outputs = self._outputs(Selection(select, exclude, selector))
+        runs = {name: functools.partial(_run_step, each, args) for name, each in outputs.as_separate_steps().items()}
+        steps = kit.asset_per_output(outputs.defs.values(), runs.__getitem__, resource_key=resource_key, **options)
+        return [watch(step, [output]) for step, output in zip(steps, outputs.defs.values(), strict=True)]
 
     def source_assets(self, *, resource: DbtResource | None = None, **options: Any) -> list[rs.ExternalAsset]:
         """An external asset for each source that nothing loads. `dbt source freshness` observes it.
@@ -167,20 +145,17 @@ class DbtProject(ProjectFields):
             resource: Runs the observations, since rivers gives an observer no resources. The default is the project's.
             options: Go to `rivers.Asset.external`.
         """
-        manifest, location = manifest_at(self.manifest_path), self._location()
-        target, resource = target_of(location.args(["parse"]), self.project_dir), resource or DbtResource(self)
-        sources = [
-            (entry, node_of(entry.props)) for entry in manifest.entries.values() if entry.resource_type == "source"
-        ]
-        sources = [(entry, node) for entry, node in sources if not self._loader(node)]
-        kit.check_names((node.unique_id, rs.AssetDef(external_name(node))) for _, node in sources)
+        manifest, resource = manifest_at(self.manifest_path), resource or DbtResource(self)
+        target = target_of(self._location().args(["parse"]), self.project_dir)
+        sources = [node_of(entry.props) for entry in manifest.entries.values() if entry.resource_type == "source"]
+        sources = [source for source in sources if not self._loader(source)]
+        kit.check_names((source.unique_id, rs.AssetDef(external_name(source))) for source in sources)
         if self._has_unlinked_sources:
             advice = "Call source_assets() before assets() and model_assets(), or those get no dep on the sources."
             warnings.warn(advice, stacklevel=2)
         self._has_source_assets = True
         return [
-            external_asset(node, source_pattern(entry), table_metadata(node.props, manifest, target), resource, options)
-            for entry, node in sources
+            external_asset(each, table_metadata(each.props, manifest, target), resource, options) for each in sources
         ]
 
     def _location(self) -> Location:
@@ -188,15 +163,8 @@ class DbtProject(ProjectFields):
         target_dir = self.manifest_path.parent
         return Location(self.project_dir, target_dir, self.profiles_dir, self.profile, self.target, executable)
 
-    def _outputs(self, selection: Selection) -> tuple[Manifest, frozenset[str], Outputs]:
-        manifest, location = manifest_at(self.manifest_path), self._location()
-        selected = selected_ids(selection, manifest, location)
-        outputs = Outputs(manifest, location, selected, self.asset_def_fn or DbtNode.output_def, self._source_asset)
-        if not outputs.defs:
-            raise ValueError(
-                f"`{' '.join(selection.words())}` selects no model, seed or snapshot in {self.project_dir}."
-            )
-        return manifest, selected, outputs
+    def _outputs(self, selection: Selection) -> Outputs:
+        return Outputs(self._location(), selection, self.asset_def_fn or DbtNode.output_def, self._source_asset)
 
     def _loader(self, source: DbtNode) -> str | None:
         return meta_of(source).asset or (self.source_asset_fn(source) if self.source_asset_fn else None)

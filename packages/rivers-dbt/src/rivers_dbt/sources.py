@@ -9,6 +9,7 @@ import rivers as rs
 import rivers_integration_kit as kit
 from rivers_dbt.errors import REFRESH_MANIFEST, DbtError
 from rivers_dbt.node import DbtNode, meta_of
+from rivers_dbt.plan import source_pattern
 from rivers_dbt.resource import DbtResource
 
 _Loaders = Mapping[tuple[str, str], Mapping[str, str]]
@@ -74,7 +75,7 @@ def external_name(source: DbtNode) -> str:
 
 
 def external_asset(
-    source: DbtNode, selector: str, where: Mapping[str, str], resource: DbtResource, options: Mapping[str, Any]
+    source: DbtNode, where: Mapping[str, str], resource: DbtResource, options: Mapping[str, Any]
 ) -> rs.ExternalAsset:
     default = source.output_def()
     fields: dict[str, Any] = {"io_handler": rs.InMemoryIOHandler(), "kinds": ["dbt"], "tags": default.tags}
@@ -84,12 +85,12 @@ def external_asset(
     if not any((limits.get(key) or {}).get("count") is not None for key in ("warn_after", "error_after")):
         return rs.Asset.external(**fields)
 
-    # rivers gives an observer no resources, and cannot take an Observation from a worker process. An async one
-    # stays in the main process.
-    async def observe(context: rs.AssetExecutionContext) -> rs.Observation:  # type: ignore[type-arg]
-        return await _observe(resource, source_id, selector, context)
+    unique_id, selector = source.unique_id, source_pattern(source.props["fqn"])
 
-    source_id = source.unique_id
+    # rivers cannot take an Observation from a worker process. An async observer stays in the main one.
+    async def observe(context: rs.AssetExecutionContext) -> rs.Observation:  # type: ignore[type-arg]
+        return await _observe(resource, unique_id, selector, context)
+
     return rs.Asset.external(observe, **fields)
 
 
