@@ -1,0 +1,6 @@
+name: tea_shop
+profile: tea_shop
+
+models:
+  tea_shop:
+    +materialized: table

@@ -1,0 +1,7 @@
+tea_shop:
+  target: local
+  outputs:
+    local:
+      type: duckdb
+      path: ../.demo/warehouse.duckdb
+      schema: analytics
