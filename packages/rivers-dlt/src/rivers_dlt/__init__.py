@@ -1,0 +1,8 @@
+"""dlt sources as rivers assets."""
+
+from rivers_dlt.errors import DltError
+from rivers_dlt.health import doctor
+from rivers_dlt.outputs import output_def
+from rivers_dlt.source_assets import DltSourceAssets
+
+__all__ = ["DltError", "DltSourceAssets", "doctor", "output_def"]

@@ -1,0 +1,46 @@
+"""The plugin's exceptions, and what dlt's own mean."""
+
+from collections.abc import Iterator
+
+from dlt.common.exceptions import SignalReceivedException
+from dlt.extract.incremental.exceptions import IncrementalCursorInvalidCoercion
+
+import rivers_integration_kit as kit
+
+
+class DltError(kit.ToolError):
+    """Some outputs were not loaded. The message names each, and `__cause__` is dlt's exception."""
+
+
+class Refused(ValueError):
+    """Loading a resource would lose or double rows."""
+
+    def __init__(self, resource: str, reason: str) -> None:
+        super().__init__(reason)
+        self.resource_name = resource
+
+
+def chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """dlt wraps Ctrl-C in the same exception as any failure."""
+    return any(isinstance(cause, KeyboardInterrupt | SignalReceivedException) for cause in chain(error))
+
+
+def culprit_of(error: BaseException) -> str | None:
+    """The resource that dlt blames."""
+    names = (getattr(cause, field, None) for cause in chain(error) for field in ("pipe_name", "resource_name"))
+    return next(filter(None, names), None)
+
+
+def reason_of(error: BaseException) -> str:
+    """What went wrong, without the advice on pending packages that dlt adds and that does not hold here."""
+    inner = getattr(error, "exception", error)
+    reason = str(inner) if isinstance(inner, Refused) else f"{type(inner).__name__}: {inner}"
+    if any(isinstance(cause, IncrementalCursorInvalidCoercion) for cause in chain(error)):
+        reason += "\nGive the cursor an initial_value that looks like the rows' values."
+    return reason

@@ -1,0 +1,77 @@
+"""Every use of something that dlt does not document, but for the cursor's `bind` in `windows.py`."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from dlt import Pipeline
+from dlt.common.destination.client import WithStateSync
+from dlt.extract import DltResource, DltSource
+
+_ABSENT = object()
+
+
+@contextlib.contextmanager
+def patched(target: object, name: str, value: object) -> Iterator[None]:
+    """Give one object an attribute for the length of the block. No class or module of dlt is ever changed."""
+    before = vars(target).get(name, _ABSENT)
+    vars(target)[name] = value
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            del vars(target)[name]
+        else:
+            vars(target)[name] = before
+
+
+def parent_of(resource: DltResource) -> DltResource | None:
+    parent = resource._parent
+    return parent if parent is not None and not parent._pipe.is_empty else None
+
+
+def producer_of(resource: DltResource) -> Any:
+    """The function, iterator or list that the resource was made from."""
+    return resource._pipe.gen
+
+
+def hints_of(resource: DltResource) -> Mapping[str, Any]:
+    return resource._hints or {}
+
+
+def on_each_item(source: DltSource, notify: Callable[[str], None]) -> contextlib.AbstractContextManager[None]:
+    """Tell which resource made each item, just before dlt writes it. dlt itself counts only by table."""
+    lookup = source.resources.with_pipe
+
+    def with_pipe(pipe: Any) -> DltResource:
+        notify(pipe.name)
+        return lookup(pipe)
+
+    return patched(source.resources, "with_pipe", with_pipe)
+
+
+def point(pipeline: Pipeline, options: dict[str, Any]) -> None:
+    """Apply, and take out, those arguments of `run` that say where to load."""
+    pipeline.activate()
+    pipeline._set_destinations(
+        options.pop("destination", None),
+        destination_credentials=options.pop("credentials", None),
+        staging=options.pop("staging", None),
+    )
+    pipeline._set_dataset_name(options.pop("dataset_name", None))
+
+
+def reread(pipeline: Pipeline) -> None:
+    """Forget what the object remembers of its folder, where another process may have run since."""
+    dataset = pipeline.dataset_name
+    pipeline._schema_storage.live_schemas.clear()
+    with pipeline.managed_state() as state:
+        pipeline._state_to_props(state)
+        pipeline.dataset_name = dataset
+
+
+def load_that_stored_state(pipeline: Pipeline) -> str | None:
+    """The id of the last load that left this pipeline's state in the destination."""
+    with pipeline.destination_client() as client:
+        stored = client.get_stored_state(pipeline.pipeline_name) if isinstance(client, WithStateSync) else None
+    return stored._dlt_load_id if stored else None

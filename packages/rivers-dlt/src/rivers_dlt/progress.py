@@ -1,0 +1,103 @@
+"""Follows dlt through extract, normalize and load: logs where it is, and counts rows."""
+
+import contextlib
+import logging
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from dlt.common.runtime.collector_base import Collector
+
+import rivers_integration_kit as kit
+
+LOG_EVERY = 10.0
+_LOOK_EVERY = 0.2
+
+
+class Progress(Collector):
+    """Stands in for the pipeline's own collector, and passes everything on to it.
+
+    Attributes:
+        counts: The counters of the running or last stage: rows by table, or jobs.
+        extracted: Rows by resource and table.
+    """
+
+    def __init__(self, inner: Collector, log: logging.Logger) -> None:
+        self.counts: Counter[str] = Counter()
+        self.extracted: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._inner, self._log = inner, log
+        self._resource: str | None = None
+        self._around: contextlib.AbstractContextManager[None] | None = None
+        self._stack = contextlib.ExitStack()
+        self._stage = ""
+        self._next_look = self._next_line = 0.0
+        for hook in ("on_start_trace", "on_start_trace_step", "on_end_trace_step", "on_end_trace"):
+            setattr(self, hook, getattr(inner, hook))
+
+    @contextlib.contextmanager
+    def stage(
+        self, name: str, what: str, around: contextlib.AbstractContextManager[None] | None = None
+    ) -> Iterator[None]:
+        """Log a stage.
+
+        Args:
+            name: extract, normalize or load.
+            what: The resources that it works on.
+            around: Entered when dlt starts on the source. Only there can state be changed in step with the package.
+        """
+        started = time.monotonic()
+        self.counts, self.extracted = Counter(), defaultdict(Counter)
+        self._stage, self._around, self._next_line = name, around, started + LOG_EVERY
+        self._log.info(f"{name}: started on {what}")
+        yield
+        self._log.info(f"{name}: done in {time.monotonic() - started:.1f} s, {self._summary()}")
+
+    def reading(self, resource: str) -> None:
+        self._resource = resource
+
+    def update(
+        self,
+        name: str,
+        inc: int = 1,
+        total: Any = None,
+        inc_total: Any = None,
+        message: Any = None,
+        label: Any = None,
+    ) -> None:
+        self._inner.update(name, inc, total, inc_total, message, label)
+        if label is None:
+            self.counts[name] += inc
+            if self._resource is not None:
+                self.extracted[self._resource][name] += inc
+        if (now := time.monotonic()) > self._next_look:
+            self._next_look = now + _LOOK_EVERY
+            if self._stage != "load":  # a load that stops halfway leaves half-written tables
+                kit.sleep(0)
+            if now > self._next_line:
+                self._next_line = now + LOG_EVERY
+                self._log.info(f"{self._stage}: {self._summary()} so far")
+
+    def __enter__(self) -> "Progress":
+        self._start(self.step)
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        self._stop()
+        self._stack.__exit__(kind, error, traceback)
+
+    def _start(self, step: str) -> None:
+        around, self._around = self._around, None
+        if around:
+            self._stack.enter_context(around)
+        self._inner(step).__enter__()
+
+    def _stop(self) -> None:
+        self._resource = None
+        self._inner._stop()
+
+    def _summary(self) -> str:
+        if self._stage == "load":
+            return f"{self.counts['Jobs']} jobs"
+        rows = (n for name, n in self.counts.items() if name not in ("Resources", "Files", "_dlt_pipeline_state"))
+        return f"{sum(rows):,} rows"

@@ -1,0 +1,68 @@
+"""Teaches the kit's masker each secret as dlt resolves it."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dlt.common.configuration.specs import BaseConfiguration
+from dlt.common.configuration.specs.base_configuration import (
+    extract_inner_hint,
+    is_base_configuration_inner_hint,
+    is_secret_hint,
+)
+from dlt.common.configuration.utils import ResolvedValueTrace, deserialize_value, get_resolved_traces
+from dlt.common.typing import is_any_type
+
+import rivers_integration_kit as kit
+from rivers_dlt.internals import patched
+
+
+def resolved_so_far() -> set[str]:
+    """The secrets that dlt has handed out in this thread. It forgets them whenever a pipeline has run."""
+    return {secret for trace in get_resolved_traces().resolved_traces for secret in _secrets_of(trace)}
+
+
+@contextlib.contextmanager
+def masked(masker: kit.Masker) -> Iterator[None]:
+    """Learn each secret before the user's code gets it, and filter dlt's own log."""
+    traces = get_resolved_traces()
+    record = traces.log
+
+    def log(trace: ResolvedValueTrace) -> None:
+        if trace.value is not None:
+            masker.add(*_secrets_of(trace))
+        record(trace)
+
+    masker.add(*resolved_so_far())
+    logger = logging.getLogger("dlt")
+    logger.addFilter(masker)
+    try:
+        with patched(traces, "log", log):
+            yield
+    finally:
+        logger.removeFilter(masker)
+
+
+def _secrets_of(trace: ResolvedValueTrace) -> Iterator[str]:
+    # `dlt.secrets.get(key, str)` leaves a trace with that type and no configuration.
+    asked_by_type = trace.config is None and trace.hint is str
+    if not (is_secret_hint(trace.hint) or asked_by_type) or trace.key == "pipeline_salt":
+        return
+    value, hint = trace.value, extract_inner_hint(trace.hint)
+    if not is_any_type(hint) and is_base_configuration_inner_hint(hint) and not isinstance(value, BaseConfiguration):
+        # Of credentials only some fields are secret: a host or a file's path must stay readable.
+        with contextlib.suppress(Exception):
+            value = deserialize_value(trace.key, value, hint)
+    yield from _texts(value)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, BaseConfiguration):
+        fields = value.get_resolvable_fields()
+        value = [getattr(value, name) for name, hint in fields.items() if is_secret_hint(hint)]
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
+    elif isinstance(value, str | int) and not isinstance(value, bool) and value != "":
+        yield str(value)

@@ -1,0 +1,129 @@
+"""A dlt source as a multi-asset."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Generator
+from typing import Any
+
+import rivers as rs
+from dlt import Pipeline
+from dlt.common.configuration.exceptions import ConfigFieldMissingException
+from dlt.extract import DltResource
+
+import rivers_integration_kit as kit
+from rivers_dlt import internals, secrets, sources
+from rivers_dlt.errors import DltError
+from rivers_dlt.outputs import AssetDefFn, define, output_def
+from rivers_dlt.progress import Progress
+from rivers_dlt.run import Run
+from rivers_dlt.target import Target
+
+Result = rs.Materialization | rs.Observation
+
+
+class DltSourceAssets:
+    """One output for each selected resource of a dlt source.
+
+    Args:
+        source: A function that makes the source, a source, a resource, or a list of resources. A function is called
+            here, and again for each run.
+        asset_def_fn: Makes a resource's output. The default is `output_def`.
+        pipeline: The pipeline that will load it. With it, each output says which dataset its table is in. The default
+            is the pipeline that the step's body refers to, if it is made outside the body.
+
+    Attributes:
+        source: The source that the outputs were defined from.
+        resources: Each output's resource, by the output's name.
+        output_defs: The outputs.
+    """
+
+    def __init__(
+        self, source: sources.Source, asset_def_fn: AssetDefFn | None = None, *, pipeline: Pipeline | None = None
+    ) -> None:
+        if pipeline is not None and not isinstance(pipeline, Pipeline):
+            raise TypeError(f"pipeline must come from dlt.pipeline(), and not be a {type(pipeline).__name__}.")
+        try:
+            self.source = sources.build(source)
+        except ConfigFieldMissingException as error:
+            error.add_note(
+                "The source's function is called when the assets are defined, to list its resources. To need a value "
+                "only when the step runs, make it an argument of the resource that uses it."
+            )
+            raise
+        self._given, self._asset_def_fn, self._pipeline = source, asset_def_fn or output_def, pipeline
+        self._secrets = secrets.resolved_so_far()
+        outputs = define(self.source, self._asset_def_fn, pipeline)
+        self.output_defs = list(outputs.values())
+        self._outputs = {name: output.name or "" for name, output in outputs.items()}
+        self.resources: dict[str, DltResource] = {
+            output: self.source.resources[name] for name, output in self._outputs.items()
+        }
+
+    def assets(self, **options: Any) -> Callable[[Callable[..., Any]], rs.MultiAsset]:
+        """A decorator that makes a step of a body which calls `load`.
+
+        Args:
+            options: `gate`, `retry`, and the arguments of `rivers.Asset.from_multi`.
+        """
+
+        def decorate(body: Callable[..., Any]) -> rs.MultiAsset:
+            if self._pipeline is None and (pipeline := _pipeline_of(body)):
+                outputs = list(define(self.source, self._asset_def_fn, pipeline).values())
+                return kit.multi_asset(body, outputs, **options)
+            return kit.multi_asset(body, self.output_defs, **options)
+
+        return decorate
+
+    def load(
+        self, context: kit.Context, pipeline: Pipeline, source: sources.Source | None = None, **options: Any
+    ) -> kit.Iteration[Result]:
+        """Load the run's selected resources. Iterate with `for` or `async for`, and yield each result.
+
+        Args:
+            context: The step's context.
+            pipeline: The pipeline to run.
+            source: Read in place of the defined source, for example with other arguments. Resources match by name.
+            options: Arguments of `pipeline.run`.
+
+        Raises:
+            DltError: After the results of the outputs that were loaded, if any other was not.
+        """
+        if not isinstance(pipeline, Pipeline):
+            raise TypeError(f"pipeline must come from dlt.pipeline(), and not be a {type(pipeline).__name__}.")
+        inspect.signature(pipeline.run).bind(None, **options)
+        return kit.Iteration(self._load(context, pipeline, source, options))
+
+    def _load(
+        self, context: kit.Context, pipeline: Pipeline, source: sources.Source | None, options: dict[str, Any]
+    ) -> Generator[Result, None, None]:
+        selected = [output for output in context.output_selection if output in self.resources]
+        if not selected:
+            return
+        title = f"The dlt pipeline {pipeline.pipeline_name} failed"
+        with kit.Ledger(context, selected, title=title, error=DltError) as ledger:
+            ledger.masker.add(*self._secrets)
+            progress = Progress(pipeline.collector, ledger.log)
+            with (
+                secrets.masked(ledger.masker),
+                # Runs of one pipeline share a folder, where each would take the other's packages for its own.
+                kit.locked(tables=[f"the dlt pipeline in {pipeline.working_dir}"], log=ledger.log),
+                internals.patched(pipeline, "collector", progress),
+            ):
+                internals.reread(pipeline)
+                internals.point(pipeline, options)
+                if pipeline.destination is None:
+                    raise ValueError(f"{pipeline.pipeline_name} has no destination. Give dlt.pipeline() one.")
+                target = Target.declared(pipeline, self.source.schema)
+                run = Run(context, ledger, self._outputs, pipeline, target, progress)
+                if run.catch_up() and ledger.pending:
+                    made = sources.build(self._given if source is None else source, pipeline)
+                    run.load(made, options, keep_own_range=source is not None)
+            yield from run.results
+
+
+def _pipeline_of(body: Callable[..., Any]) -> Pipeline | None:
+    with contextlib.suppress(TypeError, ValueError):  # not a plain function, or it uses a variable that is set later
+        names = inspect.getclosurevars(inspect.unwrap(body))
+        found = {value for value in (*names.nonlocals.values(), *names.globals.values()) if isinstance(value, Pipeline)}
+        return found.pop() if len(found) == 1 else None
+    return None

@@ -1,0 +1,99 @@
+"""Bounds incremental cursors to a partition's window. With an end value, dlt leaves the stored cursor alone."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from datetime import UTC, date, datetime, time, timedelta
+from typing import Any
+
+import pendulum
+from dlt.extract import DltResource
+from dlt.extract.incremental import Incremental, IncrementalResourceWrapper
+
+from rivers_dlt.errors import Refused
+from rivers_dlt.internals import patched
+
+_ISO = re.compile(r"\d{4}-\d\d-\d\d(?:(?P<sep>[T ])\d\d:\d\d:\d\d(?P<fraction>\.\d+)?(?P<zone>Z|[+-]\d\d:?\d\d)?)?")
+_FIELDS = ("initial_value", "end_value", "range_start", "range_end", "lag", "allow_external_schedulers")
+
+
+@contextlib.contextmanager
+def bounded(resource: DltResource, start: datetime, end: datetime, *, keep_own_range: bool) -> Iterator[None]:
+    """Bound the resource's cursor, if it has one, for the length of the block.
+
+    Only when dlt binds a cursor has it merged the default, the argument and the configuration. Copies of a resource
+    share their cursor, so it is put back afterwards.
+    """
+    step: Any = resource.incremental
+    if step is None:
+        yield
+        return
+    is_wrapper = isinstance(step, IncrementalResourceWrapper)
+    first = step.incremental if is_wrapper else step
+    before = {field: getattr(first, field) for field in _FIELDS} if first is not None else {}
+    bind = step.bind
+
+    def bind_to_window(pipe: Any) -> Any:
+        cursor = step.incremental if is_wrapper else step
+        if cursor is not None and not (keep_own_range and cursor.end_value is not None):
+            _bound(cursor, resource.name, start, end)
+        return bind(pipe)
+
+    with patched(step, "bind", bind_to_window), contextlib.ExitStack() as stack:
+        if is_wrapper:
+            stack.enter_context(patched(step, "_incremental", first))
+        try:
+            yield
+        finally:
+            for field, value in before.items():
+                setattr(first, field, value)
+
+
+def _bound(cursor: Incremental[Any], resource: str, start: datetime, end: datetime) -> None:
+    try:
+        if cursor.last_value_func not in (max, min):
+            raise ValueError("it has a last_value_func of its own")
+        low, high = (_as_cursor_value(cursor, moment.replace(tzinfo=UTC)) for moment in (start, end))
+    except ValueError as error:
+        raise Refused(
+            resource,
+            f"The partition's window cannot bound the cursor {cursor.cursor_path}: {error}. Or pass load() a source "
+            "whose cursor has the initial_value and end_value of the partition.",
+        ) from None
+    rising = cursor.last_value_func is max
+    cursor.initial_value, cursor.end_value = (low, high) if rising else (high, low)
+    cursor.range_start, cursor.range_end = ("closed", "open") if rising else ("open", "closed")
+    cursor.lag = None
+    if not isinstance(low, int | float):
+        cursor.allow_external_schedulers = False
+
+
+def _as_cursor_value(cursor: Incremental[Any], moment: datetime) -> Any:
+    """The moment, in the type and the spelling of the cursor's initial value."""
+    sample = cursor.initial_value
+    kind = cursor.get_incremental_value_type() if sample is None else type(sample)
+    if kind is Any or issubclass(kind, datetime):
+        return pendulum.instance(moment) if sample is None or sample.tzinfo else pendulum.instance(moment).naive()
+    if issubclass(kind, date):
+        # A day belongs to the window that holds its midnight.
+        return (moment + timedelta(days=1, microseconds=-1)).date()
+    if issubclass(kind, str):
+        return _as_text(moment, sample or "1970-01-01")
+    if issubclass(kind, int | float) and cursor.allow_external_schedulers:
+        return kind(moment.timestamp())
+    raise ValueError(
+        f"a {kind.__name__} need not be a time. If it counts seconds since 1970, set allow_external_schedulers=True"
+    )
+
+
+def _as_text(moment: datetime, sample: str) -> str:
+    shape = _ISO.fullmatch(sample)
+    if not shape:
+        raise ValueError(f"its initial_value {sample!r} is not an ISO 8601 date or time. Give it one")
+    if not shape["sep"]:
+        if moment.time() != time():
+            raise ValueError("the window is not of whole days. Give it an initial_value with a time of day")
+        return moment.date().isoformat()
+    local = moment.astimezone(datetime.fromisoformat(sample).tzinfo or UTC)
+    fraction = re.sub(r"\d", "0", shape["fraction"] or "")
+    return f"{local:%Y-%m-%d}{shape['sep']}{local:%H:%M:%S}{fraction}{shape['zone'] or ''}"
