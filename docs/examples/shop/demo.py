@@ -5,11 +5,13 @@ import json
 import os
 import random
 import shlex
+import shutil
 import sqlite3
 import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+STORAGE = ".demo/storage"
 TEAS = [(1, "Assam", 6), (2, "Sencha", 11), (3, "Oolong", 14), (4, "Rooibos", 4), (5, "Pu-erh", 19)]
 TOWNS = ["Ghent", "Porto", "Tartu", "Cork"]
 ROW_KEYS = ("sling/rows_written", "dbt/row_count", "dbt/rows_affected", "duckdb/num_rows")
@@ -43,8 +45,11 @@ def main() -> None:
     make_shop(HERE / ".demo" / "shop.sqlite")
 
     import duckdb
+    import rivers as rs
     from shop import WAREHOUSE, repo
 
+    shutil.rmtree(HERE / STORAGE, ignore_errors=True)
+    repo.resolve(rs.Storage.embedded(str(HERE / STORAGE)))  # on disk, so that the web UI shows this run
     result = repo.materialize()
     print(f"\n{'Asset':14}{'Rows':>6}{'Seconds':>9}")
     for event in repo.storage.get_events_for_run(result.run_id):
@@ -57,8 +62,8 @@ def main() -> None:
         for tea, bags, cents in warehouse.sql("SELECT tea, bags, cents FROM best_sellers ORDER BY 3 DESC").fetchall():
             print(f"  {tea:8}{bags:>5} bags {cents / 100:>10,.2f} EUR")
 
-    rivers = Path(sys.executable).with_name("rivers")
-    print(f"\nSee it in the web UI:\n  cd {shlex.quote(str(HERE))} && {shlex.quote(str(rivers))} dev shop")
+    command = shlex.join([str(Path(sys.executable).with_name("rivers")), "dev", "shop", "--storage-path", STORAGE])
+    print(f"\nSee it in the web UI:\n  cd {shlex.quote(str(HERE))} && {command}")
 
 
 if __name__ == "__main__":

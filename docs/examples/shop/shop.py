@@ -23,11 +23,7 @@ def raw(context: rs.AssetExecutionContext, sling: SlingResource):
 
 project = DbtProject(HERE / "analytics", profiles_dir=HERE / "analytics", source_asset_fn=sources_from(raw))
 project.prepare(if_stale=True)
-
-
-@project.assets(group="analytics", io_handler=warehouse)
-def analytics(context: rs.AssetExecutionContext, dbt: DbtResource):
-    yield from dbt.cli(["build"], context)
+models = project.model_assets(group="analytics", io_handler=warehouse)
 
 
 @rs.Asset(group="reports", io_handler=warehouse)
@@ -40,6 +36,6 @@ connections = [
     SlingConnection(name="WAREHOUSE", type="duckdb", instance=WAREHOUSE),
 ]
 repo = rs.CodeRepository(
-    assets=[raw, analytics, best_sellers],
+    assets=[raw, *models, best_sellers],
     resources={"sling": SlingResource(connections=connections), "dbt": DbtResource(project_dir=project)},
 )

@@ -186,6 +186,8 @@ class Ledger:
 
 def _masked_value(value: Any, masker: Masker) -> Any:
     kinds = rs.MetadataValue
+    if isinstance(value, kinds.Duration):
+        return kinds.duration(round(value.value, 3))  # the web UI shows every digit
     if isinstance(value, kinds.Json):
         return kinds.json(json.dumps(masker.mask_all(json.loads(value.value))))
     if isinstance(value, Mapping | list | tuple):
