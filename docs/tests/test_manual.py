@@ -42,10 +42,14 @@ def revenue_at_source(shop):
     return sqlite3.connect(shop / ".demo/shop.sqlite").execute(query).fetchone()
 
 
+def copy_of(example, folder):
+    leftovers = shutil.ignore_patterns(".*", "target", "logs", "__pycache__", "*.duckdb")
+    return shutil.copytree(ROOT / "docs/examples" / example, folder / example, ignore=leftovers)
+
+
 @pytest.fixture
 def shop(tmp_path):
-    leftovers = shutil.ignore_patterns(".*", "target", "logs", "__pycache__")
-    return shutil.copytree(ROOT / "docs/examples/shop", tmp_path / "shop", ignore=leftovers)
+    return copy_of("shop", tmp_path)
 
 
 def test_the_demo_runs_twice_and_its_warehouse_matches_its_shop(shop):
@@ -71,6 +75,11 @@ def test_the_readmes_example_runs_on_the_shop(shop):
     (shop / "example.py").write_text(python_blocks(ROOT / "README.md")[0])
     python("example.py", cwd=shop, SLING_CONNECTIONS=json.dumps(connections))
     assert revenue(shop) == revenue_at_source(shop)
+
+
+def test_dbt_waits_for_both_sling_and_dlt_in_the_joined_example(tmp_path):
+    printed = python("bikes.py", cwd=copy_of("bikes", tmp_path), DLT_DATA_DIR=str(tmp_path / "dlt"))
+    assert "5 rides in the sun, 1 in the rain" in printed
 
 
 def test_the_plugin_in_the_manual_is_the_one_that_is_tested_and_is_under_60_lines():

@@ -1,11 +1,12 @@
 import asyncio
 import datetime
 import json
+import os
 import time
 
 import pytest
 import rivers as rs
-from pydantic import SecretStr
+from pydantic import BaseModel, SecretStr
 
 import rivers_integration_kit as kit
 from rivers_integration_kit import host, ledger
@@ -355,3 +356,19 @@ def test_a_plugins_memory_lasts_through_retries():
 
     asset = kit.multi_asset(body, outputs("a"), retry=rs.RetryPolicy(), memory={"attempt": 0})
     assert [materialize([asset]).success for _ in range(2)] == [True, True]
+
+
+class Settings(BaseModel):
+    rows: int = 1
+
+
+def test_a_body_gets_its_config_and_a_reference_as_override(executor):
+    def body(context: rs.AssetExecutionContext[Settings], vault: "Vault"):
+        with kit.Ledger(context, ["a"], title="failed") as account:
+            path = kit.resolve(vault.password, account.masker)
+            yield account.written("a", {"rows": context.config.rows, "resolved": path == os.environ["PATH"]})
+
+    config = {"assets": {"a": {"config": {"rows": 42}}}, "resources": {"vault": {"password": "${PATH}"}}}
+    outcome = materialize([kit.multi_asset(body, outputs("a"))], {"vault": Vault()}, executor=executor, config=config)
+    assert outcome.failed == {}
+    assert ("42" in outcome.materialized["a"]["rows"], "true" in outcome.materialized["a"]["resolved"]) == (True, True)

@@ -1,0 +1,9 @@
+version: 2
+
+sources:
+  - name: docks
+    tables:
+      - name: rides
+  - name: weather
+    tables:
+      - name: skies

@@ -1,0 +1,6 @@
+bikes:
+  target: local
+  outputs:
+    local:
+      type: duckdb
+      path: city.duckdb
