@@ -12,7 +12,7 @@ from rivers_dbt.launch import Request, launch
 
 _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "raw": logging.INFO, "warn": logging.WARNING}
 _SILENT = logging.CRITICAL
-_KEPT, _WIDTH = 20, 500
+_KEPT, _WIDTH, _LONGEST_MESSAGE = 20, 500, 100_000
 
 CONSOLE_FLAGS = ("--quiet", "--no-quiet", "-q", "--log-level", "--log-format")
 
@@ -76,9 +76,9 @@ class Transcript:
             self.printed.append(log.message)
         if not log.message.strip() or level < min(self._level, logging.INFO):
             return
-        message = self._ledger.masker.mask(log.message)
+        message = self._ledger.masker.mask(log.message)[:_LONGEST_MESSAGE]
         self._last.append(message[:_WIDTH])
-        if level == logging.ERROR and message not in self.errors:
+        if level == logging.ERROR and not any(message in earlier for earlier in self.errors):
             self.errors.append(message)
         if level >= self._level:
             self._ledger.log.log(level, message)

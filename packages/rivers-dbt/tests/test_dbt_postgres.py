@@ -1,0 +1,87 @@
+"""dbt-postgres, on a real server."""
+
+import concurrent.futures
+import contextlib
+from datetime import datetime
+
+import rivers as rs
+from dbt_projects import TABLE, errors, profiles, run, step, unparsed, value, with_tests, write
+
+from rivers_dbt import DbtResource
+from rivers_integration_kit.testing import wait_until
+
+ONE = TABLE + "select 1 as id"
+
+
+def on_postgres(folder, postgres, files, **changes):
+    target = {"type": "postgres", "host": postgres.host, "port": postgres.port, "dbname": postgres.database}
+    target |= {"user": postgres.user, "password": postgres.password, "schema": "shop", "threads": 2, "retries": 0}
+    project = unparsed(folder, {"profiles.yml": profiles(dev=target | changes), **files})
+    project.prepare()
+    return project
+
+
+def test_a_build_records_columns_and_rows_and_holds_back_what_fails_its_test(tmp_path, postgres, executor):
+    files = {
+        "seeds/flour.csv": "id\n1\n2\n",
+        "models/Loaves.sql": TABLE + 'select id, 1.5::numeric(4, 2) as "Kilos" from {{ ref("flour") }}',
+        "models/burnt.sql": "select null::int as id",
+        "models/properties.yml": with_tests(Loaves=["unique"], burnt=["not_null"]),
+    }
+    project = on_postgres(tmp_path, postgres, files)
+    outcome = run(project, step(project, gate="never"), DbtResource(project, row_count=True), executor=executor)
+    assert set(outcome.materialized) == {"flour", "Loaves"}
+    assert "failed with 1 failing row" in outcome.failed["burnt"]
+    loaves = outcome.materialized["Loaves"]
+    assert value(loaves, "rivers/schema") == {"id": {"type": "integer"}, "Kilos": {"type": "numeric(4,2)"}}
+    assert value(loaves, "dbt/row_count") == value(loaves, "dbt/rows_affected") == 2
+    assert postgres.sql('select id from shop."Loaves"') == [("1",), ("2",)]
+    assert "duckdb/table" not in step(project).output_defs[0].metadata
+
+
+def test_parallel_steps_can_all_start_on_a_schema_that_is_not_there_yet(tmp_path, postgres):
+    # Holds the transaction open, so that the steps overlap as they do now and then by chance.
+    slow = """{% macro postgres__create_schema(relation) %}{% call statement('create_schema') %}
+        create schema if not exists {{ relation.without_identifier().include(database=False) }}; select pg_sleep(2)
+    {% endcall %}{% endmacro %}"""
+    project = on_postgres(tmp_path, postgres, {"models/rye.sql": ONE, "models/spelt.sql": ONE, "macros/slow.sql": slow})
+    outcome = run(project, project.model_assets(), executor=rs.Executor.parallel(3))
+    assert outcome.success, errors(outcome)
+
+
+def test_two_partitions_of_one_model_at_once_both_arrive(tmp_path, postgres):
+    model = "{{ config(materialized='incremental') }} select '{{ env_var('RIVERS_PARTITION_KEY') }}' as day from pg_sleep(1)"
+    project = on_postgres(tmp_path, postgres, {"models/sales.sql": model})
+    asset = step(project, partitions_def=rs.PartitionsDefinition.daily(start=datetime(2024, 3, 1)))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        outcomes = list(pool.map(lambda day: run(project, asset, partition=day), ["2024-03-01", "2024-03-02"]))
+    assert [errors(outcome) for outcome in outcomes] == ["", ""]
+    assert postgres.sql("select day from shop.sales order by 1") == [("2024-03-01",), ("2024-03-02",)]
+
+
+def test_leaving_the_loop_cancels_the_query_on_the_server(tmp_path, postgres):
+    project = on_postgres(tmp_path, postgres, {"models/first.sql": ONE})
+    write(tmp_path, {"models/endless.sql": TABLE + "select 1 as id from {{ ref('first') }}, pg_sleep(600)"})
+    project.prepare()
+
+    def sleepers():
+        return postgres.sql(
+            "select pid from pg_stat_activity where wait_event = 'PgSleep' and datname = current_database()"
+        )
+
+    @project.assets()
+    def models(context, dbt: DbtResource):
+        with contextlib.closing(iter(dbt.cli(["build"], context))) as results:
+            yield next(results)
+            wait_until(sleepers)
+
+    assert set(run(project, models).materialized) == {"first"}
+    wait_until(lambda: not sleepers(), 8)
+
+
+def test_a_wrong_password_is_not_shown(tmp_path, postgres):
+    # The server repeats the user's name, which makes it a way to see the password echoed.
+    project = on_postgres(tmp_path, postgres, {"models/rye.sql": ONE}, password="s3cr@t/x!", user="s3cr@t/x!")
+    outcome = run(project, step(project, ["build", "--debug"]))
+    assert 'password authentication failed for user "***"' in errors(outcome)
+    assert "s3cr" not in outcome.everything

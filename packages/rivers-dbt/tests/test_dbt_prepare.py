@@ -1,0 +1,73 @@
+"""Writing the manifest."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from dbt_projects import DUCKDB, outputs, profiles, project_of, settings, step, unparsed, write
+
+from rivers_dbt import DbtError, DbtProject
+
+ONE = "select 1 as id"
+
+
+def parses(project):
+    before = project.manifest_path.read_bytes()
+    project.prepare(if_stale=True)
+    return project.manifest_path.read_bytes() != before
+
+
+def test_a_failed_parse_leaves_the_old_manifest_and_no_litter(tmp_path):
+    project = project_of(tmp_path, {"models/rye.sql": ONE})
+    before = project.manifest_path.read_bytes(), sorted(os.listdir(tmp_path / "target"))
+    write(tmp_path, {"models/toast.sql": "from {{ ref('butter') }}"})
+    with pytest.raises(DbtError, match=r"(?s)dbt parse failed with exit code 2.*named 'butter' which was not found"):
+        project.prepare()
+    assert (project.manifest_path.read_bytes(), sorted(os.listdir(tmp_path / "target"))) == before
+
+
+def test_if_stale_parses_only_after_a_change(tmp_path, monkeypatch):
+    files = {"dbt_project.yml": settings(**{"model-paths": ["sql"]}), "sql/rye.sql": "select {{ env_var('OVENS', 1) }}"}
+    project = project_of(tmp_path, files)
+    write(tmp_path, {"sql/rye.sql": files["sql/rye.sql"], "notes.txt": "", "wh.duckdb": "", "logs/dbt.log": ""})
+    assert not parses(project)
+    for change in (
+        {"sql/deep/toast.sql": ONE},
+        {"sql/deep/toast.sql": None},
+        {"profiles.yml": profiles(dev={**DUCKDB, "schema": "other"})},
+    ):
+        write(tmp_path, change)
+        assert parses(project), change
+        assert not parses(project)
+    monkeypatch.setenv("OVENS", "2")
+    assert parses(project)
+    project.manifest_path.write_text("{}")
+    assert parses(project)
+    assert outputs(step(project))["rye"].metadata["table/schema"] == "other"
+
+
+def test_many_processes_can_prepare_at_once_and_missing_packages_are_installed(tmp_path):
+    write(tmp_path / "mill", {"dbt_project.yml": {"name": "mill"}, "models/flour.sql": ONE})
+    files = {"packages.yml": {"packages": [{"local": "../mill"}]}, "models/rye.sql": "from {{ ref('flour') }}"}
+    project = unparsed(tmp_path / "bakery", files)
+    program = (
+        "import sys, json; from rivers_dbt import DbtProject; p = DbtProject(sys.argv[1]); p.prepare(if_stale=True); "
+        "print(json.loads(p.manifest_path.read_bytes())['metadata']['invocation_id'])"
+    )
+    command = [sys.executable, "-c", program, project.project_dir]
+    racers = [subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) for _ in range(4)]
+    parse_ids = {racer.communicate()[0] for racer in racers}
+    assert [racer.returncode for racer in racers] == [0] * 4
+    assert len(parse_ids) == 1
+    assert set(outputs(step(project))) == {"flour", "rye"}
+
+
+def test_files_saved_on_windows_give_the_same_outputs(tmp_path):
+    files = {"dbt_project.yml": settings(vars={"größe": 1, "n": 2}), "models/rye.sql": "select {{ var('n') }}"}
+    project = project_of(tmp_path, files, target_path="built/here")
+    before = outputs(step(project))["rye"]
+    for name in ("dbt_project.yml", "profiles.yml", "built/here/manifest.json"):
+        (tmp_path / name).write_bytes(b"\xef\xbb\xbf" + (tmp_path / name).read_bytes().replace(b"\n", b"\r\n"))
+    after = outputs(step(DbtProject(tmp_path, target_path="built/here")))["rye"]
+    assert (after.code_version, after.metadata) == (before.code_version, before.metadata)

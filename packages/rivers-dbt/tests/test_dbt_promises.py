@@ -1,0 +1,316 @@
+"""What the kit promises of every step, with real dbt and real signals."""
+
+import asyncio
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import duckdb
+import psutil
+import pydantic
+import pytest
+import rivers as rs
+from dbt_projects import (
+    BROKEN,
+    DUCKDB,
+    SLOW,
+    TABLE,
+    errors,
+    profiles,
+    project_of,
+    publisher,
+    query,
+    refers_to,
+    run,
+    step,
+    tables,
+    with_tests,
+    write,
+)
+
+from rivers_dbt import DbtError, DbtProject, DbtResource
+from rivers_integration_kit.testing import still_running, wait_until
+
+ONE = TABLE + "select 1 as id"
+APPEND = "{{ config(materialized='incremental') }} "
+RETRY = rs.RetryPolicy(max_retries=2)
+PASSWORD = "s3cr@t/x!"
+
+
+def python_model(*lines):
+    return "\n    ".join(
+        ["def model(dbt, session):", "import os, subprocess, sys", *lines, "return session.sql('select 1')"]
+    )
+
+
+@pytest.fixture(scope="module")
+def parsed(tmp_path_factory):
+    files = {"models/a_lead.sql": APPEND + "select 1 as id", "models/rye.sql": ONE}
+    return project_of(
+        tmp_path_factory.mktemp("promises"), {**files, "models/properties.yml": with_tests(rye=["not_null"])}
+    )
+
+
+@pytest.fixture
+def project(parsed, tmp_path):
+    return DbtProject(shutil.copytree(parsed.project_dir, tmp_path / "bakery"))
+
+
+@pytest.fixture(scope="module")
+def parsed_endless(tmp_path_factory):
+    starts_child = "child = subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)'])"
+    files = {
+        "models/first.py": python_model(starts_child, "open('dbt.pids', 'w').write(f'{os.getpid()} {child.pid}')"),
+        "models/endless.sql": SLOW + " -- {{ ref('first') }}",
+    }
+    return project_of(tmp_path_factory.mktemp("endless"), files)
+
+
+@pytest.fixture
+def endless(parsed_endless, tmp_path):
+    """Its first model starts a child and writes both process ids. Its second never ends."""
+    return DbtProject(shutil.copytree(parsed_endless.project_dir, tmp_path / "bakery"))
+
+
+def dbt_processes(project):
+    file = project.project_dir / "dbt.pids"
+    found = []
+    for pid in wait_until(lambda: file.exists() and file.read_text()).split():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found.append(psutil.Process(int(pid)))
+    return found
+
+
+def test_a_retry_runs_the_body_again_for_the_unfinished_outputs_only(project, executor):
+    folder = project.project_dir
+    write(folder, {"models/rye.sql": BROKEN})
+
+    @project.assets(retry=rs.RetryPolicy(max_retries=2, backoff=rs.Backoff.constant(0.2)))
+    def models(context, dbt: DbtResource):
+        try:
+            yield from dbt.cli(["build"], context)
+        finally:
+            (folder / "models/rye.sql").write_text("select 1 as id")
+            with open(folder / "attempts", "a") as file:
+                print(*sorted(context.output_selection), file=file)
+
+    outcome = run(project, models, executor=executor)
+    assert outcome.success, errors(outcome)
+    assert (folder / "attempts").read_text().splitlines() == ["a_lead rye", "rye"]
+    assert query(project, "from a_lead") == [(1,)]
+    assert "Retrying in 0.2 s" in outcome.log
+
+
+def test_a_retry_policy_given_by_name_is_refused(project):
+    with pytest.raises(ValueError, match="RetryPolicy itself"):
+        step(project, retry="patient")
+    with pytest.raises(ValueError, match="RetryPolicy itself"):
+        project.model_assets(retry="patient")
+
+
+def test_a_retry_does_not_pass_by_dropping_the_test_that_failed(tmp_path):
+    source = {"name": "till", "schema": "main", "tables": with_tests(sales=["not_null"])["models"]}
+    files = {
+        "models/shops.sql": ONE,
+        "models/orders.sql": TABLE + "select 2 as id",
+        "models/takings.sql": "from {{ source('till', 'sales') }}",
+        "models/properties.yml": {**with_tests(orders=[refers_to("shops")]), "sources": [source]},
+    }
+    project = project_of(tmp_path, files)
+    query(project, "create table sales as select null::int as id")
+    outcome = run(project, step(project, retry=rs.RetryPolicy(max_retries=1), gate="never"))
+    assert "Attempt 1 failed" in outcome.log
+    assert set(outcome.materialized) == {"shops"}
+    assert "relationships_orders_id" in errors(outcome)
+    assert "source_not_null_till_sales_id" in errors(outcome)
+    assert "takings" not in tables(project)
+
+
+def test_a_model_that_appended_bad_rows_is_not_retried(project):
+    write(project.project_dir, {"models/properties.yml": with_tests(a_lead=[{"accepted_values": {"values": [2]}}])})
+    outcome = run(project, step(project, retry=RETRY))
+    assert "Not retrying" in outcome.log
+    assert query(project, "from a_lead") == [(1,)]
+
+
+def test_a_failed_test_keeps_python_assets_from_running_although_another_model_leads(project, executor):
+    write(project.project_dir, {"models/rye.sql": TABLE + "select null::int as id"})
+    outcome = run(project, [step(project), publisher("report", "rye")], executor=executor)
+    assert "Skipped" in outcome.failed["report"]
+    assert "there is bad data in rye" in outcome.failed["rye"]
+
+
+@pytest.mark.parametrize(("gate", "published"), [("bad_data", True), ("any_failure", False)])
+def test_the_gate_decides_whether_an_error_stops_what_is_downstream(project, gate, published):
+    write(project.project_dir, {"models/rye.sql": BROKEN})
+    outcome = run(project, [step(project, gate=gate), publisher("report", "a_lead")])
+    assert ("report" in outcome.materialized) == published
+
+
+def test_steps_that_write_one_duckdb_file_take_turns(project):
+    write(project.project_dir, {"models/spelt.sql": ONE})
+    project.prepare()
+    outcome = run(project, project.model_assets(), executor=rs.Executor.parallel(3))
+    assert outcome.success, errors(outcome)
+    assert tables(project) == {"a_lead", "rye", "spelt"}
+    assert "wh.duckdb: another step is writing it" in outcome.log
+
+
+def test_dbt_waits_for_a_connection_that_holds_the_file(project, executor):
+    path = "{{ env_var('NO_SUCH_FOLDER', '.') }}/wh.duckdb"
+    write(project.project_dir, {"profiles.yml": profiles(dev={**DUCKDB, "path": path})})
+    started = project.project_dir / "started"
+    hold = (
+        "import duckdb, os, time; c = duckdb.connect('wh.duckdb'); print(flush=True)\n"
+        "while not os.path.exists('started'): time.sleep(0.05)\n"
+        "time.sleep(3)"
+    )
+
+    @project.assets()
+    def models(context, dbt: DbtResource):
+        started.touch()
+        yield from dbt.cli(["build"], context)
+
+    with subprocess.Popen([sys.executable, "-c", hold], cwd=project.project_dir, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        try:
+            outcome = run(project, models, executor=executor)
+        finally:
+            started.touch()
+    assert outcome.success, errors(outcome)
+    assert "a connection has it open" in outcome.log
+
+
+@pytest.mark.parametrize(
+    ("number", "mode"),
+    [
+        (signal.SIGINT, "in_process"),
+        (signal.SIGTERM, "in_process"),
+        (signal.SIGKILL, "in_process"),
+        (signal.SIGTERM, "parallel"),
+        (signal.SIGKILL, "parallel"),
+    ],
+    ids=lambda each: getattr(each, "name", each),
+)
+def test_dbt_and_its_children_end_with_the_steps_process_and_the_next_step_goes_on(endless, number, mode):
+    folder = endless.project_dir
+    command = [sys.executable, Path(__file__).with_name("dbt_step.py"), folder, mode]
+    program = subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True)
+    try:
+        processes = dbt_processes(endless)
+        busy = processes[0].cpu_times().user + 1
+        wait_until(lambda: processes[0].cpu_times().user > busy)
+        os.kill(int((folder / "step.pid").read_text()), number)
+        wait_until(lambda: not still_running(processes), 8)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(program.pid, signal.SIGKILL)
+        program.wait()
+    if number == signal.SIGKILL:
+        write(folder, {"models/endless.sql": ONE})
+        assert run(endless, step(endless), selection=["endless"]).success
+
+
+def test_break_stops_dbt_without_waiting_for_the_grace_period(endless, executor):
+    @endless.assets()
+    def models(context, dbt: DbtResource):
+        for result in dbt.cli(["build"], context):
+            first, started = result, time.monotonic()
+            break
+        context.log.info(f"stopped soon: {time.monotonic() - started < 15}")
+        yield first
+
+    outcome = run(endless, models, executor=executor)
+    assert "rivers/schema" in outcome.materialized["first"]
+    assert "stopped soon: True" in outcome.log
+    assert not still_running(dbt_processes(endless))
+    duckdb.connect(endless.project_dir / "wh.duckdb").close()
+
+
+def test_a_cancelled_task_stops_dbt(endless):
+    async def cancel():
+        task = asyncio.create_task(DbtResource(endless).cli(["build"]).async_wait())
+        processes = await asyncio.to_thread(dbt_processes, endless)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        return processes
+
+    assert not still_running(asyncio.run(cancel()))
+
+
+def test_idle_timeout_ends_a_silent_dbt_and_keeps_what_it_had_built(endless, executor):
+    @endless.assets(gate="never")
+    def models(context, dbt: DbtResource):
+        DbtResource(endless).cli(["ls"]).wait()  # a cold start is silent too
+        yield from dbt.cli(["build"], context)
+
+    outcome = run(endless, models, DbtResource(endless, idle_timeout=6), executor=executor)
+    assert set(outcome.materialized) == {"first"}
+    assert "silent for its idle_timeout of 6 s" in outcome.failed["endless"]
+    assert "START sql table model main.endless" in outcome.failed["endless"]
+    assert '{"info"' not in outcome.failed["endless"]
+    assert not still_running(dbt_processes(endless))
+
+
+def test_timeout_ends_dbt(endless):
+    with pytest.raises(DbtError, match="its timeout of 1 s") as raised:
+        DbtResource(endless, timeout=1).cli(["build"]).wait()
+    assert isinstance(raised.value.__cause__, TimeoutError)
+
+
+def test_a_model_that_floods_its_output_neither_blocks_nor_swells_the_error(tmp_path):
+    flood = "os.write(1, b'\\xff\\xfe not text\\n' * 2000); sys.stdout.write('x' * 100_000_000 + '\\n')"
+    project = project_of(tmp_path, {"models/loud.py": python_model(flood, "raise ValueError('y' * 1_000_000)")})
+    outcome = run(project, step(project))
+    assert len(outcome.failed["loud"]) < 20_000
+    assert len(outcome.log) < 2_000_000
+    assert "not text" in outcome.log
+
+
+def test_secrets_in_vars_reach_dbt_but_no_record(project, monkeypatch):
+    monkeypatch.setenv("DBT_ENV_SECRET_KEY", "line-one-of-key\nline-two-of-key")
+    monkeypatch.setenv("OVEN_CODE", PASSWORD)
+    monkeypatch.setenv("SHORT", "e")
+    files = {
+        "models/a_lead.sql": TABLE + "select '{{ var('a') }}' as a, '{{ var('b') }}' as b {{ log(var('a'), true) }}",
+        "models/rye.sql": TABLE + "select '{{ var('a') | urlencode }} {{ var('b') | tojson }}'::int as id",
+    }
+    write(project.project_dir, files)
+    variables = json.dumps({"a": "${OVEN_CODE}", "b": os.environ["DBT_ENV_SECRET_KEY"], "c": "$<SHORT>"})
+    outcome = run(project, step(project, ["--debug", "build", "--vars", variables], gate="never"))
+    assert query(project, "from a_lead") == [(PASSWORD, "line-one-of-key\nline-two-of-key")]
+    assert "Could not convert string '***" in outcome.failed["rye"]
+    assert "select '***' as a" in outcome.materialized["a_lead"]["dbt/compiled_sql"]
+    assert "s3cr" not in outcome.everything
+    assert "of-key" not in outcome.everything
+    assert "OK created sql table model" in outcome.log
+
+
+def test_a_password_in_the_profile_is_hidden_when_the_connection_fails(project, executor):
+    dsn = f"host=127.0.0.1 port=1 password={PASSWORD}"
+    write(project.project_dir, {"profiles.yml": profiles(dev={**DUCKDB, "attach": [{"path": f"/no/where/{dsn}"}]})})
+    outcome = run(project, step(project), executor=executor)
+    assert "password=***" in errors(outcome)
+    assert "s3cr" not in outcome.everything
+
+
+def test_a_resource_that_fails_validation_does_not_show_its_input(project):
+    with pytest.raises(pydantic.ValidationError) as raised:
+        DbtResource(project, password=PASSWORD, timeout=PASSWORD)
+    assert "s3cr" not in str(raised.value)
+
+
+def test_a_per_run_override_can_name_a_variable(project, monkeypatch):
+    monkeypatch.setenv("BAKERY_TARGET", "night-shift")
+    write(project.project_dir, {"profiles.yml": profiles(**{"night-shift": {**DUCKDB, "path": "night.duckdb"}})})
+    outcome = run(project, step(project), config={"resources": {"dbt": {"target": "${BAKERY_TARGET}"}}})
+    assert outcome.success, errors(outcome)
+    assert tables(project, "night.duckdb") == {"a_lead", "rye"}
+    assert "night-shift" not in outcome.everything
