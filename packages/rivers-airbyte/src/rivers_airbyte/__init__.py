@@ -1,0 +1,22 @@
+"""Airbyte connections and connectors as rivers assets."""
+
+from rivers_airbyte.assets import connection_assets, sync_task, table_assets
+from rivers_airbyte.connection import AirbyteConnection, AirbyteDestination, AirbyteStream
+from rivers_airbyte.errors import AirbyteError, AirbyteTimeout
+from rivers_airbyte.health import doctor
+from rivers_airbyte.job import AirbyteJob
+from rivers_airbyte.resource import AirbyteResource
+
+__all__ = [
+    "AirbyteConnection",
+    "AirbyteDestination",
+    "AirbyteError",
+    "AirbyteJob",
+    "AirbyteResource",
+    "AirbyteStream",
+    "AirbyteTimeout",
+    "connection_assets",
+    "doctor",
+    "sync_task",
+    "table_assets",
+]

@@ -1,0 +1,188 @@
+"""A connection as a multi-asset, or as a task."""
+
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import rivers as rs
+
+import rivers_integration_kit as kit
+from rivers_airbyte.catalog import columns_of
+from rivers_airbyte.connection import AirbyteConnection, AirbyteDestination, AirbyteStream, snake_case, table_of
+from rivers_airbyte.job import AirbyteJob
+from rivers_airbyte.plan import MEMORY_KEY, Definition, Target
+
+AssetDefFn = Callable[[AirbyteConnection, AirbyteStream], rs.AssetDef]
+Columns = Mapping[str, Any] | Sequence[kit.Column]
+
+# rivers runs two steps of one name as one step, without a word. This is the connection that has each default name.
+_step_owners: dict[str, str] = {}
+
+
+def connection_assets(
+    connection: AirbyteConnection,
+    *,
+    name: str | None = None,
+    asset_def_fn: AssetDefFn | None = None,
+    name_prefix: str = "",
+    normalization_tables: Mapping[str, Iterable[str]] | None = None,
+    columns: Mapping[str, Columns] | None = None,
+    **options: Any,
+) -> Callable[[Callable[..., Any]], rs.MultiAsset]:
+    """A decorator that makes a step of your own body, which yields from `AirbyteResource.sync_outputs(context)`.
+
+    Args:
+        connection: The connection. Each of its streams becomes an output.
+        name: The step's name. The default is `airbyte_` and the connection's name in snake case.
+        asset_def_fn: Makes a stream's output. The default is `AirbyteConnection.output_def`.
+        name_prefix: Goes before the name of each output.
+        normalization_tables: For a stream, the tables that Airbyte derives from it. Each becomes an output too.
+        columns: For a stream or a derived table, its `rivers/schema`: a JSON schema, a dict of column names to SQL
+            types, or a list of the kit's `Column`.
+        options: `gate`, `retry`, and those of `rivers.Asset.from_multi`. `deps` also takes names and assets.
+
+    Raises:
+        ValueError: There is no stream, two outputs have one name, or an option names an unknown stream.
+    """
+    if not connection.streams:
+        raise ValueError(f"The Airbyte connection {connection.name!r} has no enabled streams.")
+    derived, columns = normalization_tables or {}, columns or {}
+    outputs: list[tuple[rs.AssetDef, Target]] = []
+    known: set[str] = set()
+    for stream in connection.streams:
+        key = stream.label if stream.label in derived or stream.label in columns else stream.name
+        output = (asset_def_fn or AirbyteConnection.output_def)(connection, stream)
+        tables = [
+            (output, None),
+            *((rs.AssetDef(table, group=output.group), table) for table in _list(derived.get(key))),
+        ]
+        for output, table in tables:
+            known.add(table or key)
+            output.name = output.name and name_prefix + output.name
+            version = kit.code_version(connection.connection_id, stream.model_dump(), table)
+            kit.complete(output, metadata=table_of(connection, stream, table), code_version=version)
+            outputs.append((output, Target(stream, table is not None, _columns(columns.get(table or key)))))
+    if unknown := sorted({*derived, *columns} - known):
+        raise ValueError(f"normalization_tables or columns name {', '.join(unknown)}, which is not a stream or table.")
+    kit.check_names((f"the stream {target.stream.label}", output) for output, target in outputs)
+
+    options.setdefault("kinds", ["airbyte"])
+    if "deps" in options:
+        options["deps"] = [dep for upstream in _list(options["deps"]) for dep in _deps(upstream)]
+    definition = Definition(connection, {output.name or "": target for output, target in outputs})
+    return functools.partial(
+        kit.multi_asset,
+        outputs=[output for output, _ in outputs],
+        name=name or _unclaimed_name(connection, name_prefix),
+        memory={MEMORY_KEY: definition},
+        **options,
+    )
+
+
+def connection_asset(connection: AirbyteConnection, *, resource_key: str = "airbyte", **options: Any) -> rs.MultiAsset:
+    # Async, so that the wait holds no worker.
+    async def body(context: kit.Context, resource: Any) -> AsyncIterator[rs.Materialization]:
+        async for result in resource.sync_outputs(context):
+            yield result
+
+    return connection_assets(connection, **options)(_taking(body, rs.AssetExecutionContext, resource_key))
+
+
+def table_assets(
+    connection_id: str,
+    tables: Iterable[str | AirbyteStream],
+    *,
+    database: str | None = None,
+    schema: str | None = None,
+    **options: Any,
+) -> rs.MultiAsset:
+    """Declare a connection's tables as one step, without asking Airbyte. A run checks them against its streams.
+
+    Args:
+        connection_id: The connection.
+        tables: The names of its tables in the destination, with the connection's prefix. Use an `AirbyteStream` where
+            two streams have one name.
+        database: The destination's database, for `table/database`.
+        schema: The destination's schema, for `table/schema`.
+        options: Those of `AirbyteResource.connection_asset`, such as `deps`, `columns` and `normalization_tables`.
+    """
+    streams = [AirbyteStream(name=table) if isinstance(table, str) else table for table in _list(tables)]
+    destination = AirbyteDestination(database=database, default_schema=schema)
+    connection = AirbyteConnection(
+        connection_id=connection_id, name=connection_id, streams=streams, destination=destination
+    )
+    # The tables of one connection may be declared in several steps.
+    version = kit.code_version([stream.key for stream in streams], options.get("name_prefix"))
+    options.setdefault("name", f"{step_name(connection)}_{version[:6]}")
+    return connection_asset(connection, **options)
+
+
+def sync_task(
+    connection_id: str,
+    *,
+    name: str | None = None,
+    resource_key: str = "airbyte",
+    after: Iterable[str] = (),
+    poll_interval: float | None = None,
+    poll_timeout: float | None = None,
+    **options: Any,
+) -> rs.Task:
+    """A task that syncs a connection and returns its `AirbyteJob`.
+
+    Args:
+        connection_id: The connection.
+        name: The task's name. The default is `airbyte_sync_` and the id.
+        resource_key: The name of the `AirbyteResource` in the repository.
+        after: The names of tasks that must finish first.
+        poll_interval: Replaces the resource's.
+        poll_timeout: Replaces the resource's.
+        options: Go to `rivers.Task`.
+    """
+    given = {"poll_interval": poll_interval, "poll_timeout": poll_timeout}
+    changes = {field: value for field, value in given.items() if value is not None}
+
+    async def body(context: Any, resource: Any, *earlier: Any) -> AirbyteJob:
+        job: AirbyteJob = await resource.model_copy(update=changes).async_sync(connection_id, log=context.log)
+        return job
+
+    task = _taking(body, rs.TaskExecutionContext, resource_key, *_list(after))
+    return rs.Task(task, name=name or f"airbyte_sync_{snake_case(connection_id)}", **options)
+
+
+def step_name(connection: AirbyteConnection, name_prefix: str = "") -> str:
+    return f"{name_prefix}airbyte_{snake_case(connection.name)}"
+
+
+def _unclaimed_name(connection: AirbyteConnection, name_prefix: str) -> str:
+    name, owner = step_name(connection, name_prefix), connection.connection_id
+    return name if _step_owners.setdefault(name, owner) == owner else f"{name}_{snake_case(owner)}"
+
+
+def _taking(body: Callable[..., Any], context_type: Any, *names: str) -> Callable[..., Any]:
+    """rivers fills a parameter by its name."""
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    context = inspect.Parameter("context", kind, annotation=context_type)
+    vars(body)["__signature__"] = inspect.Signature([context, *(inspect.Parameter(name, kind) for name in names)])
+    body.__annotations__ = {"context": context_type}
+    return body
+
+
+def _list(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str | rs.Asset) else list(values or ())
+
+
+def _deps(upstream: Any) -> list[Any]:
+    if isinstance(upstream, rs.MultiAsset):
+        return [rs.AssetDef.dep(output.name or "") for output in upstream.output_defs]
+    if isinstance(upstream, str | rs.Asset):
+        return [rs.AssetDef.dep(upstream if isinstance(upstream, str) else upstream.name)]
+    return [upstream]
+
+
+def _columns(given: Columns | None) -> Sequence[kit.Column]:
+    if not isinstance(given, Mapping):
+        return given or ()
+    if isinstance(given.get("properties"), Mapping):
+        return columns_of(given["properties"])
+    return [kit.Column(name, kind) for name, kind in given.items()]

@@ -1,0 +1,78 @@
+"""The columns of streams, from their JSON schemas."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import AliasPath, Field
+
+import rivers_integration_kit as kit
+from rivers_airbyte.api import Api, Reply
+from rivers_airbyte.connection import AirbyteStream, StreamKey
+
+_BY_TYPE = {
+    "boolean": "boolean",
+    "integer": "bigint",
+    "number": "double",
+    "string": "text",
+    "object": "json",
+    "array": "json",
+}
+
+
+class _Field(Reply):
+    field_path: list[str] = []  # noqa: RUF012
+
+
+class _Entry(Reply):
+    stream: AirbyteStream
+    properties: dict[str, Any] = Field({}, validation_alias=AliasPath("stream", "jsonSchema", "properties"))
+    selecting: bool | None = Field(False, validation_alias=AliasPath("config", "fieldSelectionEnabled"))
+    selected: list[_Field] | None = Field(None, validation_alias=AliasPath("config", "selectedFields"))
+
+
+class _Catalog(Reply):
+    streams: list[_Entry] = Field(validation_alias=AliasPath("syncCatalog", "streams"))
+
+
+def fetch_columns(api: Api, connection_id: str) -> dict[StreamKey, list[kit.Column]] | None:
+    """The columns that each stream syncs, or None without the configuration API."""
+    if not (catalog := api.detail("connections/get", _Catalog, connectionId=connection_id)):
+        return None
+    found = {}
+    for entry in catalog.streams:
+        selected = {name for field in entry.selected or () for name in field.field_path[:1]}
+        columns = columns_of(entry.properties)
+        found[entry.stream.key] = [column for column in columns if not entry.selecting or column.name in selected]
+    return found
+
+
+def columns_of(properties: Mapping[str, Any]) -> list[kit.Column]:
+    """The top-level fields of a stream. One that can hold values of several types is `json`."""
+    columns = []
+    for name, schema in properties.items():
+        schema = schema if isinstance(schema, Mapping) else {}  # `true` is a schema too
+        types, description = _types(schema), schema.get("description")
+        kind = "double" if types == {"bigint", "double"} else types.pop() if len(types) == 1 else "json"
+        columns.append(kit.Column(name, kind, description if isinstance(description, str) else None))
+    return columns
+
+
+def _types(schema: Mapping[str, Any]) -> set[str]:
+    if choices := schema.get("oneOf") or schema.get("anyOf"):
+        return {kind for choice in choices if isinstance(choice, Mapping) for kind in _types(choice)}
+    declared = schema.get("type")
+    names = declared if isinstance(declared, list) else [declared]
+    return {_sql_type(str(name), schema) for name in names if name != "null"}
+
+
+def _sql_type(name: str, schema: Mapping[str, Any]) -> str:
+    match name, schema.get("format"), schema.get("airbyte_type"):
+        case "number", _, "integer":
+            return "bigint"
+        case "string", "date-time", "timestamp_without_timezone":
+            return "timestamp"
+        case "string", "date-time", _:
+            return "timestamptz"
+        case ("string", "date", _) | ("string", "time", "time_without_timezone"):
+            return str(schema["format"])
+    return _BY_TYPE.get(name, "json")

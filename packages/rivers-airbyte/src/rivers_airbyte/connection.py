@@ -1,0 +1,146 @@
+"""Connections, their streams, and the tables that they write."""
+
+import re
+from typing import Any
+
+import rivers as rs
+from pydantic import AliasPath, Field, model_validator
+
+import rivers_integration_kit as kit
+from rivers_airbyte.api import Reply
+
+StreamKey = tuple[str | None, str]
+
+# These destinations write `_` for each character that is not a letter or a digit.
+_PLAIN_NAMES_ONLY = {"postgres", "redshift", "bigquery", "mysql"}
+_DATABASE_IS_SCHEMA = {"mysql", "clickhouse"}
+_DUCKDB = {"duckdb", "motherduck"}
+
+
+class AirbyteStream(Reply):
+    """A stream that a connection syncs.
+
+    Attributes:
+        name: Its name in the source.
+        namespace: Its namespace in the source, such as a database's schema.
+        sync_mode: Such as `"incremental_append"`.
+        cursor_field: The path of the field that orders its records.
+        primary_key: The paths of the fields that identify a record.
+    """
+
+    name: str
+    namespace: str | None = None
+    sync_mode: str | None = None
+    cursor_field: list[str] = []  # noqa: RUF012
+    primary_key: list[list[str]] = []  # noqa: RUF012
+
+    @property
+    def key(self) -> StreamKey:
+        return self.namespace or None, self.name
+
+    @property
+    def label(self) -> str:
+        """`namespace.name`, or the name alone."""
+        return f"{self.namespace}.{self.name}" if self.namespace else self.name
+
+
+class AirbyteDestination(Reply):
+    """Where a connection writes. Nothing else of the destination's configuration is kept.
+
+    Attributes:
+        destination_id: Its id.
+        destination_type: Such as `"snowflake"`.
+        database: Its database, catalog or project.
+        default_schema: The schema of streams that the connection gives no namespace.
+    """
+
+    destination_id: str = ""
+    destination_type: str = ""
+    database: str | None = None
+    default_schema: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_configuration(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or not isinstance(configuration := data.get("configuration"), dict):
+            return data
+
+        def first(*keys: str) -> str | None:
+            return next((value for key in keys if isinstance(value := configuration.get(key), str) and value), None)
+
+        kind, database, schema = data.get("destinationType"), first("database", "project_id"), first("schema")
+        if kind in _DATABASE_IS_SCHEMA:
+            database, schema = None, database
+        elif kind == "bigquery":
+            schema = (first("dataset_id") or "").rpartition(":")[2] or None
+        elif kind in _DUCKDB:
+            schema = schema or "main"
+        return data | {"database": database, "defaultSchema": schema}
+
+
+class _Tag(Reply):
+    name: str
+
+
+class AirbyteConnection(Reply):
+    """A connection, from `AirbyteResource.get_connection` or made by hand.
+
+    Attributes:
+        connection_id: The id in the connection's address in Airbyte's UI.
+        name: Its name.
+        prefix: What it puts before the name of each table.
+        streams: The streams that it syncs.
+        status: `"active"`, `"inactive"`, `"locked"` or `"deprecated"`.
+        workspace_id: Its workspace.
+        destination_id: Its destination's id.
+        destination: Its destination, if that could be read.
+        namespace_definition: Which schema a stream goes to: `"destination"`, `"source"` or `"custom_format"`.
+        namespace_format: The schema under `"custom_format"`.
+        tags: Its tags in Airbyte. Each has a `name`.
+    """
+
+    connection_id: str
+    name: str
+    prefix: str | None = None
+    streams: list[AirbyteStream] = Field(default=[], validation_alias=AliasPath("configurations", "streams"))
+    status: str = "active"
+    workspace_id: str | None = None
+    destination_id: str | None = None
+    destination: AirbyteDestination | None = None
+    namespace_definition: str | None = None
+    namespace_format: str | None = None
+    tags: list[_Tag] = []  # noqa: RUF012
+
+    def output_def(self, stream: AirbyteStream, **fields: Any) -> rs.AssetDef:
+        """The default output of a stream. `fields` go to `rivers.AssetDef`, and may replace the name.
+
+        The name is the connection's prefix and the stream's name. Streams that share a name get their namespace
+        between the two.
+        """
+        shared = stream.namespace and [other.name for other in self.streams].count(stream.name) > 1
+        name = f"{self.prefix or ''}{f'{stream.namespace}_' if shared else ''}{stream.name}"
+        return rs.AssetDef(**{"name": name, **fields})
+
+
+def table_of(connection: AirbyteConnection, stream: AirbyteStream, table: str | None = None) -> dict[str, str]:
+    """The metadata that says where the stream's table is, or another table beside it."""
+    destination = connection.destination or AirbyteDestination()
+    schema = None
+    if connection.namespace_definition == "source":
+        schema = stream.namespace
+    elif connection.namespace_definition == "custom_format":
+        schema = (connection.namespace_format or "").replace("${SOURCE_NAMESPACE}", stream.namespace or "").strip()
+    schema = schema or destination.default_schema or ""
+    table = table or f"{connection.prefix or ''}{stream.name}"
+    if destination.destination_type in _PLAIN_NAMES_ONLY:
+        schema, table = plain(schema), plain(table)
+    duckdb = destination.destination_type in _DUCKDB
+    return kit.table_metadata(schema, table, database=destination.database, duckdb=duckdb)
+
+
+def plain(name: str) -> str:
+    return re.sub(r"\W", "_", name)
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"[^a-z0-9_]+", "_", name.lower())

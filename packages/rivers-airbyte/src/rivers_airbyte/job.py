@@ -1,0 +1,74 @@
+"""What Airbyte says about a job."""
+
+from pydantic import AliasPath, Field
+
+from rivers_airbyte.api import Reply
+from rivers_airbyte.connection import AirbyteStream
+
+
+class AirbyteJob(Reply):
+    """A job, as Airbyte last showed it.
+
+    Attributes:
+        job_id: Its id.
+        status: It ends as `"succeeded"`, `"failed"` or `"cancelled"`.
+        rows_synced: The records that it committed, in all streams.
+        bytes_synced: Their size.
+        job_type: `"sync"`, `"refresh"`, `"reset"` or `"clear"`.
+    """
+
+    job_id: int
+    status: str
+    rows_synced: int | None = None
+    bytes_synced: int | None = None
+    job_type: str = "sync"
+
+    @property
+    def ended(self) -> bool:
+        # `incomplete` is not an end: Airbyte makes another attempt.
+        return self.status in ("succeeded", "failed", "cancelled")
+
+
+class StreamCounts(Reply):
+    stream_name: str
+    stream_namespace: str | None = None
+    records_emitted: int | None = None
+    records_committed: int | None = None
+    records_rejected: int | None = None
+    bytes_committed: int | None = None
+
+    @property
+    def stream(self) -> AirbyteStream:
+        return AirbyteStream(name=self.stream_name, namespace=self.stream_namespace)
+
+
+class _Failure(Reply):
+    failure_origin: str | None = None
+    external_message: str | None = None
+    internal_message: str | None = None
+    stream_descriptor: AirbyteStream | None = None
+
+    def __str__(self) -> str:
+        where = [self.failure_origin, f"stream {self.stream_descriptor.label}" if self.stream_descriptor else None]
+        # The external message is often only "Something went wrong".
+        what = dict.fromkeys(filter(None, (self.external_message, self.internal_message)))
+        return f"{', '.join(filter(None, where)) or 'Airbyte'}: {' | '.join(what) or 'no message'}"
+
+
+class _Attempt(Reply):
+    number: int = Field(validation_alias=AliasPath("attempt", "id"))
+    failures: list[_Failure] = Field([], validation_alias=AliasPath("attempt", "failureSummary", "failures"))
+
+
+class JobDetails(Reply):
+    """What the configuration API adds."""
+
+    streams: list[AirbyteStream] | None = Field(None, validation_alias=AliasPath("job", "enabledStreams"))
+    counts: list[StreamCounts] | None = Field(None, validation_alias=AliasPath("job", "streamAggregatedStats"))
+    attempts: list[_Attempt] = []  # noqa: RUF012
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why its attempts failed, the latest first."""
+        latest_first = sorted(self.attempts, key=lambda attempt: -attempt.number)
+        return list(dict.fromkeys(str(failure) for attempt in latest_first for failure in attempt.failures))

@@ -1,0 +1,163 @@
+"""One sync of a connection: start exactly one job, wait for it, and cancel it only if it is ours."""
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import rivers_integration_kit as kit
+from rivers_airbyte.api import Api
+from rivers_airbyte.claims import Claim, first_sync_after, latest_jobs
+from rivers_airbyte.errors import AirbyteError, AirbyteTimeout, RequestFailed
+from rivers_airbyte.job import AirbyteJob, JobDetails
+from rivers_airbyte.progress import Reporter
+from rivers_airbyte.server import Settings
+
+T = TypeVar("T")
+
+_FIRST_POLL = 0.2
+
+
+class Sync:
+    """Plain blocking code. Its waits are the kit's, so that `kit.Iteration` makes it async.
+
+    Attributes:
+        job: The job, once there is one.
+        details: What the configuration API says about it, once it has ended.
+        joined: Someone else started the job.
+    """
+
+    def __init__(self, api: Api, settings: Settings, connection_id: str) -> None:
+        self.job: AirbyteJob | None = None
+        self.details: JobDetails | None = None
+        self.joined = False
+        self._api, self._settings, self._connection_id = api, settings, connection_id
+        self._deadline = time.monotonic() + _or_never(settings.poll_timeout)
+        self._guard = contextlib.ExitStack()
+        self._ours: Claim | None = None
+
+    def run(self, link: Callable[[int], str]) -> AirbyteJob:
+        """Return the job once it has succeeded. `link` gives the address of a job, for errors."""
+        with self._guard:
+            try:
+                job = self.job = self._start()
+                self._claim(None if self.joined else Claim(self._api.server, self._connection_id, job.job_id))
+                verb = "Waiting for the running" if self.joined else "Started"
+                self._api.log.info(f"{verb} Airbyte job {job.job_id} of connection {self._connection_id}.")
+                reporter = self._reporter(job)
+                job = self.job = self._wait(job, reporter.while_running)
+            except BaseException as error:
+                # A request that failed says nothing about the job, which may be healthy.
+                if self._ours and (isinstance(error, AirbyteTimeout) or not isinstance(error, AirbyteError)):
+                    self._ours.cancel(self._api.masker, self._api.log)
+                if self.job and isinstance(error, AirbyteError):
+                    error.args = (f"{error}\nSee {link(self.job.job_id)}",)
+                raise
+        self.details = reporter.details()
+        if job.status != "succeeded":
+            reasons = self.details.reasons if self.details else ["The reason could not be fetched."]
+            ending = f"Airbyte job {job.job_id} of connection {self._connection_id} ended with status {job.status!r}."
+            raise AirbyteError(self._api.masker.mask("\n".join([ending, f"See {link(job.job_id)}", *reasons])))
+        return job
+
+    def _reporter(self, job: AirbyteJob) -> Reporter:
+        every, logs = self._settings.poll_interval, self._settings.forward_logs
+        return Reporter(self._api, self._connection_id, job.job_id, every=every, forward_logs=logs)
+
+    def _start(self) -> AirbyteJob:
+        api, server, connection_id = self._api, self._api.server, self._connection_id
+        jobs = latest_jobs(api, connection_id)
+        failures, reply_lost = 0, False
+        while True:
+            before = jobs[-1].job_id if jobs else -1
+            if all(job.ended for job in jobs):
+                self._claim(Claim(server, connection_id, first_after=before))
+            try:
+                body = {"connectionId": connection_id, "jobType": "sync"}
+                return api.call("POST", "jobs", AirbyteJob, retry=False, json=body)
+            except RequestFailed as error:
+                failure = error
+            busy = failure.status == 409 and any(sign in str(failure) for sign in ("already running", "try-again"))
+            if not (busy or failure.transient):
+                raise failure
+            failures += 1
+            reply_lost |= failure.maybe_done
+            if not reply_lost:
+                self._claim(None)
+            if not busy:
+                kit.sleep(max(failure.retry_after, server.request_retry_delay))
+            if busy or reply_lost:
+                jobs = self._patiently(lambda: latest_jobs(api, connection_id, retry=False))
+                if reply_lost and (ours := first_sync_after(jobs, before)):
+                    return ours
+            if busy and (running := next((job for job in jobs if not job.ended), None)):
+                self._claim(None)
+                if running.job_type == "sync":
+                    self.joined = True
+                    return running
+                # A reset empties tables, and a refresh covers only some. Neither is the sync that was asked for.
+                api.log.info(f"Waiting for Airbyte job {running.job_id}, a {running.job_type}, before the sync.")
+                self._wait(running, lambda: None)
+                jobs, failures, reply_lost = latest_jobs(api, connection_id), 0, False
+            elif failures > server.request_max_retries + busy:  # the job in the way may just have ended
+                raise failure
+            elif busy:
+                kit.sleep(server.request_retry_delay)
+
+    def _wait(self, job: AirbyteJob, report: Callable[[], None]) -> AirbyteJob:
+        started, status = time.monotonic(), job.status
+        look = functools.partial(self._api.call, "GET", f"jobs/{job.job_id}", AirbyteJob, retry=False)
+        while not job.ended:
+            self._pause(started)
+            job = self._patiently(look)
+            if job.status != status:
+                status = job.status
+                self._api.log.info(f"Airbyte job {job.job_id}: {status}")
+            if job.ended:
+                break
+            if time.monotonic() >= self._deadline:
+                limit = self._settings.poll_timeout
+                raise AirbyteTimeout(f"Airbyte job {job.job_id} did not finish within {limit:g} s (poll_timeout).")
+            report()
+        return job
+
+    def _pause(self, since: float, at_least: float = 0) -> None:
+        """Wait for a quarter of the time so far: a short job is noticed soon, and a long one costs few requests."""
+        now = time.monotonic()
+        delay = min(self._settings.poll_interval, max(_FIRST_POLL, (now - since) / 4))
+        kit.sleep(max(0, min(max(delay, at_least), self._deadline - now)))
+
+    def _patiently(self, look: Callable[[], T]) -> T:
+        """Look until Airbyte answers."""
+        started, warned = time.monotonic(), False
+        give_up = min(self._deadline, started + _or_never(self._settings.outage_timeout))
+        while True:
+            try:
+                return look()
+            except RequestFailed as error:
+                failure = error
+            if failure.transient and not warned:
+                warned = True
+                self._api.log.warning(f"Airbyte does not answer. Still trying: {failure}")
+            if failure.transient:
+                self._pause(started, max(failure.retry_after, self._settings.request_retry_delay))
+            if not failure.transient or time.monotonic() >= give_up:
+                limit = "poll_timeout" if give_up == self._deadline else "outage_timeout"
+                when = f" before {limit} passed" if failure.transient else ""
+                raise AirbyteError(
+                    f"Airbyte did not say how the job is doing{when}. It was not cancelled, and may still be running: "
+                    f"{failure}"
+                )
+
+    def _claim(self, claim: Claim | None) -> None:
+        """Say which job to cancel if the wait is interrupted, or this process is killed."""
+        with self._guard.pop_all():
+            self._ours = claim if self._settings.cancel_on_interrupt else None
+            if self._ours:
+                self._guard.enter_context(kit.if_orphaned(self._ours.cancel))
+
+
+def _or_never(seconds: float | None) -> float:
+    return math.inf if seconds is None else seconds
