@@ -77,3 +77,12 @@ def test_rivers_takes_a_schema_made_without_pyarrow():
     schema = pa.schema(kit.column_schema(kit.Column(name, name, "About it") for name in types).raw_value())
     assert dict(zip(schema.names, schema.types, strict=True)) == types
     assert schema.field("geometry").metadata == {b"type": b"geometry", b"description": b"About it"}
+
+
+def test_two_steps_of_one_name_are_refused_because_rivers_merges_them():
+    def body(context):
+        yield from (rs.Materialization(output_name=name) for name in context.output_selection)
+
+    outcome = materialize([kit.multi_asset(body, [rs.AssetDef(name)]) for name in "ab"])
+    assert outcome.materialized == {}
+    assert "Two steps are named 'body'" in outcome.failed["a"]

@@ -211,7 +211,7 @@ def test_bodies_of_every_shape_run(executor):
     def without_context(vault):
         yield rs.Materialization(output_name="bare")
 
-    def returns_iterator(ctx: rs.AssetExecutionContext):
+    def returns_iterator(ctx: kit.Context):
         return tool(ctx, {})
 
     async def returns_dict() -> dict:

@@ -3,16 +3,28 @@
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import rivers as rs
 
-Context = rs.AssetExecutionContext[Any]
+if TYPE_CHECKING:
+    Context = rs.AssetExecutionContext[Any]
+else:
+    Context = rs.AssetExecutionContext  # rivers would take `Any` for the class of the asset's config
 
 
 def lead_output(context: Context) -> str:
     """The one output whose failure makes rivers skip the step's dependents."""
     return context.output_selection[0]
+
+
+def refuse_merged_step(context: Context, own_outputs: frozenset[str]) -> None:
+    """rivers runs multi-assets that share a name as one step, with the first one's body."""
+    if others := [name for name in context.output_selection if name not in own_outputs]:
+        raise ValueError(
+            f"Two steps are named {context.asset_name!r}, so this one was also asked for {', '.join(others)}. "
+            "Give each its own name=."
+        )
 
 
 def policy_fields(policy: rs.RetryPolicy) -> dict[str, Any]:

@@ -41,8 +41,13 @@ def multi_asset(
     if retry is not None and not isinstance(retry, rs.RetryPolicy):
         raise ValueError(f"retry={retry!r}: a step cannot look a policy up by name. Pass the rs.RetryPolicy itself.")
     policy = host.policy_fields(retry) if retry else None
-    step = _wrap(body, functools.partial(StepState, gate=gate, policy=policy, memory=memory or {}), bind)
-    return rs.Asset.from_multi(step, output_defs=list(outputs), **options)
+    names = frozenset(output.name or "" for output in outputs)
+
+    def new_state(context: host.Context) -> StepState:
+        host.refuse_merged_step(context, names)
+        return StepState(context, gate, policy, memory or {})
+
+    return rs.Asset.from_multi(_wrap(body, new_state, bind), output_defs=list(outputs), **options)
 
 
 def asset_per_output(
