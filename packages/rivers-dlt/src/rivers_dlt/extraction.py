@@ -10,7 +10,7 @@ from dlt import Pipeline
 from dlt.extract import DltSource
 
 import rivers_integration_kit as kit
-from rivers_dlt import internals, one_shots, overwrites, windows
+from rivers_dlt import internals, one_shots, overwrites, pages, windows
 from rivers_dlt.cursors import Cursors, State, note, notes_in
 from rivers_dlt.overwrites import disposition_of
 from rivers_dlt.plan import Batch, batches, families
@@ -68,6 +68,7 @@ class Extraction:
             self._check_before(name, batch)
         source = self._source.with_resources(*batch)
         read = list({id(resource): resource for resource in source.resources.extracted}.values())
+        pages.read_by_page(source)
         rows: dict[str, dict[str, int]] = {}
         with contextlib.ExitStack() as stack:
             # Copies of a resource share their cursor object, also across threads.

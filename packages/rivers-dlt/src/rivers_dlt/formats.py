@@ -1,14 +1,117 @@
+"""Sends large tables to DuckDB as Parquet in place of `INSERT` text, wherever the table comes out the same.
+
+The choice goes through the destination's capabilities. As an argument of `run` it would stay in the stored schema.
+"""
+
 import contextlib
+import functools
+import importlib.util
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from dlt import Pipeline, Schema
+from dlt.common.configuration import resolve_configuration
+from dlt.common.configuration.resolve import inject_section
+from dlt.common.configuration.specs.config_section_context import ConfigSectionContext
+from dlt.common.destination.configuration import ParquetFormatConfiguration
+from dlt.common.schema.utils import get_nested_tables
+from dlt.common.storages import FileStorage, LoadPackageInfo
+
+from rivers_dlt.errors import chain
+from rivers_dlt.internals import patched
+from rivers_dlt.target import is_duckdb
+
+# Below this many bytes of JSON, the text is loaded in less time than pyarrow takes to import.
+WORTH_PARQUET = 40_000
+# DuckDB's time and memory for one INSERT grow faster than its length.
+_LONGEST_STATEMENT = 100_000
+# As text, dlt drops NUL characters and DuckDB drops the sign of a zero.
+_KEPT_BY_PARQUET = (b"\\u0000", *(b"-0.0" + end for end in (b",", b"}", b"]", b'"')))
+_USERS_CHOICE = {"preferred_loader_file_format", "supported_loader_file_formats", "loader_file_format_selector"}
 
 
 @contextlib.contextmanager
-def fastest(pipeline, ids):
-    yield False
+def fastest(pipeline: Pipeline, load_ids: Sequence[str]) -> Iterator[bool]:
+    """While these extracted packages are normalized, choose each table's format. Gives whether any is Parquet."""
+    is_open = is_duckdb(pipeline) and _USERS_CHOICE.isdisjoint(pipeline.destination.caps_params)
+    tables = _parquet_tables(pipeline, load_ids) if is_open and importlib.util.find_spec("pyarrow") else set()
+    if not tables or _has_parquet_settings(pipeline):
+        yield False
+        return
+    with _capabilities(pipeline, loader_file_format_selector=functools.partial(_select, tables)):
+        yield True
 
 
-def is_to_blame(e):
-    return False
+def is_to_blame(error: BaseException) -> bool:
+    """Whether pyarrow refused a value, as it does a decimal with too many places, which DuckDB would round."""
+    # Only the text of an error comes back from dlt's worker processes, so blame is assumed unless it lies elsewhere.
+    return not any(type(cause).__module__.startswith("dlt.common") for cause in chain(error))
 
 
-def in_pieces(p):
-    return contextlib.nullcontext()
+@contextlib.contextmanager
+def frugal(pipeline: Pipeline, packages: Sequence[LoadPackageInfo], *, converted: bool) -> Iterator[None]:
+    """While these packages are loaded, keep DuckDB's memory from growing with them.
+
+    Several threads would hold rows back to keep their order. One reads Parquet forty times as fast as dlt writes it
+    from dicts, so when we have `converted` the rows and no merge needs the threads, one is all that DuckDB gets.
+    """
+    if not is_duckdb(pipeline):
+        yield
+        return
+    jobs = [(package, job.job_file_info) for package in packages for job in package.jobs["new_jobs"]]
+    merges = any(package.schema.tables[job.table_name].get("write_disposition") == "merge" for package, job in jobs)
+    # Short statements still share one transaction. dlt opens the file several times, which is quick while it is open.
+    with _capabilities(pipeline, max_query_length=_LONGEST_STATEMENT), pipeline.sql_client() as client:
+        query = "SELECT name, value FROM duckdb_settings() WHERE name IN ('threads', 'write_buffer_row_group_count')"
+        before = dict(client.execute_sql(query) or ()) if converted and not merges else {}
+        try:
+            for name in before:
+                client.execute_sql(f"SET GLOBAL {name} = 1")
+            yield
+        finally:
+            for name, value in before.items():
+                client.execute_sql(f"SET GLOBAL {name} = {int(value)}")
+
+
+def _capabilities(pipeline: Pipeline, **defaults: Any) -> contextlib.AbstractContextManager[None]:
+    return patched(pipeline.destination, "caps_params", defaults | pipeline.destination.caps_params)
+
+
+def _select(
+    tables: Collection[str], preferred: str, supported: list[str], /, *, table_schema: Mapping[str, Any]
+) -> tuple[str, list[str]]:
+    return "parquet" if table_schema["name"] in tables and not table_schema.get("file_format") else preferred, supported
+
+
+def _parquet_tables(pipeline: Pipeline, load_ids: Sequence[str]) -> set[str]:
+    sizes: Counter[str] = Counter()
+    unfit = set()
+    for package in map(pipeline.get_load_package_info, load_ids):
+        for job in package.jobs["new_jobs"]:
+            table = job.job_file_info.table_name
+            if job.job_file_info.file_format != "typed-jsonl" or table in unfit:
+                continue
+            with FileStorage.open_zipsafe_ro(job.file_path, "rb") as file:
+                for line in file:
+                    sizes[table] += len(line)
+                    if any(value in line for value in _KEPT_BY_PARQUET):
+                        unfit.add(table)
+            if _has_coarse_times(package.schema, table):
+                unfit.add(table)
+    return sizes.keys() - unfit if sizes.total() >= WORTH_PARQUET else set()
+
+
+def _has_coarse_times(schema: Schema, root: str) -> bool:
+    """pyarrow cuts a time down to its column's precision, where DuckDB rounds it or keeps it whole."""
+    return any(
+        column.get("precision") not in (None, 6) and column.get("data_type") in ("time", "timestamp", None)
+        for table in get_nested_tables(schema.tables, root)
+        for column in table["columns"].values()
+    )
+
+
+def _has_parquet_settings(pipeline: Pipeline) -> bool:
+    """Settings that the user made for other files, such as `coerce_timestamps`, would change these tables too."""
+    with inject_section(ConfigSectionContext(pipeline_name=pipeline.pipeline_name, sections=("normalize",))):
+        return bool(resolve_configuration(ParquetFormatConfiguration()).as_dict_nondefault())

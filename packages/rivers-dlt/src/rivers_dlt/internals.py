@@ -35,6 +35,15 @@ def producer_of(resource: DltResource) -> Any:
     return resource._pipe.gen
 
 
+def set_producer(resource: DltResource, producer: Any) -> None:
+    resource._pipe.replace_gen(producer)
+
+
+def has_steps(resource: DltResource) -> bool:
+    """Whether its items pass through a map, a filter, a cursor, a limit or a validator."""
+    return len(resource._pipe) > 1
+
+
 def hints_of(resource: DltResource) -> Mapping[str, Any]:
     return resource._hints or {}
 

@@ -1,6 +1,7 @@
 """Takes a pipeline's load packages from extracted to loaded."""
 
 import contextlib
+import errno
 import logging
 import shutil
 from dataclasses import dataclass
@@ -50,29 +51,32 @@ class Packages:
                 "abort-packages. If not, load it with pipeline.run()."
             )
 
-    def normalize(self, what: str) -> None:
-        extracted = self.pipeline.list_extracted_load_packages()
-        if not extracted:
-            return
-        try:
-            with formats.fastest(self.pipeline, extracted) as is_changed, self.progress.stage("normalize", what):
-                self.pipeline.normalize()
-        except PipelineStepFailed as error:
-            if not (is_changed and formats.is_to_blame(error)):
-                raise
-            with self.progress.stage("normalize", f"{what}, as text, since Parquet cannot hold a value"):
-                self.pipeline.normalize()
-        for receipt in filter(None, (Receipt.read(self.pipeline, load_id) for load_id in extracted)):
-            receipt.normalized = dict(self.progress.counts)
-            receipt.save(self.pipeline)
+    def deliver(self, what: str) -> list[LoadPackageInfo]:
+        """Normalize and load every pending package, oldest first."""
+        pipeline = self.pipeline
+        converted = self._normalize(what)
+        packages = [pipeline.get_load_package_info(load_id) for load_id in pipeline.list_normalized_load_packages()]
+        if not packages:
+            return []
+        tables = {job.job_file_info.table_name for each in packages for jobs in each.jobs.values() for job in jobs}
+        with (
+            self.target.writing(tables, self.log),
+            self.progress.stage("load", what),
+            formats.frugal(pipeline, packages, converted=converted),
+        ):
+            loaded = pipeline.load()
+        # After a signal, dlt lets the running jobs end and may return as if it were done.
+        if pipeline.has_pending_data:
+            raise KeyboardInterrupt
+        return loaded.load_packages
 
     def set_aside(self, error: PipelineStepFailed) -> Path | None:
         """Move a package away that can never be normalized, since it would block every later run.
 
         None of it has been loaded, and its cursors go back, so that the next run asks the source for the same rows.
         """
-        pipeline, causes = self.pipeline, list(chain(error))
-        may_pass = is_interrupt(error) or any(isinstance(cause, OSError | MemoryError) for cause in causes)
+        pipeline = self.pipeline
+        may_pass = is_interrupt(error) or any(map(_is_of_the_machine, chain(error)))
         if error.step != "normalize" or may_pass or self.pending() != [error.load_id]:
             return None
         kept = Path(pipeline.working_dir, "rejected", error.load_id)
@@ -82,18 +86,32 @@ class Packages:
             receipt.discard(pipeline)
         return kept
 
-    def load(self, what: str) -> list[LoadPackageInfo]:
-        pipeline = self.pipeline
-        packages = [pipeline.get_load_package_info(load_id) for load_id in pipeline.list_normalized_load_packages()]
-        if not packages:
-            return []
-        tables = {job.job_file_info.table_name for each in packages for jobs in each.jobs.values() for job in jobs}
-        with self.target.writing(tables, self.log), self.progress.stage("load", what), formats.in_pieces(pipeline):
-            loaded = pipeline.load()
-        # After a signal, dlt lets the running jobs end and returns as if it were done.
-        if pipeline.has_pending_data:
-            raise KeyboardInterrupt
-        return loaded.load_packages
+    def _normalize(self, what: str) -> bool:
+        """Returns whether rows were converted to Parquet."""
+        extracted = self.pipeline.list_extracted_load_packages()
+        if not extracted:
+            return False
+        jobs = [job for load_id in extracted for job in self.pipeline.get_load_package_info(load_id).jobs["new_jobs"]]
+        imported = {job.job_file_info.table_name for job in jobs if job.job_file_info.file_format in ("jsonl", "csv")}
+        try:
+            with formats.fastest(self.pipeline, extracted) as converted, self.progress.stage("normalize", what):
+                self.pipeline.normalize()
+        except PipelineStepFailed as error:
+            if not (converted and formats.is_to_blame(error)):
+                raise
+            converted = False
+            with self.progress.stage("normalize", f"{what}, as text, since Parquet cannot hold a value"):
+                self.pipeline.normalize()
+        for receipt in filter(None, (Receipt.read(self.pipeline, load_id) for load_id in extracted)):
+            # From dlt's progress, since its metrics count a CSV file's values as rows.
+            receipt.normalized = {table: rows for table, rows in self.progress.counts.items() if table not in imported}
+            receipt.save(self.pipeline)
+        return converted
+
+
+def _is_of_the_machine(error: BaseException) -> bool:
+    # EOVERFLOW comes from a number that is too large for a date.
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno not in (None, errno.EOVERFLOW))
 
 
 def is_half_loaded(pipeline: Pipeline, load_id: str, tables: dict[str, str]) -> bool:

@@ -34,7 +34,7 @@ class Receipt:
         partition: That step's partition key.
         schema: The name of dlt's schema.
         extracted: Rows by resource and root table.
-        normalized: Rows by table, nested ones too, after schema contracts have dropped theirs.
+        normalized: Rows by table, nested ones too, after schema contracts have dropped theirs. Imported files have none.
     """
 
     load_id: str
@@ -71,7 +71,7 @@ class Receipt:
         shared = {root for other, roots in self.extracted.items() if other != resource for root in roots if roots[root]}
         # After extraction, nothing tells whose a row of a shared table is.
         counts = {table: self.normalized.get(table, 0) for table, root in tables.items() if root not in shared}
-        counts |= {root: rows for root, rows in own.items() if root in shared}
+        counts |= {root: rows for root, rows in own.items() if root in shared or root not in self.normalized}
         columns = {table: schema.get_table_columns(table) for table in tables}
         roots = list(dict.fromkeys(tables.values()))
         dispositions = sorted({disposition_of_table(schema.tables[root]) for root in roots})

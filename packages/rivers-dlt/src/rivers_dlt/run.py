@@ -97,8 +97,7 @@ class Run:
                 queue[:0] = [rest] if rest and isinstance(error, Refused) else [[family] for family in rest]
 
     def _deliver(self, what: str, own_load_id: str | None = None) -> None:
-        self._packages.normalize(what)
-        loaded = {package.load_id: package for package in self._packages.load(what)}
+        loaded = {package.load_id: package for package in self._packages.deliver(what)}
         for load_id in dict.fromkeys([*loaded, *filter(None, [own_load_id])]):
             if receipt := Receipt.read(self._pipeline, load_id):
                 self._record(receipt, loaded.get(load_id))

@@ -1,0 +1,255 @@
+"""Pending packages, retries, the gate, stops and secrets."""
+
+import asyncio
+import itertools
+import logging
+import time
+
+import dlt
+import pytest
+import rivers as rs
+from dlt_site import DAILY, Site, plain, rows
+
+from rivers_dlt import DltSourceAssets
+from rivers_integration_kit.testing import free_port, materialize
+
+
+class Queue:
+    """A source that gives each row once, and can take the real database down when it has been read."""
+
+    def __init__(self, postgres, folder):
+        self.waiting, self.outages, self.postgres = [], 0, postgres
+        self.site = Site(folder, destination=dlt.destinations.postgres(postgres.url))
+
+        @dlt.resource
+        def parcels():
+            dlt.current.resource_state()["taken"] = list(self.waiting)
+            yield rows(*self.waiting)
+            self.waiting = []
+            if self.outages:
+                self.outages -= 1
+                self.switch(False)
+
+        self.source = parcels
+
+    def switch(self, up):
+        type(self.postgres)(self.postgres.port).sql(f"ALTER DATABASE {self.postgres.database} ALLOW_CONNECTIONS {up}")
+
+    def ids(self):
+        return [int(number) for (number,) in self.postgres.sql("SELECT id FROM raw.parcels ORDER BY id")]
+
+
+@pytest.fixture
+def queue(postgres, tmp_path):
+    return Queue(postgres, tmp_path)
+
+
+def test_a_package_that_met_a_dead_destination_is_loaded_once_before_the_next(queue):
+    for first in (1, 3):  # before the dataset exists, and after
+        queue.waiting, queue.outages = [first], 1
+        outcome = queue.site.run(queue.source)
+        assert outcome.materialized == {}
+        assert "stays pending" in outcome.failed["parcels"]
+        queue.waiting = [first + 1]
+        assert queue.site.run(queue.source).materialized == {}
+        queue.switch(True)
+        assert queue.site.load(queue.source)["parcels"]["dlt/rows_loaded"] == 1
+    assert queue.ids() == [1, 2, 3, 4]
+
+
+def test_a_retry_finishes_its_own_package_and_does_not_read_the_source_again(queue):
+    loader = DltSourceAssets(queue.source)
+    queue.waiting, queue.outages = [1, 2], 1
+
+    @loader.assets(retry=rs.RetryPolicy(max_retries=1))
+    def step(context):
+        try:
+            yield from loader.load(context, queue.site.pipeline())
+        finally:
+            queue.waiting = [1, 2]
+            queue.switch(True)
+
+    outcome = materialize([step])
+    assert plain(outcome.materialized["parcels"])["dlt/rows_loaded"] == 2
+    assert queue.ids() == [1, 2]
+
+
+def test_a_partition_whose_package_was_pending_is_not_appended_twice(queue):
+    queue.waiting, queue.outages = [1], 1
+    assert queue.site.run(queue.source, partition="2025-03-01", partitions=DAILY).failed
+    queue.switch(True)
+    queue.waiting = [1]
+    queue.site.load(queue.source, partition="2025-03-01")
+    assert queue.ids() == [1]
+
+
+def test_a_pending_package_is_not_loaded_once_another_machine_has_moved_on(queue):
+    queue.waiting, queue.outages = [1], 1
+    assert queue.site.run(queue.source).failed
+    queue.switch(True)
+    queue.waiting = [1]
+    queue.site.on("there").load(queue.source)
+    assert "another machine has run farm since" in queue.site.run(queue.source).failed["parcels"]
+    queue.site.pipeline().abort_packages()
+    queue.site.load(queue.source)
+    assert queue.ids() == [1]
+
+
+def test_a_package_that_plain_dlt_extracted_is_loaded_first(site):
+    site.pipeline().extract(dlt.resource(rows(1), name="parcels"))
+    assert site.load(dlt.resource(rows(2, 3), name="parcels"))["parcels"]["dlt/rows_loaded"] == 2
+    assert site.column("parcels") == [1, 2, 3]
+
+
+def narrow(site):
+    """A source with a nested table that the database will refuse."""
+    site.load(dlt.resource(rows(0, sizes=[1]), name="boxes"))
+    site.sql("ALTER TABLE raw.boxes__sizes ALTER value TYPE TINYINT")
+    return [dlt.resource(rows(7), name="aside"), dlt.resource(rows(1, sizes=[1000]), name="boxes")]
+
+
+def test_a_half_loaded_package_is_finished_and_not_repeated(site):
+    source = narrow(site)
+    outcome = site.run(source)
+    assert outcome.materialized == {}
+    assert "boxes__sizes" in outcome.failed["boxes"]
+    site.sql("ALTER TABLE raw.boxes__sizes ALTER value TYPE BIGINT")
+    site.load(dlt.resource(rows(2), name="boxes"))
+    assert (site.column("boxes"), site.column("boxes__sizes", "value")) == ([0, 1, 2], [1, 1000])
+
+
+def test_a_failed_job_that_dlt_is_told_to_ignore_is_no_success_and_closes_the_gate(site, monkeypatch):
+    source = narrow(site)
+    monkeypatch.setenv("LOAD__RAISE_ON_FAILED_JOBS", "false")
+    monkeypatch.setenv("LOAD__RAISE_ON_MAX_RETRIES", "1")
+    outcome = site.run(source, options={"retry": rs.RetryPolicy(max_retries=1)})
+    assert outcome.materialized == {}
+    assert "bad data in boxes" in outcome.failed["boxes"]
+    assert site.column("boxes") == [0, 1]
+
+
+def test_retry_on_sees_the_exception_of_the_resource(site):
+    errors = [ConnectionResetError("first"), KeyError("second"), ConnectionResetError("third")]
+
+    @dlt.resource
+    def flaky():
+        raise errors.pop(0)
+        yield
+
+    policy = rs.RetryPolicy(max_retries=5, retry_on=[ConnectionError])
+    assert "second" in site.run(flaky, options={"retry": policy}).failed["flaky"]
+
+
+def test_ctrl_c_is_not_retried_and_loads_nothing(site):
+    calls = []
+
+    @dlt.resource
+    def interrupted():
+        calls.append(1)
+        yield rows(1)
+        raise KeyboardInterrupt
+
+    try:
+        outcome = site.run(
+            [interrupted, dlt.resource(rows(1), name="other")], options={"retry": rs.RetryPolicy(max_retries=2)}
+        )
+        assert outcome.materialized == {}
+    except KeyboardInterrupt:
+        pass
+    assert (calls, site.column("interrupted"), site.column("other")) == ([1], [], [])
+
+
+def test_an_async_body_loads_and_cancelling_it_stops_the_extraction(site):
+    reading = []
+
+    @dlt.resource
+    def endless():
+        for number in itertools.count():
+            reading.append(number)
+            time.sleep(0.01)
+            yield {"id": number}
+
+    loader = DltSourceAssets(dlt.resource(rows(1), name="endless"))
+
+    @loader.assets()
+    async def step(context):
+        async def drain():
+            return [result async for result in loader.load(context, site.pipeline(), endless)]
+
+        task = asyncio.create_task(drain())
+        while not reading and not task.done():
+            await asyncio.sleep(0.01)
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled()
+        async for result in loader.load(context, site.pipeline()):
+            yield result
+
+    assert set(materialize([step]).materialized) == {"endless"}
+    assert site.column("endless") == [1]
+
+
+def test_the_log_follows_the_stages_and_the_users_own_progress_still_runs(site, monkeypatch, caplog):
+    monkeypatch.setattr("rivers_dlt.progress.LOG_EVERY", 0)
+    own = dlt.progress.log(logger=logging.getLogger("own"), dump_system_stats=False)
+    loader, pipeline = DltSourceAssets(dlt.resource(rows(1, 2), name="eggs")), site.pipeline(progress=own)
+    lines = []
+
+    @loader.assets()
+    def step(context):
+        context.log.addFilter(listen := lambda record: lines.append(record.getMessage()) or True)
+        yield from loader.load(context, pipeline)
+        context.log.removeFilter(listen)
+
+    with caplog.at_level(logging.INFO, "own"):
+        assert materialize([step]).success
+    done = [(line.split(":")[0], line.split(", ")[-1]) for line in lines if "done in" in line]
+    assert done == [("extract", "2 rows"), ("normalize", "2 rows"), ("load", "2 jobs")]
+    assert any(line.endswith("so far") for line in lines)
+    assert "Normalize" in caplog.text
+    assert pipeline.collector is own
+    assert pipeline.last_trace.last_normalize_info.row_counts["eggs"] == 2
+
+
+def test_secrets_are_hidden_however_the_code_got_them(site, monkeypatch):
+    for name in ("EARLY", "INJECTED", "TYPED", "IN_THREAD"):
+        monkeypatch.setenv(name, f"hush/{name.lower()}@1")
+    monkeypatch.setenv("REGION", "uplands")
+    contexts = []
+
+    @dlt.source
+    def vault(early=dlt.secrets.value):
+        @dlt.resource(parallelized=True)
+        def leaky(injected: str = dlt.secrets.value, region: str = dlt.config.value):
+            text = f"{early} {injected} {dlt.secrets.get('typed', str)} {dlt.secrets['in_thread']} {region}"
+            contexts[0].log.warning(f"logged {text}")
+            raise RuntimeError(f"denied {text}")
+            yield
+
+        return leaky
+
+    loader = DltSourceAssets(vault())
+    site.pipeline().extract(rows(1), table_name="other")  # after which dlt has forgotten what it resolved
+
+    @loader.assets()
+    def step(context):
+        contexts.append(context)
+        yield from loader.load(context, site.pipeline())
+
+    outcome = materialize([step])
+    assert "denied *** *** *** *** uplands" in outcome.failed["vault_leaky"]
+    assert "hush" not in outcome.everything
+
+
+def test_a_destination_that_is_down_is_named_without_its_password(tmp_path):
+    port, password = free_port(), "pw-" + "of-the-farm"
+    destination = dlt.destinations.postgres(f"postgresql://farmer:{password}@127.0.0.1:{port}/farm")
+
+    @dlt.resource
+    def untouched():
+        pytest.fail("the source must not be read")
+        yield
+
+    outcome = Site(tmp_path, destination=destination).run(untouched)
+    assert str(port) in outcome.failed["untouched"]
+    assert password not in outcome.everything
