@@ -80,7 +80,8 @@ def parsed(tmp_path_factory):
     files = {
         "seeds/flour.csv": "id,kind\n1,rye\n2,spelt\n",
         "snapshots/flour_history.sql": SNAPSHOT,
-        "models/dough.sql": "{{ config(materialized='ephemeral') }}\n-- {{ source('till', 'sales') }}\nfrom {{ ref('flour') }}",
+        "models/dough.sql": "{{ config(materialized='ephemeral') }}\n"
+        "-- {{ source('till', 'sales') }}\nfrom {{ ref('flour') }}",
         "models/loaves.sql": TABLE + "select id, 1.5::decimal(4, 2) as kilos from {{ ref('dough') }}",
         "models/prices_v1.sql": "select 1 as id",
         "models/prices_v2.sql": "select id from {{ ref('loaves') }}",

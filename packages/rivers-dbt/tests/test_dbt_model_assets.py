@@ -99,6 +99,8 @@ def test_options_and_args_apply_to_each_step(tmp_path):
     steps = project.model_assets(exclude="spelt", args=["run", "--vars", "n: 5"])
     assert run(project, steps).success
     assert query(project, "from rye") == [(5,)]
+    with pytest.raises(ValueError, match="every step would build all of it"):
+        project.model_assets(args=["build", "-s", "rye"])
     outcome = testing.materialize(steps, {"dbt": rs.Resource()})
     assert "is a Resource, not a DbtResource" in errors(outcome)
 

@@ -13,7 +13,8 @@ DAILY = rs.PartitionsDefinition.daily(start=datetime(2024, 3, 1))
 MICROBATCH = """{{ config(materialized='incremental', incremental_strategy='microbatch', event_time='day',
     batch_size='day', begin='2024-03-01') }} """
 WINDOW = """select '{{ env_var("RIVERS_PARTITION_KEY") }}' as key,
-    '{{ env_var("RIVERS_PARTITION_START", "none") }}' as first, '{{ env_var("RIVERS_PARTITION_END", "none") }}' as after"""
+    '{{ env_var("RIVERS_PARTITION_START", "none") }}' as first,
+    '{{ env_var("RIVERS_PARTITION_END", "none") }}' as after"""
 
 
 @pytest.fixture(scope="module")

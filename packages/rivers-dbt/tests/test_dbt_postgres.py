@@ -50,7 +50,8 @@ def test_parallel_steps_can_all_start_on_a_schema_that_is_not_there_yet(tmp_path
 
 
 def test_two_partitions_of_one_model_at_once_both_arrive(tmp_path, postgres):
-    model = "{{ config(materialized='incremental') }} select '{{ env_var('RIVERS_PARTITION_KEY') }}' as day from pg_sleep(1)"
+    model = "{{ config(materialized='incremental') }}"
+    model += "select '{{ env_var('RIVERS_PARTITION_KEY') }}' as day from pg_sleep(1)"
     project = on_postgres(tmp_path, postgres, {"models/sales.sql": model})
     asset = step(project, partitions_def=rs.PartitionsDefinition.daily(start=datetime(2024, 3, 1)))
     with concurrent.futures.ThreadPoolExecutor() as pool:

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import duckdb
 import psutil
@@ -41,6 +43,8 @@ ONE = TABLE + "select 1 as id"
 APPEND = "{{ config(materialized='incremental') }} "
 RETRY = rs.RetryPolicy(max_retries=2)
 PASSWORD = "s3cr@t/x!"
+KEY = "line-one-of-key\nline-two-of-key"
+FRAGMENT = re.compile(".{0,80}(?:s3cr|of-key).{0,40}")
 
 
 def python_model(*lines):
@@ -139,6 +143,13 @@ def test_a_model_that_appended_bad_rows_is_not_retried(project):
     assert query(project, "from a_lead") == [(1,)]
 
 
+def test_a_selection_in_args_is_not_retried_when_that_would_append_rows_twice(project):
+    write(project.project_dir, {"models/rye.sql": BROKEN})
+    outcome = run(project, step(project, ["build", "--select", "a_lead", "rye"], retry=RETRY))
+    assert set(outcome.materialized) == {"a_lead"}
+    assert query(project, "from a_lead") == [(1,)]
+
+
 def test_a_failed_test_keeps_python_assets_from_running_although_another_model_leads(project, executor):
     write(project.project_dir, {"models/rye.sql": TABLE + "select null::int as id"})
     outcome = run(project, [step(project), publisher("report", "rye")], executor=executor)
@@ -185,6 +196,18 @@ def test_dbt_waits_for_a_connection_that_holds_the_file(project, executor):
             started.touch()
     assert outcome.success, errors(outcome)
     assert "a connection has it open" in outcome.log
+
+
+def test_dbt_does_not_wait_for_other_readers_of_a_file_that_it_only_reads(project):
+    query(project, "create table flour as select 5 as id", "mill.duckdb")
+    files = {
+        "profiles.yml": profiles(dev={**DUCKDB, "attach": [{"path": "mill.duckdb", "read_only": True}]}),
+        "models/rye.sql": TABLE + "from mill.flour",
+    }
+    write(project.project_dir, files)
+    with duckdb.connect(project.project_dir / "mill.duckdb", read_only=True):
+        assert run(project, step(project), selection=["rye"]).success
+    assert query(project, "from rye") == [(5,)]
 
 
 @pytest.mark.parametrize(
@@ -274,23 +297,37 @@ def test_a_model_that_floods_its_output_neither_blocks_nor_swells_the_error(tmp_
     assert "not text" in outcome.log
 
 
-def test_secrets_in_vars_reach_dbt_but_no_record(project, monkeypatch):
-    monkeypatch.setenv("DBT_ENV_SECRET_KEY", "line-one-of-key\nline-two-of-key")
-    monkeypatch.setenv("OVEN_CODE", PASSWORD)
-    monkeypatch.setenv("SHORT", "e")
+def test_secrets_in_vars_reach_dbt_but_no_record(project, executor):
+    env = {"DBT_ENV_SECRET_KEY": KEY, "OVEN_CODE": PASSWORD, "SHORT": "e"}
     files = {
         "models/a_lead.sql": TABLE + "select '{{ var('a') }}' as a, '{{ var('b') }}' as b {{ log(var('a'), true) }}",
         "models/rye.sql": TABLE + "select '{{ var('a') | urlencode }} {{ var('b') | tojson }}'::int as id",
     }
     write(project.project_dir, files)
-    variables = json.dumps({"a": "${OVEN_CODE}", "b": os.environ["DBT_ENV_SECRET_KEY"], "c": "$<SHORT>"})
-    outcome = run(project, step(project, ["--debug", "build", "--vars", variables], gate="never"))
-    assert query(project, "from a_lead") == [(PASSWORD, "line-one-of-key\nline-two-of-key")]
+    variables = json.dumps({"a": "${OVEN_CODE}", "b": env["DBT_ENV_SECRET_KEY"], "c": "$<SHORT>"})
+
+    @project.assets(gate="never")
+    def models(context, dbt: DbtResource):
+        with mock.patch.dict(os.environ, env):  # a worker keeps the environment that it started with
+            try:
+                yield from dbt.cli(["--debug", "build", "--vars", variables], context)
+            except DbtError as error:
+                raise error from ValueError(env["OVEN_CODE"])
+
+    outcome = run(project, models, executor=executor)
+    assert query(project, "from a_lead") == [(PASSWORD, KEY)]
     assert "Could not convert string '***" in outcome.failed["rye"]
     assert "select '***' as a" in outcome.materialized["a_lead"]["dbt/compiled_sql"]
-    assert "s3cr" not in outcome.everything
-    assert "of-key" not in outcome.everything
+    assert FRAGMENT.findall(outcome.everything) == []
     assert "OK created sql table model" in outcome.log
+
+
+def test_a_secret_that_the_database_cuts_in_two_leaves_no_fragment(project):
+    token = "s3cr" * 60
+    write(project.project_dir, {"models/rye.sql": "select '{{ var('token') }}', no_such_column, '{{ var('token') }}'"})
+    with pytest.raises(DbtError, match=r"LINE \d+: \.\.\..* no_such_column") as raised:
+        DbtResource(project).cli(["run", "--vars", f"token: {token}"]).wait()
+    assert FRAGMENT.findall(str(raised.value)) == []
 
 
 def test_a_password_in_the_profile_is_hidden_when_the_connection_fails(project, executor):

@@ -138,6 +138,18 @@ def test_a_model_whose_tests_were_cut_short_is_not_recorded(project):
     assert "rye" in tables(project)
 
 
+def test_an_ephemeral_model_that_does_not_compile_gives_its_reason(project):
+    fails = "{% if execute %}{{ exceptions.raise_compiler_error('no yeast') }}{% endif %}"
+    files = {
+        "models/dough.sql": "{{ config(materialized='ephemeral') }}" + fails,
+        "models/spelt.sql": "from {{ ref('dough') }}",
+    }
+    write(project.project_dir, files)
+    outcome = run(project, step(project))
+    assert "spelt" not in outcome.materialized
+    assert "no yeast" in outcome.failed["spelt"]
+
+
 def test_a_failing_hook_fails_the_run_although_every_model_was_built(project):
     write(project.project_dir, {"dbt_project.yml": {"name": "bakery", "profile": "bakery", "on-run-end": BROKEN}})
     outcome = run(project, step(project))

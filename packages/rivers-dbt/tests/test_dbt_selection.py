@@ -97,6 +97,7 @@ def test_a_target_or_profile_in_args_wins(project):
     asset = step(project, ["-t", "other", "run", "--profile=spare"])
     outcome = run(project, asset, DbtResource(project, profile="bakery", target="dev"), selection=["rye"])
     assert outcome.success, errors(outcome)
+    assert 'dbt built "spare"."main"."rye", but the asset\'s metadata says "wh"."main"."rye"' in outcome.log
     assert [path.name for path in project.project_dir.glob("*.duckdb")] == ["spare.duckdb"]
 
 

@@ -24,15 +24,17 @@ def assign_checks(
             seen |= above
         return bool(stack)
 
+    def may_follow(unique_id: str, other: str) -> bool:
+        # The first search nearly always ends at once, and spares the second, which would cross the whole graph.
+        return upstream(unique_id, other) or not upstream(other, unique_id)
+
     for test in (entry for key, entry in manifest.entries.items() if entry.is_test and key in selected):
         tables = [entry.unique_id for entry in manifest.reads(test.unique_id) if entry.is_table]
         candidates = sorted((key for key in tables if key in outputs), key=lambda key: key != test.attached)
         if set(test.parents).isdisjoint(tables):
             owners = list(_readers(manifest, test.attached or next(iter(test.parents), ""), outputs))
         elif len(test.parents) > 1:
-            owners = [key for key in candidates if not any(key != other and upstream(other, key) for other in tables)][
-                :1
-            ]
+            owners = [key for key in candidates if all(may_follow(key, other) for other in tables)][:1]
         else:
             continue
         for owner in owners:

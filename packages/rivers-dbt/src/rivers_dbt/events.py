@@ -1,6 +1,7 @@
 """dbt's JSON log and result files, as typed events."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -9,6 +10,9 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ConfigDict
 
 import rivers_integration_kit as kit
+
+_EXCERPT = re.compile(r"LINE \d+: .*")
+_CUT_WORD = re.compile(r"(?<=: \.\.\.)\S+|(?<!\S)\S+\.\.\.$")
 
 
 class DbtResult(BaseModel):
@@ -20,6 +24,7 @@ class DbtResult(BaseModel):
         resource_type: `model`, `seed`, `snapshot`, `test`, `unit_test`, `source`, `operation` for a hook, and so on.
         status: dbt's own word: `success`, `no-op`, `reused`, `partial success`, `pass`, `warn`, `fail`, `error`,
             `runtime error` or `skipped`.
+        relation: Its table or view, quoted as in SQL.
         message: The adapter's message, or the error, with secrets masked.
         execution_time: In seconds.
         failures: For a data test, the number of failing rows.
@@ -36,6 +41,7 @@ class DbtResult(BaseModel):
     name: str
     resource_type: str
     status: str
+    relation: str | None = None
     message: str = ""
     execution_time: float = 0.0
     failures: int | None = None
@@ -104,17 +110,23 @@ def decode(line: str) -> Iterator[Event]:
     try:
         parsed = json.loads(line)
         info, data = parsed["info"], parsed.get("data", {})
-        name, log = info["name"], Log(info["level"], info["msg"], info.get("invocation_id", ""))
+        name, log = info["name"], Log(info["level"], _whole_words(info["msg"]), info.get("invocation_id", ""))
     except (ValueError, KeyError, TypeError, RecursionError):
         yield Log("raw", line)
         return
     yield log
-    if name == "NodeFinished" and data["node_info"].get("materialized") != "ephemeral":
+    if name == "NodeFinished":
         node, result = data["node_info"], data["run_result"]
-        failures = result.get("num_failures", 0)
-        yield _result({**result, "unique_id": node["unique_id"], "failures": failures}, node["node_name"])
+        more = {
+            **node.get("node_relation", {}),
+            "unique_id": node["unique_id"],
+            "failures": result.get("num_failures", 0),
+        }
+        finished = _result(result | more, node["node_name"])
+        if finished.failed or node.get("materialized") != "ephemeral":  # its success is only a compilation
+            yield finished
     elif name == "GenericExceptionOnRun":
-        yield Raised(data["unique_id"], data["exc"].removeprefix("Exception on worker thread. "))
+        yield Raised(data["unique_id"], _whole_words(data["exc"].removeprefix("Exception on worker thread. ")))
     elif name == "RiversPlanned":
         tests = {key: Test(*test) for key, test in data["tests"].items()}
         yield Planned(tests, frozenset(data["batched"]), data["exact"])
@@ -129,6 +141,11 @@ def final_results(artifact: Mapping[str, Any]) -> list[DbtResult]:
     return [_result(result, "") for result in artifact["results"]]
 
 
+def _whole_words(message: str) -> str:
+    """A database quotes only the middle of a long line, and the masker would not know a secret that is cut in two."""
+    return _EXCERPT.sub(lambda line: _CUT_WORD.sub(lambda word: "." * len(word[0]), line[0]), message)
+
+
 def _result(result: Mapping[str, Any], name: str) -> DbtResult:
     parts = result["unique_id"].split(".")
     rows = (result.get("adapter_response") or {}).get("rows_affected")
@@ -137,7 +154,8 @@ def _result(result: Mapping[str, Any], name: str) -> DbtResult:
         name=name or (parts[2] if parts[0] in ("model", "test") else parts[-1]),
         resource_type=parts[0],
         status=result["status"],
-        message=str(result.get("message") or result.get("error") or ""),
+        relation=result.get("relation_name") or None,
+        message=_whole_words(str(result.get("message") or result.get("error") or "")),
         execution_time=result.get("execution_time") or 0.0,
         failures=result.get("failures")
         if parts[0] == "test" and result["status"] in ("pass", "warn", "fail")

@@ -3,37 +3,37 @@
 import contextlib
 import dataclasses
 import logging
+import re
 from collections.abc import AsyncIterator, Generator, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import rivers as rs
 
 import rivers_integration_kit as kit
 from rivers_dbt import plan
-from rivers_dbt.args import Args
-from rivers_dbt.artifacts import RUN_RESULTS, read_artifact, results_of
+from rivers_dbt.artifacts import RUN_RESULTS, results_of
+from rivers_dbt.command import Command
 from rivers_dbt.errors import REFRESH_MANIFEST, DbtError
 from rivers_dbt.events import DbtResult, Strays
 from rivers_dbt.files import changed_since
-from rivers_dbt.launch import PARTIAL_PARSE, Request
+from rivers_dbt.launch import Request
 from rivers_dbt.location import Location
-from rivers_dbt.profile import secrets_of, target_of
-from rivers_dbt.transcript import CONSOLE_FLAGS, Transcript, console_level
+from rivers_dbt.transcript import Transcript
 from rivers_dbt.verdicts import Verdicts
-from rivers_dbt.worker.wanted import Wanted
+from rivers_dbt.worker.wanted import BUILT, Wanted
 
 Result = rs.Materialization | rs.Observation
 
-_LOG = logging.getLogger("rivers.integrations.dbt.resource")
-_OFFLINE = ("", "clean", "deps", "docs serve", "init", "list", "ls", "parse")
+LOG = logging.getLogger("rivers.integrations.dbt.resource")
+# PostgreSQL's `create schema if not exists` fails when another session is creating the same schema.
+_SCHEMA_RACE = re.compile(r'(?s)pg_namespace_nspname_index.*|schema ".*" already exists')
 
 
 @dataclasses.dataclass
-class _Memory:
-    """What a step's earlier commands left undone."""
+class _Undone:
+    """What a step's earlier commands left for a later one."""
 
-    owed_tests: list[str] = dataclasses.field(default_factory=list)
+    tests: dict[str, str] = dataclasses.field(default_factory=dict)
     run_results: bytes = b""
     unrecorded: dict[str, DbtResult] = dataclasses.field(default_factory=dict)
 
@@ -55,11 +55,13 @@ class DbtInvocation:
         target_path: str | Path | None = None,
     ) -> None:
         self._location, self._words, self._target_path = location, list(args), target_path
-        self._context, self._definition = context, definition
-        selection = context.output_selection if context and definition else ()
-        self._outputs = {name: definition.outputs[name] for name in selection} if definition else {}
-        memory = kit.memory_of(context) if definition else None
-        self._memory: _Memory = _Memory() if memory is None else memory.setdefault("dbt/undone", _Memory())
+        self._context, self._definition = context, definition if context else None
+        self._outputs: dict[str, plan.Output] = {}
+        self._undone = _Undone()
+        if context and definition:
+            self._outputs = {name: definition.outputs[name] for name in context.output_selection}
+            if (memory := kit.memory_of(context)) is not None:
+                self._undone = memory.setdefault("dbt/undone", self._undone)
         self._started = self._keep_printed = False
         self._verdicts: Verdicts | None = None
 
@@ -96,90 +98,53 @@ class DbtInvocation:
         return self._run()
 
     def _run(self) -> Generator[Result, None, None]:
-        ledger = kit.Ledger(self._context, self._outputs, title="dbt failed", error=DbtError, log=_LOG)
+        ledger = kit.Ledger(self._context, self._outputs, title="dbt failed", error=DbtError, log=LOG)
         with ledger, kit.private_dir() as scratch:
-            request = self._request(ledger, scratch)
-            args = request.args
-            command, dry = self._effect(request)
-            ledger.title = f"dbt {args.command} failed"
-            writes = command in plan.WRITES and not dry
-            wanted = request.wanted if writes and self._outputs else Wanted()
-            level = logging.ERROR if self._keep_printed else console_level(args)
-            wanted = dataclasses.replace(wanted, debug=level == logging.DEBUG)
-            request = dataclasses.replace(request, args=args.without(*CONSOLE_FLAGS), wanted=wanted)
-            verdicts = self._verdicts = Verdicts(
-                ledger, self._outputs, writes=writes, runs_tests=command == "build", describes=wanted.descriptions
+            partition, undone = kit.partition_of(self._context), self._undone
+            command = Command(
+                self._location,
+                self._words,
+                partition,
+                ledger.masker,
+                kept=self._target_path,
+                scratch=scratch,
+                last_run=undone.run_results,
             )
-            if args.command == "retry":
-                verdicts.unrecorded |= self._memory.unrecorded
-            final = None
+            ledger.title = f"dbt {command.args.command} failed"
+            wanted = self._location.wanted if command.writes and self._outputs else Wanted()
+            verdicts = self._verdicts = Verdicts(
+                ledger,
+                self._outputs,
+                writes=command.writes,
+                runs_tests=command.does == "build",
+                describes=wanted.descriptions,
+            )
+            if command.args.command == "retry":
+                verdicts.unrecorded |= undone.unrecorded
             try:
-                with self._locks(request, ledger, writes):
-                    yield from self._follow(request, ledger, verdicts, level, writes)
-                final = results_of(verdicts.invocation_id, request.target_path)
+                with command.locks(self._outputs.values(), ledger.log):
+                    yield from self._follow(command, wanted, ledger, verdicts)
             except kit.ToolTimeout as timeout:
                 ledger.problem(str(timeout), timeout)
                 ledger.unreported = "not finished in time"
                 yield from verdicts.conclude(None)
+                self._forbid_repeats(command, ledger)
             else:
+                final = results_of(verdicts.invocation_id, command.target_path)
                 yield from verdicts.conclude(final)
-                yield from self._account(request, ledger, command, dry, completed=final is not None)
+                yield from self._account(command, ledger, completed=final is not None)
             finally:
-                self._remember(request, verdicts)
-
-    def _request(self, ledger: kit.Ledger, scratch: Path) -> Request:
-        location = self._location
-        fields = {name: getattr(location, name) for name in ("profiles_dir", "profile", "target", "executable")}
-        texts = {name: str(value) for name, value in {**fields, "project_dir": location.project_dir}.items() if value}
-        texts, words = kit.resolve([texts, [str(word) for word in self._words]], ledger.masker)
-        project_dir = Path(texts.pop("project_dir")).absolute()
-        if not (project_dir / "dbt_project.yml").is_file():
-            raise DbtError(f"There is no dbt_project.yml in {project_dir}. Point project_dir at the dbt project.")
-        location = dataclasses.replace(location, project_dir=project_dir, **texts)
-        args = plan.in_partition(location.args(words), kit.partition_of(self._context))
-        self._target = target_of(args, project_dir)
-        ledger.masker.add(*secrets_of(args, self._target))
-        kept = args.value("--target-path") if args.has("--target-path") else self._target_path
-        target_path = project_dir / kept if kept else scratch
-        target_path.mkdir(parents=True, exist_ok=True)
-        target_dir = self._definition.target_dir if self._definition else project_dir / location.target_dir
-        return Request(
-            args=args.without("--target-path"),
-            project_dir=project_dir,
-            target_path=target_path,
-            keep_artifacts=bool(kept),
-            saved_parse=target_dir / PARTIAL_PARSE,
-            wanted=location.wanted,
-            executable=location.executable,
-            timeout=location.timeout,
-            idle_timeout=location.idle_timeout,
-        )
-
-    def _effect(self, request: Request) -> tuple[str, str | None]:
-        """The command that really runs, and the option, if any, that makes it a trial."""
-        args = request.args
-        if args.command != "retry":
-            return args.command, "--empty" if args.is_on("--empty") else "--sample" if args.value("--sample") else None
-        if self._memory.run_results and not request.keep_artifacts:
-            (request.target_path / RUN_RESULTS).write_bytes(self._memory.run_results)
-        state = request.project_dir / (args.value("--state") or request.target_path)
-        earlier: dict[str, Any] = read_artifact(state / RUN_RESULTS).get("args", {})
-        return earlier.get("which", "retry"), next(
-            (f"--{key}" for key in ("empty", "sample") if earlier.get(key)), None
-        )
-
-    def _locks(self, request: Request, ledger: kit.Ledger, writes: bool) -> contextlib.AbstractContextManager[None]:
-        target = self._target
-        files = target.duckdb_files() if request.args.command not in _OFFLINE else []
-        tables = [f"{target.server()}/{output.table}" for output in self._outputs.values() if writes and not files]
-        return kit.locked(tables=tables, duckdb_files=files, log=ledger.log)
+                self._remember(command, verdicts)
 
     def _follow(
-        self, request: Request, ledger: kit.Ledger, verdicts: Verdicts, level: int, writes: bool
+        self, command: Command, wanted: Wanted, ledger: kit.Ledger, verdicts: Verdicts
     ) -> Iterator[rs.Materialization]:
-        for attempt in self._selections(request, writes):
-            self._transcript = transcript = Transcript(attempt, ledger, level, keep_printed=self._keep_printed)
-            strays = None
+        """Run dbt. Start it again only where it stopped, through no fault of the project, before it ran anything."""
+        requests, races = self._requests(command, wanted), set[str]()
+        request, level = next(requests), logging.ERROR if self._keep_printed else command.level
+        while True:
+            self._transcript = transcript = Transcript(request, ledger, level, keep_printed=self._keep_printed)
+            strays = []
             with contextlib.closing(transcript.events()) as events:
                 for event in events:
                     verdicts.invocation_id = transcript.invocation_id
@@ -188,62 +153,65 @@ class DbtInvocation:
                     else:
                         yield from verdicts.hear(event)
             verdicts.invocation_id = transcript.invocation_id
-            if not strays:
+            race = transcript.returncode == 2 and _SCHEMA_RACE.search("\n".join(transcript.errors))
+            if strays:
+                ledger.log.warning(f"Not building {', '.join(strays)}: no output stands for it. {REFRESH_MANIFEST}")
+                request = next(requests)
+            elif race and race[0] not in races and not verdicts.results:
+                ledger.log.info("Another step has just created the schema. Starting dbt again.")
+                races.add(race[0])
+            else:
                 return
-            ledger.log.warning(f"Not building {', '.join(strays)}: no output stands for it. {REFRESH_MANIFEST}")
 
-    def _selections(self, request: Request, writes: bool) -> Iterator[Request]:
+    def _requests(self, command: Command, wanted: Wanted) -> Iterator[Request]:
         """The definition's own selection is the quickest. If it has grown since, name each output instead."""
-        args, definition, names = request.args, self._definition, list(self._outputs)
+        args, definition, names = command.args, self._definition, list(self._outputs)
         if not definition:
-            yield request
+            yield command.request(args, wanted)
             return
         # Only our worker can check the selection before anything runs.
         if plan.can_select_whole(args, definition, names) and not (
-            request.executable and changed_since(definition.target_dir / "manifest.json", request.project_dir)
+            self._location.executable and changed_since(definition.target_dir / "manifest.json", command.project_dir)
         ):
-            only = [output.unique_id for output in self._outputs.values()] if writes else None
-            wanted = dataclasses.replace(request.wanted, only=only)
-            yield dataclasses.replace(request, args=args.plus(*definition.whole), wanted=wanted)
-        yield dataclasses.replace(request, args=plan.select_each(args, definition, names, self._memory.owed_tests))
+            only = [output.unique_id for output in self._outputs.values()] if command.writes else None
+            yield command.request(args.plus(*definition.whole), dataclasses.replace(wanted, only=only))
+        yield command.request(plan.select_each(args, definition, names, self._undone.tests.values()), wanted)
 
-    def _account(
-        self, request: Request, ledger: kit.Ledger, command: str, dry: str | None, *, completed: bool
-    ) -> Iterator[rs.Observation]:
+    def _account(self, command: Command, ledger: kit.Ledger, *, completed: bool) -> Iterator[rs.Observation]:
         """Say why each remaining output has no result, and why dbt failed if no result says so."""
-        args, transcript = request.args, self._transcript
+        transcript = self._transcript
         code = transcript.returncode
-        ledger.title = f"dbt {args.command} " + (
-            f"failed with exit code {code}" if code else "did not build all outputs"
-        )
+        outcome = f"failed with exit code {code}" if code else "did not build all outputs"
+        ledger.title = f"dbt {command.args.command} {outcome}"
         ledger.unreported = "dbt stopped before it had built this"
         if code and not (completed and any(result.failed for result in self.results)):
             ledger.problem("\n".join(transcript.errors) or transcript.tail())
         for name in ledger.pending:
             output = self._outputs[name]
-            if output.file and not (request.project_dir / output.file).exists():
+            if output.file and not (command.project_dir / output.file).exists():
                 ledger.failed(name, f"{output.file} is gone. {REFRESH_MANIFEST}")
             elif code and not completed:
                 continue
-            elif reason := _why_untouched(args, command, dry, output):
+            elif reason := command.why_untouched(output):
                 yield ledger.untouched(name, reason)
             else:
                 ledger.failed(name, f"dbt found no such node to build. {REFRESH_MANIFEST}")
+        if code:
+            self._forbid_repeats(command, ledger)
 
-    def _remember(self, request: Request, verdicts: Verdicts) -> None:
-        if verdicts.results:
-            saved = request.target_path / RUN_RESULTS
-            self._memory.owed_tests = [plan.pattern(fqn) for fqn in verdicts.owed_tests()]
-            self._memory.unrecorded = verdicts.unrecorded
-            self._memory.run_results = saved.read_bytes() if saved.exists() else b""
+    def _forbid_repeats(self, command: Command, ledger: kit.Ledger) -> None:
+        """A selection in the user's arguments would build the finished outputs again in the next attempt."""
+        if self._definition and command.writes and plan.selects_for_itself(command.args):
+            built = {result.unique_id for result in self.results if result.status in BUILT}
+            for name, output in self._definition.outputs.items():
+                if output.appends and output.unique_id in built:
+                    ledger.failed(name, "built, and this selection would append its rows again", retry=False)
 
-
-def _why_untouched(args: Args, command: str, dry: str | None, output: plan.Output) -> str | None:
-    kind = output.unique_id.partition(".")[0]
-    if kind not in plan.WRITES.get(command, ()):
-        return f"dbt {command} builds no {kind}"
-    if dry:
-        return f"dbt {command} {dry} does not write the real data"
-    if output.is_empty:
-        return "its file is empty"
-    return "the command's own selection leaves it out" if plan.is_narrowed(args) else None
+    def _remember(self, command: Command, verdicts: Verdicts) -> None:
+        if not verdicts.results:
+            return
+        saved, undone = command.target_path / RUN_RESULTS, self._undone
+        undone.unrecorded, undone.run_results = verdicts.unrecorded, saved.read_bytes() if saved.exists() else b""
+        if command.does in ("build", "test"):
+            undone.tests = {key: test for key, test in undone.tests.items() if key not in verdicts.results}
+            undone.tests |= {key: plan.pattern(fqn) for key, fqn in verdicts.owed_tests().items()}

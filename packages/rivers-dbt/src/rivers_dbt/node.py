@@ -75,7 +75,8 @@ def node_of(props: dict[str, Any], code_version: str | None = None) -> DbtNode:
 
 
 def meta_of(node: DbtNode) -> Meta:
-    meta = {**(node.props.get("meta") or {}), **((node.props.get("config") or {}).get("meta") or {})}
+    props = node.props
+    meta = (props.get("source_meta") or {}) | (props.get("meta") or {}) | (props.get("config", {}).get("meta") or {})
     if meta.get("rivers") is None:
         return _NO_META
     try:

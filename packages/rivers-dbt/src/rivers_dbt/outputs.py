@@ -108,6 +108,7 @@ class Outputs:
             pattern=pattern(entry.fqn),
             file=props["original_file_path"] if props["package_name"] == self._manifest.project else "",
             table=f"{props['database']}/{props['schema']}.{props['alias']}",
+            relation=props["relation_name"],
             appends=config["materialized"] == "incremental" and not replaces_rows,
             is_empty=entry.resource_type == "model" and not props.get("raw_code", "").strip(),
             sources=tuple(source_pattern(each.fqn) for each in reads if each.resource_type == "source"),

@@ -43,7 +43,8 @@ class Output(NamedTuple):
 
     Attributes:
         file: Its file inside the project. Empty in a package.
-        table: `database/schema.name`.
+        table: `database/schema.name`, the name of its lock.
+        relation: The same as SQL.
         appends: Building it twice could add its rows twice.
         is_empty: Its file holds no code, so dbt passes over it.
         sources: The sources that it reads.
@@ -56,6 +57,7 @@ class Output(NamedTuple):
     pattern: str
     file: str = ""
     table: str = ""
+    relation: str = ""
     appends: bool = False
     is_empty: bool = False
     sources: tuple[str, ...] = ()

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import os
 import re
 import tempfile
@@ -12,12 +11,11 @@ from pathlib import Path
 import rivers_integration_kit as kit
 from rivers_dbt.artifacts import read_artifact
 from rivers_dbt.files import PACKAGE_LISTS, package_dirs, parsed_files, read_yaml
-from rivers_dbt.invocation import DbtInvocation
+from rivers_dbt.invocation import LOG, DbtInvocation
 from rivers_dbt.launch import PARTIAL_PARSE
 from rivers_dbt.location import Location
 from rivers_dbt.profile import target_of
 
-_LOG = logging.getLogger("rivers.integrations.dbt.resource")
 _STAMP = "rivers-prepared.json"
 _FORMAT = 1
 _LARGEST_READ = 1 << 20
@@ -28,7 +26,7 @@ _PLACEMENT = ("type", "database", "dbname", "catalog", "project", "schema", "dat
 def prepare(location: Location, *, if_stale: bool) -> None:
     target_dir = location.target_dir
     manifest, stamp_file = target_dir / "manifest.json", target_dir / _STAMP
-    with kit.locked(tables=[os.path.realpath(manifest)], log=_LOG):
+    with kit.locked(tables=[os.path.realpath(manifest)], log=LOG):
         earlier = read_artifact(stamp_file)
         if if_stale and _needs_packages(location.project_dir, earlier.get("packages")):
             DbtInvocation(location, ["deps"]).wait()

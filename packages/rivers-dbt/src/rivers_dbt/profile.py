@@ -12,7 +12,9 @@ import yaml
 from rivers_dbt.args import Args
 from rivers_dbt.files import read_yaml
 
-_SECRET_KEY = re.compile(r"(^|_)(pass(word|phrase|wd)?|pwd|secret|token|(api|access|private|account)_?key)$", re.I)
+_SECRET_KEY = re.compile(
+    r"^pass$|(^|_)(pass(word|phrase|wd)|pwd|secret|token|(api|access|private|account)_?key)$", re.I
+)
 _INLINE_SECRET = re.compile(r"(?:password|pwd|token)=('[^']*'|[^\s&;]+)", re.I)
 _NOT_A_FILE = re.compile(r":memory:|[A-Za-z][\w+]+:")
 
@@ -28,11 +30,16 @@ class Target:
     def is_duckdb(self) -> bool:
         return self.settings.get("type") == "duckdb"
 
-    def duckdb_files(self) -> list[Path]:
-        """The database's file, and the ones that it attaches."""
-        attached = [each for each in self.settings.get("attach") or () if isinstance(each, dict)]
-        native = [each.get("path") for each in attached if str(each.get("type") or "duckdb").lower() == "duckdb"]
-        paths = [str(path) for path in (self.settings.get("path"), *native) if path and self.is_duckdb]
+    def duckdb_files(self, *, read_only: bool) -> list[Path]:
+        """The files that dbt opens in this way: the database's own, and attached ones."""
+        databases = [self.settings, *(self.settings.get("attach") or ())] if self.is_duckdb else []
+        paths = [
+            str(each.get("path") or ":memory:").removeprefix("ducklake:")
+            for each in databases
+            if isinstance(each, Mapping)
+            and str(each.get("type") or "duckdb").lower() in ("duckdb", "ducklake")
+            and _is_read_only(each) == read_only
+        ]
         return [self.project_dir / os.path.expanduser(path) for path in paths if not _NOT_A_FILE.match(path)]
 
     def main_database(self) -> str | None:
@@ -90,6 +97,11 @@ def _named_secrets(value: Any, is_secret: bool) -> Iterator[str]:
         yield str(value)
     elif isinstance(value, str):
         yield from (found.strip("'") for found in _INLINE_SECRET.findall(value) if found.strip("'"))
+
+
+def _is_read_only(database: Mapping[str, Any]) -> bool:
+    options = {**database, **(database.get("options") or {}), **(database.get("config_options") or {})}
+    return str(options.get("read_only")).lower() == "true" or str(options.get("access_mode")).lower() == "read_only"
 
 
 def _lookup(values: Mapping[str, Any]) -> Any:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -12,13 +11,14 @@ import rivers as rs
 from pydantic import PrivateAttr, ValidationInfo, field_validator
 
 import rivers_integration_kit as kit
+from rivers_dbt.args import Args
 from rivers_dbt.invocation import Result
 from rivers_dbt.location import Location, ProjectFields, absolute, absolute_profiles_dir, absolute_program
 from rivers_dbt.manifest import manifest_at
 from rivers_dbt.node import DbtNode, meta_of, node_of
 from rivers_dbt.ordering import watch
 from rivers_dbt.outputs import Outputs
-from rivers_dbt.plan import Definition, Selection
+from rivers_dbt.plan import Definition, Selection, selects_for_itself
 from rivers_dbt.prepare import prepare
 from rivers_dbt.profile import target_of
 from rivers_dbt.resource import IS_DBT_STEP, DbtResource, bind
@@ -131,6 +131,8 @@ class DbtProject(ProjectFields):
             args: The command that each step runs.
             options: As for `assets`. They apply to each step.
         """
+        if selects_for_itself(Args.parse(args, {})):
+            raise ValueError("With a selection in args, every step would build all of it. Use select= or selector=.")
         outputs = self._outputs(Selection(select, exclude, selector))
         runs = {name: functools.partial(_run_step, each, args) for name, each in outputs.as_separate_steps().items()}
         steps = kit.asset_per_output(outputs.defs.values(), runs.__getitem__, resource_key=resource_key, **options)
@@ -159,9 +161,11 @@ class DbtProject(ProjectFields):
         ]
 
     def _location(self) -> Location:
-        executable = self.executable or absolute_program(os.environ.get("DBT_EXECUTABLE"))
+        fields = DbtResource(self)  # with what the environment adds
         target_dir = self.manifest_path.parent
-        return Location(self.project_dir, target_dir, self.profiles_dir, self.profile, self.target, executable)
+        return Location(
+            self.project_dir, target_dir, fields.profiles_dir, fields.profile, fields.target, fields.executable
+        )
 
     def _outputs(self, selection: Selection) -> Outputs:
         return Outputs(self._location(), selection, self.asset_def_fn or DbtNode.output_def, self._source_asset)

@@ -87,7 +87,7 @@ class DbtResource(kit.ToolResource):
             )
         location = Location(
             project_dir=self.project_dir,
-            target_dir=Path("target"),
+            target_dir=self._definition.target_dir if self._definition else Path("target"),
             profiles_dir=self.profiles_dir,
             profile=self.profile,
             target=self.target,

@@ -39,6 +39,8 @@ class Verdicts:
         self._awaited: dict[str, set[str]] = {}
         self._tests: dict[str, dict[str, str]] = {}
         self._failed: set[str] = set()
+        self._in_batches: set[str] = set()
+        self._warned_of_place = False
 
     def hear(self, event: Planned | DbtResult | Described | Raised) -> Iterator[rs.Materialization]:
         match event:
@@ -53,7 +55,9 @@ class Verdicts:
                 self._described[event.unique_id] = event
                 yield from self._release([event.unique_id])
             # Each batch is reported under its model's id, so only the final results tell how the model did.
-            case DbtResult() if event.unique_id not in self.planned.batched and event.resource_type != "source":
+            case DbtResult() if event.unique_id in self.planned.batched:
+                self._in_batches.add(event.unique_id)
+            case DbtResult() if event.resource_type != "source":
                 yield from self._release(self._judge(event))
 
     def conclude(self, final: list[DbtResult] | None) -> Iterator[rs.Materialization]:
@@ -61,6 +65,8 @@ class Verdicts:
         for result in final or ():
             if result.unique_id not in self.results:
                 self._judge(result, ran=result.status != "skipped")
+        for key in (self._in_batches - self.results.keys()) & self._names.keys():
+            self._fail(key, "dbt stopped before it had confirmed all its batches", bad_data=self._writes)
         self._describes = False
         if final is not None and not self.planned.exact:
             self._awaited = {key: tests & self.results.keys() for key, tests in self._awaited.items()}
@@ -71,13 +77,11 @@ class Verdicts:
             if self._outputs[self._names[key]].appends:
                 self._fail(key, "its new rows are in the table", retry=False)
 
-    def owed_tests(self) -> list[list[str]]:
-        """The fqn of each test that was to run, and did not pass."""
-        statuses = {key: self.results[key].status if key in self.results else None for key in self.planned.tests}
-        settled = ("pass", "warn") if self.planned.exact else ("pass", "warn", None)
-        return [
-            self.planned.tests[key].fqn for key, status in statuses.items() if key[0] == "t" and status not in settled
-        ]
+    def owed_tests(self) -> dict[str, list[str]]:
+        """By unique id, the fqn of each data test that was to run and did not pass."""
+        settled = {key for key, result in self.results.items() if result.status in ("pass", "warn")}
+        owed = (self.planned.tests if self.planned.exact else self.results).keys() - settled
+        return {key: test.fqn for key, test in self.planned.tests.items() if key in owed and key.startswith("test.")}
 
     def _judge(self, result: DbtResult, *, ran: bool = True) -> list[str]:
         """Note a result, and return the outputs that it may have completed."""
@@ -97,9 +101,19 @@ class Verdicts:
                 self._ledger.problem(f"- {result.name}: {_reason(result)}")
         elif self._writes and result.status in BUILT and key in self._names:
             self.unrecorded[key] = result
+            self._check_place(result)
         elif self._writes and self._names and result.resource_type in ("model", "seed", "snapshot"):
             self._ledger.log.warning(f"dbt built {key}, which is not an output of this run. It is not recorded.")
         return [key]
+
+    def _check_place(self, result: DbtResult) -> None:
+        expected = self._outputs[self._names[result.unique_id]].relation
+        if result.relation not in (None, expected) and not self._warned_of_place:
+            self._warned_of_place = True
+            self._ledger.log.warning(
+                f"dbt built {result.relation}, but the asset's metadata says {expected}. Assets that read it through "
+                "an IO handler will look there. Give the DbtProject the same profile and target as this command."
+            )
 
     def _judge_test(self, result: DbtResult, ran: bool) -> list[str]:
         owners = self._owners(result.unique_id)

@@ -1,0 +1,110 @@
+"""A user's dbt command, made definite in the process that runs it."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import rivers_integration_kit as kit
+from rivers_dbt import plan
+from rivers_dbt.args import Args
+from rivers_dbt.artifacts import RUN_RESULTS, read_artifact
+from rivers_dbt.errors import DbtError
+from rivers_dbt.launch import PARTIAL_PARSE, Request
+from rivers_dbt.location import Location
+from rivers_dbt.profile import secrets_of, target_of
+from rivers_dbt.transcript import CONSOLE_FLAGS, console_level
+from rivers_dbt.worker.wanted import Wanted
+
+_OFFLINE = ("", "clean", "deps", "docs serve", "init", "list", "ls", "parse")
+_TRIALS = ("empty", "sample")
+
+
+class Command:
+    """Resolves the variables, and tells the masker of every secret.
+
+    Args:
+        kept: Where the user wants dbt's artifacts. Without it they go to `scratch`.
+        last_run: The `run_results.json` of the step's previous command, for `dbt retry`.
+
+    Attributes:
+        does: The command that really runs. For `retry`, the one that it repeats.
+        trial: The option, such as `--empty`, that keeps it from writing the real data.
+        level: How much of dbt's log the user asked for.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        words: Sequence[str],
+        partition: kit.Partition | None,
+        masker: kit.Masker,
+        *,
+        kept: str | Path | None,
+        scratch: Path,
+        last_run: bytes,
+    ) -> None:
+        self._location, words = _resolved(location, words, masker)
+        self.project_dir = self._location.project_dir
+        args = plan.in_partition(self._location.args(words), partition)
+        self._target = target_of(args, self.project_dir)
+        masker.add(*secrets_of(args, self._target))
+        self._kept = args.value("--target-path") if args.has("--target-path") else kept
+        self.target_path = self.project_dir / self._kept if self._kept else scratch
+        self.target_path.mkdir(parents=True, exist_ok=True)
+        self.level = console_level(args)
+        self.args = args.without("--target-path", *CONSOLE_FLAGS)
+        self.does, used = args.command, {"empty": args.is_on("--empty"), "sample": args.value("--sample")}
+        if args.command == "retry":
+            if last_run and not self._kept:
+                (scratch / RUN_RESULTS).write_bytes(last_run)
+            state = self.project_dir / (args.value("--state") or self.target_path)
+            used = read_artifact(state / RUN_RESULTS).get("args", {})
+            self.does = str(used.get("which", "retry"))
+        self.trial = next((f"--{name}" for name in _TRIALS if used.get(name)), None)
+        self.writes = self.does in plan.WRITES and not self.trial
+
+    def request(self, args: Args, wanted: Wanted) -> Request:
+        location = self._location
+        return Request(
+            args=args,
+            project_dir=self.project_dir,
+            target_path=self.target_path,
+            keep_artifacts=bool(self._kept),
+            saved_parse=self.project_dir / location.target_dir / PARTIAL_PARSE,
+            wanted=dataclasses.replace(wanted, debug=self.level == logging.DEBUG),
+            executable=location.executable,
+            timeout=location.timeout,
+            idle_timeout=location.idle_timeout,
+        )
+
+    def locks(self, outputs: Iterable[plan.Output], log: logging.Logger) -> contextlib.AbstractContextManager[None]:
+        target, connects = self._target, self.args.command not in _OFFLINE
+        files = target.duckdb_files(read_only=False) if connects else []
+        # Locked by name alone: that keeps our writers out, and does not wait for other programs that only read.
+        names = [os.path.realpath(file) for file in target.duckdb_files(read_only=True) if connects]
+        names += [f"{target.server()}/{output.table}" for output in outputs if self.writes and not files]
+        return kit.locked(tables=names, duckdb_files=files, log=log)
+
+    def why_untouched(self, output: plan.Output) -> str | None:
+        """Why it is right that the command gave no result for this output, if it is."""
+        kind = output.unique_id.partition(".")[0]
+        if kind not in plan.WRITES.get(self.does, ()):
+            return f"dbt {self.does} builds no {kind}"
+        if self.trial:
+            return f"dbt {self.does} {self.trial} does not write the real data"
+        if output.is_empty:
+            return "its file is empty"
+        return "the command's own selection leaves it out" if plan.is_narrowed(self.args) else None
+
+
+def _resolved(location: Location, words: Sequence[str], masker: kit.Masker) -> tuple[Location, list[str]]:
+    fields = ("project_dir", "profiles_dir", "profile", "target", "executable")
+    texts = {name: str(value) for name in fields if (value := getattr(location, name))}
+    texts, resolved = kit.resolve([texts, [str(word) for word in words]], masker)
+    texts |= {name: Path(texts[name]).absolute() for name in fields[:2] if name in texts}
+    if not (texts["project_dir"] / "dbt_project.yml").is_file():
+        raise DbtError(f"There is no dbt_project.yml in {texts['project_dir']}. Point project_dir at the dbt project.")
+    return dataclasses.replace(location, **texts), resolved
