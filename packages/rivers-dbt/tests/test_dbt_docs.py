@@ -1,0 +1,73 @@
+"""The code in the manual runs, and its reference is complete."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from dbt_projects import outputs, profiles, project_of, query, run, step, with_tests, write
+
+from rivers_dbt import DbtProject, DbtResource, DbtResult
+
+ROOT = Path(__file__).parents[3]
+PAGE = ROOT / "docs/dbt.md"
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+@pytest.fixture
+def bakery(tmp_path, monkeypatch):
+    limits = {"loaded_at_field": "now()::timestamp", "freshness": {"warn_after": {"count": 2, "period": "day"}}}
+    source = {"name": "till", "schema": "raw", "tables": [{"name": "sales"}, {"name": "weather", **limits}]}
+    key = "{{ dbt.string_literal(dbt.escape_single_quotes(env_var('RIVERS_PARTITION_KEY', \"it's none\"))) }}"
+    files = {
+        "profiles.yml": profiles(),
+        "models/loaves.sql": "select 1 as id -- {{ source('till', 'sales') }} {{ source('till', 'weather') }}",
+        "models/daily_sales.sql": f"select {key} as day",
+        "models/properties.yml": {**with_tests(loaves=["unique"]), "sources": [source]},
+    }
+    project = project_of(tmp_path / "bakery", files)
+    query(project, "create schema raw; create table raw.weather as select 1")
+    monkeypatch.chdir(tmp_path)
+    return project
+
+
+def test_the_code_in_the_manual_runs(bakery):
+    names = {"__name__": "manual"}
+    for block in blocks(PAGE):
+        exec(block, names)
+    assert query(bakery, "from daily_sales") == [("it's none",)]
+    assert names["failing_rows"] == {"unique_loaves_id": 0}
+    assert names["repo"].storage.get_asset_record("till_weather").last_data_version
+    assert set(outputs(step(names["prefixed"]))) == {"shop_loaves", "shop_daily_sales"}
+
+    assert run(bakery, names["daily"], partition="2024-03-02").success
+    assert query(bakery, "from daily_sales") == [("2024-03-02",)]
+
+    shutil.copytree(bakery.manifest_path.parent, bakery.project_dir / "production")
+    write(bakery.project_dir, {"models/loaves.sql": "select 2 as id"})
+    assert set(run(bakery, names["changed"]).materialized) == {"loaves"}
+
+    write(bakery.project_dir, {"models/properties.yml": blocks(PAGE, "yaml")[0]})
+    bakery.prepare()
+    assert outputs(step(bakery))["bread_loaves"].group == "shelf"
+
+
+def test_the_code_in_the_readme_runs(bakery):
+    exec(blocks(ROOT / "packages/rivers-dbt/README.md")[0], {"__name__": "readme"})
+    assert query(bakery, "from loaves") == [(1,)]
+
+
+def test_the_example_runs():
+    done = subprocess.run([sys.executable, ROOT / "docs/examples/dbt_bakery.py"], capture_output=True, text=True)
+    assert "trays of rye: 3\ntrays of spelt: 1\n" in done.stdout, done.stderr
+
+
+def test_the_reference_names_every_field():
+    reference = PAGE.read_text("utf-8").partition("## Reference")[2]
+    fields = [name for model in (DbtProject, DbtResource, DbtResult) for name in model.model_fields]
+    assert [name for name in fields if f"`{name}`" not in reference] == []
