@@ -51,9 +51,9 @@ class Site:
             SlingConnection(name="DUCK", type="duckdb", instance=self.duck),
             *([SlingConnection(name="PG", url=postgres.url)] if postgres else []),
         ]
-        return SlingResource(connections=[*connections, *more], **options)
+        return SlingResource(connections=[*connections, *more], **{"timeout": 120, **options})
 
-    def run(self, config, postgres=None, *, assets=None, replicate=None, resource=None, **options):
+    def run(self, config, /, postgres=None, *, assets=None, replicate=None, resource=None, **options):
         replication = config if isinstance(config, SlingReplication) else SlingReplication(config)
         asset = step(replication, replicate, **(assets or {}))
         return materialize([asset], {"sling": resource or self.resource(postgres)}, **options)

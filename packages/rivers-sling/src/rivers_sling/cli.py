@@ -48,6 +48,15 @@ class Cli:
         if target.type == "sqlite" and (sqlite := shutil.which("sqlite3")):
             self.default("SQLITE_PATH", sqlite)
 
+    def tune(self, source: Endpoint, target: Endpoint) -> None:
+        """Set Go's runtime up for this kind of load."""
+        if {source.type, target.type} & {"duckdb", "motherduck", "ducklake"}:
+            # A timer marks DuckDB's statement as done. On a second thread it can mark the next one, and Sling hangs.
+            self.default("GOMAXPROCS", "1")
+        if source.is_database:
+            # Rows pass through small buffers, so the heap is small, and collecting it at every doubling wastes time.
+            self.default("GOGC", "300")
+
     def default(self, variable: str, value: str) -> None:
         if variable not in self._settings:
             self.env[variable] = value

@@ -1,5 +1,6 @@
 """Gathers what one run needs from its surroundings: variables, connections and SQL files."""
 
+import collections
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
@@ -67,6 +68,7 @@ def prepare(
 
     in_file = connections.env_yaml()
     known = variables.by_name(own)
+    known |= {name: variables.Text(known[name]) for name in env if isinstance(known.get(name), str)}
     settings = {name: document.as_text(item) for name, item in {**in_file["variables"], **os.environ, **known}.items()}
     route = Route(*(endpoint(name, used, in_file["connections"], masker) for name in names))
 
@@ -83,9 +85,14 @@ def prepare(
         else:
             try:
                 load = for_partition(_with_sql(load, known), values, route, several=several)
+                if route.target.type == "duckdb" and "'" in load.template:
+                    raise ValueError("an apostrophe in the name of a DuckDB table makes Sling wait for ever")
             except ValueError as error:
                 raise ValueError(f"The stream {stream} cannot run: {error}.") from None
         loads.append(load)
+    for name, count in collections.Counter(load.name for load in loads if load.stream in selected).items():
+        if count > 1:
+            raise ValueError(f"With their variables filled in, {count} streams have the name {name}.")
     if values and rest.get("hooks"):
         rest["hooks"] = variables.in_settings(rest["hooks"], values, to_files=route.target.is_files)
 
@@ -123,7 +130,7 @@ def _with_sql(load: Load, known: Mapping[str, Any]) -> Load:
     """Read the SQL files here, since Sling would put the partition into them unescaped."""
     for key, path in sql_files(load.name, load.settings).items():
         try:
-            sql = variables.fill(path.read_text(encoding="utf-8-sig"), known)
+            sql = variables.fill(path.read_text(encoding="utf-8-sig"), known, key)
         except (OSError, UnicodeError) as error:
             raise ValueError(f"its {key} file {path.absolute()} cannot be read as UTF-8 text ({error})") from None
         load = load.having(sql=sql) if key == "sql" else load.having(target_options={**load.target_options, key: sql})

@@ -19,6 +19,7 @@ _ROWS = re.compile(
 )
 _SUMMARY = re.compile(r"Sling Replication Completed .*\| (\d+) Failures")
 _SECTION = re.compile(r"^-{27} (.*?) -{27}$", re.MULTILINE | re.DOTALL)
+_LOST_RACE = re.compile(r"create (schema|database) .*\n.*(exists|duplicate key|already an object)|database is locked")
 _NOTHING_WRITTEN = {
     "no data or records found in stream. nothing to do": "the source had no rows, so the target was left as it was",
     "no new files found": "there are no new files",
@@ -57,6 +58,12 @@ class Outcome:
     parts_started: int = 0
     parts_succeeded: int = 0
     parts_ended: int = 0
+    streamed: bool = False
+
+    @property
+    def lost_race(self) -> bool:
+        """Another process created the schema, or switched the SQLite source to WAL, just as this one tried to."""
+        return not self.streamed and bool(_LOST_RACE.search(self.error or ""))
 
 
 def message_of(line: str) -> Message:
@@ -117,8 +124,8 @@ class LogReader:
             if rows["size"]:
                 size = float(rows["size"]) * 1000 ** " kMGTP".index(rows["unit"] or " ")
                 current.size = (current.size or 0) + round(size)
-        elif text == "streaming data (direct insert)":
-            current.touched = True
+        elif text.startswith("streaming data"):
+            current.streamed, current.touched = True, current.touched or text.endswith("(direct insert)")
         elif text == "no files found":
             current.error = "no file matches it"
         elif text.startswith(("execution succeeded", "execution failed")):

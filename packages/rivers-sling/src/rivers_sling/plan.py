@@ -9,11 +9,12 @@ from typing import Any
 
 from rivers_sling import variables
 from rivers_sling.connections import Endpoint
-from rivers_sling.objects import comparable, resolve_object, stream_variables, table_of
+from rivers_sling.objects import Table, comparable, resolve_object, stream_variables, table_of
 from rivers_sling.variables import partition_variables
 
 _WHERE_IN_SQL = re.compile(r"\{where_(cond|and|clause)\}")
-_BEFORE_END = "{update_key} < '{partition_end}'"
+_SLINGS_WINDOW = "{incremental_where_cond}"
+_BEFORE_END = " < '{partition_end}'"
 
 
 @dataclass(frozen=True)
@@ -80,13 +81,16 @@ class Load:
     def having(self, **settings: Any) -> "Load":
         return dataclasses.replace(self, settings={**self.settings, **settings})
 
+    def table(self, route: Route) -> Table | None:
+        """The table that it writes, in lower case. None for a file."""
+        target = resolve_object(self.template, self.name, route.variables).lower()
+        table = None if route.target.is_files else table_of(target)
+        return table and table._replace(schema=table.schema or (route.target.schema or "").lower() or None)
+
     def destination(self, route: Route) -> str:
         """A name that is the same for all loads that write one table or file."""
-        target = resolve_object(self.template, self.name, route.variables)
-        if "{stream" in target:
-            return f"{target} of {self.name}"
-        table = None if route.target.is_files else table_of(target)
-        return str(table._replace(schema=table.schema or route.target.schema)).lower() if table else target
+        target = str(self.table(route) or resolve_object(self.template, self.name, route.variables))
+        return f"{target} of {self.name}" if "{stream" in target else target
 
 
 def for_partition(load: Load, values: Mapping[str, str], route: Route, *, several: bool = False) -> Load:
@@ -109,7 +113,7 @@ def for_partition(load: Load, values: Mapping[str, str], route: Route, *, severa
     if several and ("{partition_key}" in used or partition_variables([load.name, load.template])):
         raise ValueError("it names one partition, and this run has several. Use rs.BackfillStrategy.multi_run()")
     if partition_variables([load.name, load.source_options, *map(load.settings.get, ("sql", "where", "files"))]):
-        load = _one_slice(load, route)
+        load = _one_slice(load, values["{partition_key}"], route)
     if route.source.is_files or table_of(load.name):
         name = variables.in_name(load.name, values, is_path=route.source.is_files)
     else:
@@ -123,15 +127,14 @@ def _half_open(load: Load) -> Load:
     load = load.having(source_options={**load.source_options, "range": window})
     if not str(window).rstrip().endswith("{partition_end}"):
         return load
-    if sql := load.settings.get("sql"):
-        return load.having(
-            sql=sql.replace("{incremental_where_cond}", f"({{incremental_where_cond}} and {_BEFORE_END})")
-        )
-    where = load.settings.get("where")
-    return load.having(where=f"({where}\n) and {_BEFORE_END}" if where else _BEFORE_END)
+    if sql := load.settings.get("sql"):  # where Sling does not fill in `{update_key}`
+        condition = f"({_SLINGS_WINDOW} and {load.settings.get('update_key')}{_BEFORE_END})"
+        return load.having(sql=sql.replace(_SLINGS_WINDOW, condition))
+    where, condition = load.settings.get("where"), "{update_key}" + _BEFORE_END
+    return load.having(where=f"({where}\n) and {condition}" if where else condition)
 
 
-def _one_slice(load: Load, route: Route) -> Load:
+def _one_slice(load: Load, key: str, route: Route) -> Load:
     """Check a load that reads only a part of its source."""
     sql = load.settings.get("sql")
     ignored = route.source.is_files or (sql and not _WHERE_IN_SQL.search(sql))
@@ -140,7 +143,9 @@ def _one_slice(load: Load, route: Route) -> Load:
             "Sling ignores `where` for a file and for an `sql` stream, so every partition would load all rows. "
             "Put the condition into `sql`"
         )
-    shared = not partition_variables(resolve_object(load.template, load.name, route.variables))
+    # `{stream_table}` turns all keys in other scripts than Latin into the same underscore.
+    target = resolve_object(load.template, load.name, route.variables) if key.isascii() else load.template
+    shared = not partition_variables(target.lower())
     if shared and (load.replaces or route.target.is_files):
         raise ValueError(
             f"it reads one partition, and mode {load.mode} would replace {load.template}, which holds the others too. "
@@ -179,12 +184,14 @@ def _derived_from(load: Load) -> list[str]:
 def with_safe_staging(loads: Sequence[Load], everything: Iterable[Load], route: Route) -> list[Load]:
     """Sling drops `<table>_tmp` to stage rows there. Stage elsewhere when another stream writes that table."""
     taken = {load.destination(route) for load in everything}
-    return [
-        load.having(target_options={**load.target_options, "table_tmp": f"{load.destination(route)}_sling_tmp"})
-        if f"{load.destination(route)}_tmp" in taken and not load.target_options.get("table_tmp")
-        else load
-        for load in loads
-    ]
+
+    def safe(load: Load) -> Load:
+        if f"{load.destination(route)}_tmp" not in taken or load.target_options.get("table_tmp"):
+            return load
+        elsewhere = re.sub(r'["`]?$', r"_sling_tmp\g<0>", load.template, count=1)
+        return load.having(target_options={**load.target_options, "table_tmp": elsewhere})
+
+    return [safe(load) for load in loads]
 
 
 def why_in_order(loads: Sequence[Load], route: Route) -> str | None:
@@ -198,7 +205,7 @@ def why_in_order(loads: Sequence[Load], route: Route) -> str | None:
         if count > 1:
             return f"several streams write {name}"
     if route.source.address == route.target.address:
-        schemas = {table.schema for table in map(table_of, written) if table}
+        schemas = {table.schema for load in loads if (table := load.table(route))}
         for load in loads:
             table = None if route.source.is_files else table_of(comparable(load.name))
             if load.settings.get("sql") or not table or (table.schema or route.source.schema) in schemas:

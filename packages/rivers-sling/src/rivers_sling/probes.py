@@ -10,7 +10,6 @@ from rivers_sling.cli import Cli
 from rivers_sling.connections import Endpoint, with_connections
 from rivers_sling.errors import SlingError
 from rivers_sling.job import Job
-from rivers_sling.objects import table_of
 from rivers_sling.plan import Load
 
 AS_JSON = {"SLING_OUTPUT": "json"}
@@ -72,7 +71,7 @@ def why_target_needs_order(loads: Sequence[Load], job: Job, cli: Cli) -> str | N
     tied: set[tuple[str | None, str]] = {(schema.lower(), name.lower()) for schema, name in answer["rows"] or ()}
     tied |= {(None, name) for _, name in tied}
     for load in loads:
-        table = table_of(load.destination(job.route))
+        table = load.table(job.route)
         if table is None or "{" in str(table) or (table.schema, table.name) in tied:
             return f"{table} may have a foreign key"
     return None

@@ -1,5 +1,6 @@
 """Reads a replication, and gives each stream an output."""
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -79,8 +80,13 @@ class SlingReplication:
             resource_key: The name of the `SlingResource` in the repository.
             options: As for `assets`, except `name`.
         """
-        run = functools.partial(_replicate, self)
-        return kit.asset_per_output(self.output_defs, lambda _: run, resource_key=resource_key, **options)
+
+        def run_for(output: str) -> Callable[..., Any]:
+            part = copy.copy(self)  # it is pickled for each step
+            part.streams, part.output_defs = {output: self.streams[output]}, []
+            return functools.partial(_replicate, part)
+
+        return kit.asset_per_output(self.output_defs, run_for, resource_key=resource_key, **options)
 
 
 def _replicate(replication: SlingReplication, context: kit.Context, sling: Any) -> Any:

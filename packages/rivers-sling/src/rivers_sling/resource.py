@@ -17,6 +17,8 @@ from rivers_sling.replication import SlingReplication
 from rivers_sling.results import Result
 from rivers_sling.run import Run
 
+_NO_FILE = "Correct the path of a source. A target is created by its first load."
+
 
 class SlingResource(kit.ToolResource):
     """Runs Sling.
@@ -106,7 +108,12 @@ class SlingResource(kit.ToolResource):
         try:
             endpoint = Endpoint(connection.name, kit.resolve(connection._properties(), masker))
             cli.env = with_connections(os.environ, [endpoint])
+            if endpoint.file and not os.path.exists(endpoint.file):  # Sling would create it, and call that a success
+                return kit.Finding(
+                    connection.name, False, masker.mask(f"{endpoint.file} does not exist"), _NO_FILE, True
+                )
             cli.supply_helpers(endpoint, endpoint)
+            cli.tune(endpoint, endpoint)
             process = cli.sling("conns", "test", connection.name.upper(), env=probes.AS_JSON)
             with kit.locked(duckdb_files=[endpoint.file] if endpoint.type == "duckdb" and endpoint.file else []):
                 answer = probes.answer_of(process)

@@ -73,14 +73,12 @@ class Tally:
         logged = [outcome.object for outcome in outcomes if outcome.object]
         objects = logged if self._to_files else [str(table_of(name) or name) for name in logged]
         size, seconds = total("size"), total("seconds")
-        return {
-            "sling/stream": stream,
-            **(
-                {"sling/objects": sorted(objects)}
-                if stream in self._wildcards
-                else {"sling/object": min(objects, default=None)}
-            ),
+        is_wildcard = stream in self._wildcards
+        return {  # the web UI lists the first three
             "sling/rows_written": total("rows"),
-            "sling/bytes": None if size is None else rs.MetadataValue.bytes(size),
+            "sling/object": None if is_wildcard else min(objects, default=None),
+            "sling/objects": sorted(objects) if is_wildcard else None,
             "sling/duration": None if seconds is None else rs.MetadataValue.duration(seconds),
+            "sling/bytes": None if size is None else rs.MetadataValue.bytes(size),
+            "sling/stream": stream,
         }

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,9 +16,10 @@ from rivers_sling.log import LogReader, Outcome, message_of
 from rivers_sling.plan import Load
 from rivers_sling.results import Result, Tally
 
-# Sling looks for the schema and then creates it, so two processes can both find it missing.
-_LOST_RACE_FOR_SCHEMA = re.compile(r"pg_namespace_nspname_index|(?i:schema .* already exists|database exists)")
 _ONE_READER_AT_A_TIME = ("", "api", "duckdb", "ducklake", "ftp", "sftp")
+
+# The loads of one process, and the variables that it alone gets.
+Lane = tuple[Sequence[Load], Mapping[str, str]]
 
 
 class Run:
@@ -45,6 +45,7 @@ class Run:
                 self.ledger.failed(output, "SLING_DRY_RUN is set, so Sling would load nothing", retry=False)
             return
         self.cli.supply_helpers(route.source, route.target)
+        self.cli.tune(route.source, route.target)
         everything, expanded = self._expand(selected)
         plan.refuse_collisions(everything, selected, route)
         loads = plan.with_safe_staging([load for load in everything if load.stream in selected], everything, route)
@@ -100,14 +101,7 @@ class Run:
         if why and len(loads) > 1:
             self.ledger.log.info(f"Running the streams one after another: {why}.")
         with self._locked(loads, source, target):
-            beaten: set[str] = set()
-            for outcome in self._follow([(lane, {}) for lane in plan.deal(loads, 1 if why else self.max_processes)]):
-                if _LOST_RACE_FOR_SCHEMA.search(outcome.error or "") and "creating schema" in (outcome.error or ""):
-                    beaten.add(outcome.name)
-                else:
-                    yield outcome
-            again = [load for load in loads if load.name in beaten]
-            yield from self._follow([(lane, {}) for lane in plan.deal(again, 1 if why else self.max_processes)])
+            yield from self._load([(lane, {}) for lane in plan.deal(loads, 1 if why else self.max_processes)])
 
     def _why_one_process(self, loads: Sequence[Load]) -> str | None:
         if self.max_processes == 1 or len(loads) == 1:
@@ -131,7 +125,7 @@ class Run:
         done: dict[str, Outcome] = {}
         late: kit.ToolTimeout | None = None
         try:
-            for outcome in self._follow(lanes):
+            for outcome in self._load(lanes):
                 if outcome.error or outcome.skipped:
                     yield dataclasses.replace(outcome, touched=False)
                 else:
@@ -145,7 +139,18 @@ class Run:
         if late:
             raise late
 
-    def _follow(self, lanes: Sequence[tuple[Sequence[Load], Mapping[str, str]]]) -> Iterator[Outcome]:
+    def _load(self, lanes: Sequence[Lane]) -> Iterator[Outcome]:
+        """Run the lanes. A stream that only lost a race at its start has written nothing, and goes second."""
+        beaten: set[str] = set()
+        for outcome in self._follow(lanes):
+            if outcome.lost_race:
+                beaten.add(outcome.name)
+            else:
+                yield outcome
+        second = [([load for load in loads if load.name in beaten], env) for loads, env in lanes]
+        yield from self._follow([(loads, env) for loads, env in second if loads])
+
+    def _follow(self, lanes: Sequence[Lane]) -> Iterator[Outcome]:
         """Run one Sling process for each lane, all at once."""
         readers = {
             self.cli.replication(self.job.replication_of(loads), env): LogReader(
@@ -162,10 +167,8 @@ class Run:
                     reader, message = readers[line.process], message_of(line.raw)
                     outcome = reader.read(message, time.monotonic())
                     if message.text:
-                        prefix = (
-                            f"[{reader.stream}] " if len(readers) > 1 and message.is_record and reader.stream else ""
-                        )
-                        self.ledger.log.log(message.level, prefix + message.text)
+                        label = len(readers) > 1 and message.is_record and reader.stream
+                        self.ledger.log.log(message.level, f"[{label}] {message.text}" if label else message.text)
                     if outcome:
                         yield outcome
         except kit.ToolTimeout as error:

@@ -25,7 +25,7 @@ _APOSTROPHE = "'"
 
 def can_stage(load: Load, route: Route) -> bool:
     """Whether a copy of the table is exactly what Sling would have left in the target."""
-    target, table = route.target, table_of(load.destination(route))
+    target, table = route.target, load.table(route)
     return (
         load.mode == "full-refresh"
         and not load.settings.get("columns")

@@ -7,7 +7,7 @@ from typing import Any
 
 import rivers_integration_kit as kit
 from rivers_sling.config import is_unquoted_variable
-from rivers_sling.document import as_text
+from rivers_sling.document import as_text, typed
 
 VARIABLE = re.compile(r"\{([^{}\s]+)\}")
 PARTITION_VARIABLE = re.compile(r"\{partition_(?:key|start|end)\}")
@@ -15,10 +15,16 @@ PARTITION_VARIABLE = re.compile(r"\{partition_(?:key|start|end)\}")
 _BARE_REFERENCE = re.compile(r"(?<!\$)\$([A-Za-z_]\w*)", re.ASCII)
 _SQL_PARTS = re.compile(r"""(--[^\n]*|/\*.*?\*/|"[^"]*"|'[^']*')""", re.DOTALL)
 _SQL_KEYS = ("sql", "where", "select", "pre_sql", "post_sql", "table_ddl", "query")
-_IN_SQL_STRING = re.compile(r"[^\\{}\x00]*")
+_IN_SQL_STRING = re.compile(r"[^\\{}\x00]*")  # Sling would take braces for a variable
 _IN_SQL_CODE = re.compile(r"\w+(?:[-:.]\w+)*")
 _IN_TABLE_NAME = re.compile(r"[\w:+@=|-]+")
 _IN_PATH = re.compile(r"(?!\.+$)[\w:+@=|&'. -]+")
+
+
+class Text(str):
+    """A value given for one run. Between single quotes in SQL it stays a value, whatever it holds."""
+
+    __slots__ = ()
 
 
 def map_text(value: Any, change: Callable[[str], Any]) -> Any:
@@ -39,19 +45,29 @@ def by_name(env: Mapping[str, Any]) -> dict[str, Any]:
     return {as_text(name): value for name, value in env.items()}
 
 
-def fill(value: Any, variables: Mapping[str, Any]) -> Any:
+def fill(value: Any, variables: Mapping[str, Any], key: str = "") -> Any:
     """Replace these variables in nested keys and values. Others, such as `{stream_table}`, are left to Sling."""
     if not variables:
         return value
     if is_unquoted_variable(value, variables):
-        return variables[next(iter(value))]
+        given = variables[next(iter(value))]
+        return typed(str(given)) if isinstance(given, str) else given
     if isinstance(value, dict):
-        return {fill(key, variables): fill(item, variables) for key, item in value.items()}
+        return {fill(name, variables): fill(item, variables, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [fill(item, variables) for item in value]
-    if isinstance(value, str) and "{" in value:
-        return VARIABLE.sub(lambda found: as_text(variables.get(found[1], found[0])), value)
-    return value
+        return [fill(item, variables, key) for item in value]
+    if not isinstance(value, str) or "{" not in value:
+        return value
+
+    def filled(part: str) -> str:
+        def replace(found: re.Match[str]) -> str:
+            given = variables.get(found[1], found[0])
+            in_string = key in _SQL_KEYS and part.startswith("'") and isinstance(given, Text)
+            return _sql_string(found[0], given) if in_string else as_text(given)
+
+        return VARIABLE.sub(replace, part)
+
+    return "".join(map(filled, _SQL_PARTS.split(value)))
 
 
 def partition_variables(value: Any) -> set[str]:
@@ -81,7 +97,7 @@ def in_sql(sql: str, values: Mapping[str, str]) -> str:
         if part.startswith(("--", "/*")):
             return part
         if part.startswith("'"):
-            escaped = {name: value.replace("'", "''") for name, value in values.items()}
+            escaped = {name: _sql_string(name, values[name]) for name in partition_variables(part) & values.keys()}
             return _put(part, escaped, _IN_SQL_STRING, "an SQL string")
         return _put(part, values, _IN_SQL_CODE, "SQL without single quotes around it")
 
@@ -107,11 +123,18 @@ def in_settings(value: Any, values: Mapping[str, str], *, to_files: bool, key: s
     return in_sql(value, values) if key in _SQL_KEYS else _put(value, values, _IN_PATH, f"`{key}`")
 
 
+def _sql_string(name: str, value: str) -> str:
+    if re.search(r"\\('|$)", value):  # to some databases, that backslash escapes the quote
+        raise ValueError(f"{name} has a backslash before a quote, which cannot safely stand in an SQL string")
+    return value.replace("'", "''")
+
+
 def _put(text: str, values: Mapping[str, str], allowed: re.Pattern[str], place: str) -> str:
     def replace(found: re.Match[str]) -> str:
         if found[0] not in values:
             raise ValueError(f"{found[0]} has no value, since the run's partition is not a window of time")
-        if not allowed.fullmatch(value := values[found[0]]):
+        value = values[found[0]]
+        if found[0] == "{partition_key}" and not allowed.fullmatch(value):
             raise ValueError(f"{found[0]} is {value!r}, which cannot safely stand in {place}")
         return value
 

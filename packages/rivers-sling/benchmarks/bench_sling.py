@@ -1,0 +1,185 @@
+"""rivers-sling beside the bundled integration, dagster-sling and the bare Sling command, all with one Sling binary."""
+
+import contextlib
+import functools
+import json
+import os
+import socket
+import sqlite3
+import tempfile
+import time
+from pathlib import Path
+
+import duckdb
+import yaml
+from harness import OURS, PEERS, REPEATS, measure, report, side_by_side
+
+from rivers_integration_kit.testing import delayed, postgres_server
+from rivers_sling import SlingReplication, binaries
+
+CONTENDER = Path(__file__).with_name("sling_contender.py")
+PEER_ENV = {"RIVERS_INTEGRATIONS_DISABLE": "*", "DAGSTER_DISABLE_TELEMETRY": "1"}
+COLUMNS = "n as id, md5(n::text) as code, n * 0.25 as amount, timestamp '2024-01-01' + n * interval '1 s' as at"
+cleanup = contextlib.ExitStack()
+
+
+@functools.cache
+def folder():
+    return Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+
+
+@functools.cache
+def databases():
+    server = cleanup.enter_context(postgres_server())
+    return server.new_database(), server.new_database()
+
+
+def postgres_connections(port):
+    return [
+        {"name": name, "type": "postgres", **vars(database), "port": port, "sslmode": "disable"}
+        for name, database in zip(("FROM_DB", "TO_DB"), databases(), strict=True)
+    ]
+
+
+def replication_file(streams):
+    config = {"source": "FROM_DB", "target": "TO_DB", "defaults": {"mode": "full-refresh"}}
+    config["streams"] = {stream: {"object": f"raw.{stream.split('.')[1]}"} for stream in streams}
+    path = folder() / "replication.yaml"
+    path.write_text(yaml.safe_dump(config))
+    return path
+
+
+def run(contender, path, connections, **options):
+    env = {"CONNECTIONS": json.dumps(connections)} | ({} if contender == "ours" else PEER_ENV)
+    command = [
+        OURS if contender == "ours" else PEERS,
+        CONTENDER,
+        "dagster" if contender == "dagster" else "rivers",
+        path,
+    ]
+    return measure(command, env=env, cwd=folder(), **options)
+
+
+def against_peers(work, target, path, connections, check, peer_repeats):
+    """`check` reads the target back, and empties it for the next run."""
+
+    def timed(contender):
+        seconds = run(contender, path, connections).seconds
+        check()
+        return seconds
+
+    ours = side_by_side({"ours": lambda: timed("ours")})["ours"]
+    peers = side_by_side({name: functools.partial(timed, name) for name in ("bundled", "dagster")}, peer_repeats)
+    ratio = min(peers.values()) / ours
+    compared = f"bundled {peers['bundled']:.1f} s, dagster-sling {peers['dagster']:.1f} s"
+    return work, f"{ours:.1f} s", compared, f"{ratio:.1f}x", f"{target}x", ratio >= target
+
+
+def forty_tables(work, target, port, peer_repeats):
+    source, destination = databases()
+    tables = [f"t{number}" for number in range(40)]
+    for table in tables:
+        source.sql(f"create table if not exists {table} as select {COLUMNS} from generate_series(1, 1000) n")
+
+    def check():
+        counts = destination.sql(" union all ".join(f"select count(*) from raw.{table}" for table in tables))
+        assert counts == [("1000",)] * 40
+        destination.sql("; ".join(f"truncate raw.{table}" for table in tables))
+
+    path = replication_file(f"public.{table}" for table in tables)
+    return against_peers(work, target, path, postgres_connections(port), check, peer_repeats)
+
+
+def latency():
+    with delayed(databases()[0].port, 0.010) as port:
+        yield forty_tables("40 PostgreSQL tables of 1,000 rows, 10 ms round trip", 3, port, 1)
+
+
+def local():
+    yield forty_tables("The same with no latency", 1.8, databases()[0].port, min(REPEATS, 2))
+
+
+def large():
+    source, destination = databases()
+    source.sql(f"create table big as select {COLUMNS} from generate_series(1, 2000000) n")
+    source.sql("create table small as select * from big limit 200000")
+    connections = postgres_connections(source.port)
+    path = replication_file(["public.big"])
+    env = {connection["name"]: json.dumps(connection) for connection in connections}
+
+    def checked(measured):
+        assert destination.sql("select count(*) from raw.big; drop table raw.big; checkpoint") == [("2000000",)]
+        return measured
+
+    times = side_by_side(
+        {
+            "ours": lambda: checked(run("ours", path, connections)).seconds,
+            "bare": lambda: checked(measure([binaries.sling_binary(), "run", "-r", path], env=env)).seconds,
+        },
+        min(REPEATS, 2),
+    )
+    extra = times["ours"] / times["bare"] - 1
+    bare = f"bare Sling {times['bare']:.1f} s"
+    yield "One table of 2 million rows", f"{times['ours']:.1f} s", bare, f"{extra:+.0%}", "within 5%", extra <= 0.05
+    big = checked(run("ours", path, connections, memory="own")).peak_mb
+    small = run("ours", replication_file(["public.small"]), connections, memory="own").peak_mb
+    compared = f"{small:.0f} MB for 200,000 rows"
+    yield "Our process's memory for it", f"{big:.0f} MB", compared, f"{big / small:.2f}x", "flat", big < 1.1 * small
+
+
+def into_duckdb():
+    source, target = folder() / "source.db", folder() / "target.duckdb"
+    tables = [f"t{number}" for number in range(20)]
+    with contextlib.closing(sqlite3.connect(source)) as connection, connection:
+        for table in tables:
+            connection.execute(f"create table {table} (id integer, code text)")
+            connection.executemany(f"insert into {table} values (?, ?)", [(n, f"code {n}") for n in range(1000)])
+
+    def check():
+        with duckdb.connect(target) as connection:
+            assert [connection.sql(f"select count(*) from raw.{table}").fetchone()[0] for table in tables] == [
+                1000
+            ] * 20
+        target.unlink()
+
+    # The peers need these to run without a download.
+    PEER_ENV.update(DUCKDB_PATH=binaries.duckdb_cli(), DUCKDB_USE_INSTALLED_EXTENSIONS="true")
+    connections = [
+        {"name": "FROM_DB", "type": "sqlite", "instance": str(source)},
+        {"name": "TO_DB", "type": "duckdb", "instance": str(target), "copy_method": "csv_files"},
+    ]
+    path = replication_file(f"main.{table}" for table in tables)
+    yield against_peers("20 small tables into DuckDB", 2, path, connections, check, 1)
+
+
+def defining():
+    def define(count):
+        path = replication_file(f"public.t{number}" for number in range(count))
+        started = time.perf_counter()
+        SlingReplication(path).assets(name="load")(lambda context, sling: None)
+        return time.perf_counter() - started
+
+    times = side_by_side({count: functools.partial(define, count) for count in (500, 5000)}, 5)
+    ratio = times[5000] / times[500]
+    compared = f"{times[500] * 1000:.0f} ms for 500"
+    yield (
+        "Defining 5,000 streams",
+        f"{times[5000] * 1000:.0f} ms",
+        compared,
+        f"{ratio:.1f}x",
+        "at most 12x",
+        ratio <= 12,
+    )
+
+
+if __name__ == "__main__":
+    with cleanup, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        os.environ.update(
+            SLING_BINARY=binaries.sling_binary(),
+            SLING_HOME_DIR=str(folder()),
+            SLING_DISABLE_TELEMETRY="true",
+            DO_NOT_TRACK="1",
+            HTTPS_PROXY=f"http://127.0.0.1:{closed.getsockname()[1]}",  # for Sling's look for a newer release
+        )
+        report([latency, local, large, into_duckdb, defining])
