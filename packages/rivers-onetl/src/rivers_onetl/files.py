@@ -1,0 +1,133 @@
+"""Runs a download, an upload or a move. onETL returns their failures without raising."""
+
+import contextlib
+import filecmp
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from etl_entities.hwm import FileListHWM
+from onetl.file import FileDownloader, FileMover, FileUploader
+from onetl.strategy import BaseStrategy
+from onetl.strategy.batch_hwm_strategy import BatchHWMStrategy
+
+import rivers_integration_kit as kit
+from rivers_onetl import strategies
+from rivers_onetl.errors import OnetlError, reason
+from rivers_onetl.marks import Owner
+from rivers_onetl.step import Result, Step, folder_address
+
+Operation = FileDownloader | FileUploader | FileMover
+_MOST_NAMED = 50
+
+
+class FileTransfer:
+    def __init__(
+        self, step: Step, operation: Operation, strategy: BaseStrategy | None, files: list[Any] | None
+    ) -> None:
+        if not isinstance(operation, Operation):
+            raise TypeError(
+                "transfer_files() takes a FileDownloader, a FileUploader or a FileMover, not "
+                f"{type(operation).__name__}. Readers and writers go to transfer()."
+            )
+        self._step, self._files = step, files
+        self._strategy, self._operation = strategies.fresh(strategy, operation)
+        self._hwm = getattr(self._operation, "hwm", None)
+        if isinstance(operation, FileDownloader):
+            self._target = folder_address(None, operation.local_path)
+        else:
+            self._target = folder_address(operation.connection, operation.target_path)
+        if self._hwm and (objection := self._objection()):
+            raise ValueError(f"Nothing was written to {self._target}: {objection}")
+
+    def run(self) -> Result:
+        return self._step.run(self._target, [self._operation], self._work)
+
+    def _objection(self) -> str | None:
+        if isinstance(self._strategy, BatchHWMStrategy):
+            return f"files do not come in batches. Use IncrementalStrategy, not {type(self._strategy).__name__}."
+        if self._operation.options.if_exists == "replace_entire_directory":
+            return "only new files are fetched, and if_exists='replace_entire_directory' would delete the earlier ones."
+        if not isinstance(self._hwm, FileListHWM) and (self._operation.limits or self._files is not None):
+            return (
+                f"a {type(self._hwm).__name__} would pass older files that limits= or files= left out. Use FileListHWM."
+            )
+        return None
+
+    def _work(self, ledger: kit.Ledger) -> Result:
+        step = self._step
+        owner = Owner(step.output, self._target)
+        with step.holding(self._hwm, owner) as start, self._staged() as operation:
+            try:
+                with strategies.in_force(self._strategy, start):
+                    result = operation.run(self._files)
+            finally:
+                step.bad_data = operation._connection_checked  # onETL sets it just before the first file
+            arrived = self._arrived_earlier(result, operation.temp_path) if step.mark else set()
+            failures = {file: reason(file.exception) for file in result.failed if file not in arrived}
+            failures |= dict.fromkeys(result.missing, "it does not exist")
+            # A time cannot say "all but these", so it waits until every file is there.
+            if step.mark and self._strategy.hwm and (isinstance(self._hwm, FileListHWM) or not failures):
+                step.mark.advance(self._strategy.hwm.update(arrived), owner)
+        if failures:
+            lines = [f"{os.fspath(file)}: {why}" for file, why in failures.items()]
+            for line in lines[_MOST_NAMED:]:
+                ledger.log.error(line)
+            more = [f"The step's log names the other {len(lines) - _MOST_NAMED}."] if lines[_MOST_NAMED:] else []
+            title = f"{len(lines)} of {result.total_count} files failed:"
+            raise OnetlError("\n".join([title, *lines[:_MOST_NAMED], *more]))
+        skipped = sorted(map(os.fspath, arrived | set(result.skipped)))
+        metadata = {
+            "onetl/files_transferred": result.successful_count,
+            "onetl/bytes_transferred": result.successful_size,
+            "onetl/files_skipped": len(skipped),
+            "onetl/skipped": skipped[:_MOST_NAMED] or None,
+            "onetl/target": self._target,
+        }
+        return ledger.written(step.output, metadata | step.mark_metadata())
+
+    @contextlib.contextmanager
+    def _staged(self) -> Iterator[Any]:
+        """The operation as it runs. A download gets its name only when it is whole, or the next run would keep half."""
+        changes: dict[str, Any] = {}
+        if self._step.deadline:
+            changes["connection"] = _Timed(self._operation.connection, self._step)
+        if not isinstance(self._operation, FileDownloader) or self._operation.temp_path:
+            yield self._operation.model_copy(update=changes)
+            return
+        # Inside the target, so that the last move is a rename. Spark does not read names that start with a dot.
+        staging = self._operation.local_path / f".rivers-partial-{kit.code_version(self._step.output)}"
+        try:
+            yield self._operation.model_copy(update=changes | {"temp_path": staging})
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def _arrived_earlier(self, result: Any, staging: Path) -> set[Any]:
+        """Files that a run fetched before it broke off. They are in the way now, but the same in every byte."""
+        operation, arrived = self._operation, set()
+        in_the_way = [file for file in result.failed if isinstance(file.exception, FileExistsError)]
+        for file in (*in_the_way, *result.skipped):
+            self._step.check_deadline()
+            local = operation.local_path / file.relative_to(operation.source_path)
+            if local.is_file() and local.stat().st_size == file.stat().st_size:
+                copy = operation.connection.download_file(file, staging / f"compared-{os.getpid()}")
+                filecmp.clear_cache()
+                if filecmp.cmp(copy, local, shallow=False):
+                    arrived.add(file)
+                    if operation.options.delete_source and file in result.failed:
+                        operation.connection.remove_file(file)
+                copy.unlink()
+        return arrived
+
+
+class _Timed:
+    """A connection that refuses further work after the step's deadline."""
+
+    def __init__(self, connection: Any, step: Step) -> None:
+        self._connection, self._step = connection, step
+
+    def __getattr__(self, name: str) -> Any:
+        self._step.check_deadline()
+        return getattr(self._connection, name)

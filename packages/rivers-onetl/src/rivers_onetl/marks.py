@@ -1,0 +1,182 @@
+"""High-water marks on an object store. docs/onetl.md describes the format."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import logging
+import re
+import time
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+from urllib.request import url2pathname
+
+from etl_entities.hwm import HWM, ColumnHWM, HWMTypeRegistry
+from obstore.store import LocalStore, from_url
+
+import rivers_integration_kit as kit
+from rivers_onetl.claims import claimed
+from rivers_onetl.errors import OnetlError
+from rivers_onetl.series import Series
+
+FORMAT = 1
+_REVISIONS_KEPT = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Owner:
+    """The transfer that a mark belongs to. `filter` is a hash of the reader's `where`."""
+
+    asset: str
+    target: str
+    partition: str | None = None
+    filter: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    hwm: HWM[Any] | None = None
+    owner: Owner | None = None
+    utc_offsets: list[int] | None = None
+
+
+def mark_name(name: str, partition: str | None) -> str:
+    return name if partition is None else f"{name}@{partition}"
+
+
+def _utc_offsets() -> list[int]:
+    return [-time.timezone, -time.altzone]
+
+
+class MarkStore:
+    def __init__(self, url: str, options: Mapping[str, Any], lease: float) -> None:
+        self._lease = lease
+        if "://" not in url or url.startswith("file://"):
+            folder = url2pathname(url.removeprefix("file://")) if "://" in url else url
+            self.url = str(Path(folder).expanduser().resolve())
+            self._store: Any = LocalStore(self.url, mkdir=True)
+        else:
+            self.url = url.rstrip("/")
+            self._store = from_url(url, **options)
+
+    def names(self) -> list[str]:
+        folders = self._store.list_with_delimiter("marks")["common_prefixes"]
+        every = [Series(self._store, folder, _REVISIONS_KEPT) for folder in folders]
+        records = [self._record(series, number) for series in every if (number := series.newest())]
+        return sorted(record["name"] for record in records if record["hwm"])
+
+    def read(self, name: str) -> Saved:
+        revisions = self._series("marks", name, _REVISIONS_KEPT)
+        return self._saved(revisions, revisions.newest())
+
+    def overwrite(self, name: str, hwm: HWM[Any] | None, log: logging.Logger) -> None:
+        """Set the mark without reading it, so that this also repairs a damaged one."""
+        with self._held(name, log) as revisions:
+            Mark(name, revisions, revisions.newest(), Saved()).write(hwm)
+
+    @contextlib.contextmanager
+    def open(self, name: str, log: logging.Logger) -> Iterator["Mark"]:
+        """Wait until no other run has the mark, and keep it for the block."""
+        with self._held(name, log) as revisions:
+            number = revisions.newest()
+            yield Mark(name, revisions, number, self._saved(revisions, number))
+
+    @contextlib.contextmanager
+    def _held(self, name: str, log: logging.Logger) -> Iterator[Series]:
+        with (
+            kit.locked(tables=[f"the mark {name} in {self.url}"], log=log),
+            claimed(self._series("claims", name, 3), name, self._lease, log),
+        ):
+            yield self._series("marks", name, _REVISIONS_KEPT)
+
+    def _series(self, kind: str, name: str, keep: int) -> Series:
+        readable = re.sub(r"[^a-z0-9]+", "_", name.lower())[:60]
+        return Series(self._store, f"{kind}/{readable}-{hashlib.sha256(name.encode()).hexdigest()[:16]}", keep)
+
+    def _saved(self, revisions: Series, number: int) -> Saved:
+        if not number:
+            return Saved()
+        record = self._record(revisions, number)
+        with self._reading(revisions, number):
+            hwm, owner = record["hwm"], record["owner"]
+            return Saved(hwm and HWMTypeRegistry.parse(hwm), owner and Owner(**owner), record["utc_offsets"])
+
+    def _record(self, revisions: Series, number: int) -> dict[str, Any]:
+        with self._reading(revisions, number):
+            record: dict[str, Any] = json.loads(revisions.read(number))
+            if record["format"] != FORMAT:
+                raise OnetlError(
+                    f"{self.url}/{revisions.path(number)} has format {record['format']!r}, and this release reads "
+                    f"format {FORMAT}. Upgrade rivers-onetl."
+                )
+        return record
+
+    @contextlib.contextmanager
+    def _reading(self, revisions: Series, number: int) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, KeyError, TypeError) as error:
+            raise OnetlError(
+                f"{self.url}/{revisions.path(number)} is not a readable mark ({type(error).__name__}: {error}). "
+                "Delete it to go back one revision, or use set_mark() or reset_mark()."
+            ) from None
+
+
+@dataclasses.dataclass
+class Mark:
+    """A mark that this run holds."""
+
+    name: str
+    revisions: Series
+    number: int
+    saved: Saved
+
+    def check(self, wanted: HWM[Any], owner: Owner) -> None:
+        """Refuse a mark that was made by reading something else: to go on from it would skip data."""
+        if difference := self._difference(wanted, owner):
+            raise OnetlError(
+                f"The mark {self.name} {difference}, so going on from it could skip data. Give this transfer's hwm "
+                f"another name, or start again with reset_mark({self.name!r})."
+            )
+
+    def advance(self, hwm: HWM[Any] | None, owner: Owner) -> None:
+        """Save the mark if it has moved forward. A strategy's `offset` can leave it behind the stored one."""
+        before = self.saved.hwm
+        if hwm is None or hwm.value is None or (before and before.value == hwm.value):
+            return
+        if not (isinstance(before, ColumnHWM) and before.value is not None and hwm.value < before.value):
+            self.write(hwm, owner)
+
+    def write(self, hwm: HWM[Any] | None, owner: Owner | None = None) -> None:
+        hwm = hwm and hwm.model_copy(update={"name": self.name})
+        record = {
+            "format": FORMAT,
+            "name": self.name,
+            "saved_at": datetime.now(UTC).isoformat(),
+            "utc_offsets": _utc_offsets(),
+            "owner": owner and dataclasses.asdict(owner),
+            "hwm": hwm and hwm.serialize(),
+        }
+        if not self.revisions.append(self.number, record):
+            raise OnetlError(f"Another run moved the mark {self.name} after this one had lost its claim on it.")
+        self.number, self.saved = self.number + 1, Saved(hwm, owner, _utc_offsets())
+
+    def _difference(self, wanted: HWM[Any], owner: Owner) -> str | None:
+        hwm, previous = self.saved.hwm, self.saved.owner
+        if hwm is None:
+            return None
+        if hwm.entity != wanted.entity:
+            return f"is of the source {hwm.entity}, not of {wanted.entity}"
+        if hwm.expression != wanted.expression:
+            return f"follows {hwm.expression}, not {wanted.expression}"
+        # Either may change alone: an asset is renamed, or a download goes to a folder for each day.
+        if previous and previous.asset != owner.asset and previous.target != owner.target:
+            return f"belongs to the asset {previous.asset}, which writes {previous.target}"
+        if previous and previous.partition != owner.partition and previous.filter != owner.filter:
+            return f"was made by the partition {previous.partition} with another `where` (see partition_column=)"
+        # Spark hands a timestamp over as local time, without its zone.
+        if isinstance(hwm.value, datetime) and not hwm.value.tzinfo and self.saved.utc_offsets != _utc_offsets():
+            return "is a local time of another time zone (run every step with the same TZ)"
+        return None

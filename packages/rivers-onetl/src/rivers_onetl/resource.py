@@ -1,0 +1,203 @@
+"""The resource that runs onETL."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from etl_entities.hwm import HWM
+from onetl.base import BaseConnection
+from onetl.strategy import BaseStrategy
+from pydantic import Field, PositiveFloat, SecretStr, field_validator
+from pydantic_settings import SettingsConfigDict
+
+import rivers_integration_kit as kit
+from rivers_onetl import hiding, session
+from rivers_onetl.errors import OnetlError, reason
+from rivers_onetl.marks import MarkStore, mark_name
+from rivers_onetl.step import Result, Step, output_of
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+    from rivers_onetl.files import Operation
+    from rivers_onetl.plan import Reader, Writer
+    from rivers_onetl.rows import Transform
+
+DEFAULT_STORE = ".rivers/onetl"
+_log = logging.getLogger("rivers_onetl")
+
+Setting = str | bool | int | float | SecretStr
+Files = Iterable[str | os.PathLike[str]]
+
+
+class OnetlResource(kit.ToolResource):
+    """Runs onETL's transfers as assets. Every text may hold `${VAR}` references.
+
+    Attributes:
+        hwm_store_url: Where the marks are kept: a folder, or a `file://`, `s3://`, `gs://` or `az://` URL. None is
+            `.rivers/onetl` in the working directory.
+        hwm_store_options: obstore's configuration for that store, such as `region` or `endpoint`.
+        hwm_lease: Seconds of silence after which a run on another machine loses its claim on a mark.
+        master: Spark's master URL. None is `spark.master` in `config`, or else `local[*]`.
+        config: Spark's settings, such as `spark.jars`.
+        timeout: Seconds that one transfer may take. None is no limit.
+    """
+
+    model_config = SettingsConfigDict(env_prefix="RIVERS_ONETL_")
+
+    hwm_store_url: str | None = None
+    hwm_store_options: dict[str, Setting] = Field(default_factory=dict)
+    hwm_lease: PositiveFloat = 60.0
+    master: str | None = None
+    config: dict[str, Setting] = Field(default_factory=dict)
+    # onETL runs inside the step and has no output to watch.
+    idle_timeout: None = None
+
+    @field_validator("hwm_store_url", mode="before")
+    @classmethod
+    def _lasting_store(cls, url: Any) -> Any:
+        if url == "" or str(url).startswith("memory:"):
+            raise ValueError("marks must outlive the run, so give a folder or a file://, s3://, gs:// or az:// URL")
+        return os.fspath(url) if isinstance(url, os.PathLike) else url
+
+    @field_validator("config", "hwm_store_options")
+    @classmethod
+    def _keep_secrets_out_of_repr(cls, settings: dict[str, Setting]) -> dict[str, Setting]:
+        return {
+            name: SecretStr(value) if isinstance(value, str) and hiding.is_secret(name) else value
+            for name, value in settings.items()
+        }
+
+    @property
+    def spark(self) -> "SparkSession":
+        """The session. Spark starts on first use, once for each process, and ends with the process."""
+        settings = hiding.resolved(self.config | ({"spark.master": self.master} if self.master else {}))
+        return session.session({name: _text(value) for name, value in settings.items()})
+
+    def transfer(
+        self,
+        context: kit.Context,
+        reader: "Reader",
+        writer: "Writer",
+        *,
+        strategy: BaseStrategy | None = None,
+        transform: "Transform | None" = None,
+        partition_column: str | Mapping[str, str] | None = None,
+        files: Files | None = None,
+        output: str | None = None,
+    ) -> Result:
+        """Read rows, transform them and write them. Return or yield the result.
+
+        Args:
+            context: The step's context.
+            reader: A `DBReader` or a `FileDFReader`.
+            writer: A `DBWriter` or a `FileDFWriter`.
+            strategy: One of onETL's strategies, not entered. The default is a snapshot.
+            transform: Changes the DataFrame of each batch before it is written.
+            partition_column: Read only the rows of the run's partition, by this column of the source. For a partition
+                with dimensions, a column for each.
+            files: The files for a `FileDFReader`, instead of its whole `source_path`.
+            output: In a multi-asset, the output that this writes.
+
+        Returns:
+            The Materialization. In a multi-asset, an Observation when `if_exists` left the target alone.
+
+        Raises:
+            ValueError: The combination would destroy or skip rows. Nothing was written.
+            OnetlError: The transfer failed. The mark is no further than what was written.
+        """
+        # Imported on use: onETL's readers and writers take a third of a second to load.
+        from rivers_onetl.plan import plan
+        from rivers_onetl.rows import RowTransfer
+
+        planned = plan(context, reader, writer, strategy, partition_column)
+        return RowTransfer(self._step(context, output), planned, transform, _listed(files)).run()
+
+    def transfer_files(
+        self,
+        context: kit.Context,
+        operation: "Operation",
+        *,
+        strategy: BaseStrategy | None = None,
+        files: Files | None = None,
+        output: str | None = None,
+    ) -> Result:
+        """Download, upload or move files. It needs neither Spark nor Java. Return or yield the Materialization.
+
+        Args:
+            context: The step's context.
+            operation: A `FileDownloader`, a `FileUploader` or a `FileMover`.
+            strategy: `IncrementalStrategy()`, for a downloader with an `hwm`.
+            files: The files to transfer, instead of the operation's whole source folder.
+            output: In a multi-asset, the output that this writes.
+
+        Raises:
+            ValueError: The combination would destroy or skip files. Nothing was written.
+            OnetlError: Names each file that failed. The mark does not cover them.
+        """
+        from rivers_onetl.files import FileTransfer
+
+        return FileTransfer(self._step(context, output), operation, strategy, _listed(files)).run()
+
+    def check(self, *connections: BaseConnection) -> list[kit.Finding]:
+        """Try every connection, and return a finding for each.
+
+        Raises:
+            OnetlError: One or more do not work. It reports on them all.
+        """
+        hiding.learn(connections)
+        findings = [_try(connection) for connection in connections]
+        if broken := sum(not finding.ok for finding in findings):
+            lines = [f"- {finding.subject}: {finding.detail}" for finding in findings]
+            raise OnetlError("\n".join([f"{broken} of {len(findings)} connections do not work", *lines]))
+        return findings
+
+    def mark_names(self) -> list[str]:
+        """The name of every mark that is set. That of a partition's mark ends in `@<key>`."""
+        return self._store().names()
+
+    def read_mark(self, name: str, *, partition: str | None = None) -> HWM[Any] | None:
+        """The stored mark as onETL's HWM object, or None when it is not set."""
+        return self._store().read(mark_name(name, partition)).hwm
+
+    def reset_mark(self, name: str, *, partition: str | None = None) -> None:
+        """Make the next run read everything. It waits for a run that has the mark, and leaves the target as it is."""
+        self._store().overwrite(mark_name(name, partition), None, _log)
+
+    def set_mark(self, hwm: HWM[Any], *, partition: str | None = None) -> None:
+        """Store this mark under its name, to rewind or to take one over from another store."""
+        if hwm.entity is None:
+            raise ValueError("Say what the mark is of: give the HWM its source=, directory= or topic=.")
+        self._store().overwrite(mark_name(hwm.name, partition), hwm, _log)
+
+    def _step(self, context: kit.Context, output: str | None) -> Step:
+        return Step(context, output_of(context, output), self._store, self.timeout)
+
+    def _store(self) -> MarkStore:
+        if self.hwm_store_url is None and "KUBERNETES_SERVICE_HOST" in os.environ:
+            raise OnetlError(
+                "In a pod the default folder for marks is lost with the pod, and every run would load everything "
+                "again. Set hwm_store_url to a bucket or to a mounted volume."
+            )
+        url, options = hiding.resolved([self.hwm_store_url or DEFAULT_STORE, self.hwm_store_options])
+        return MarkStore(url, {name: _text(value) for name, value in options.items()}, self.hwm_lease)
+
+
+def _text(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _listed(files: Files | None) -> list[Any] | None:
+    if isinstance(files, str | os.PathLike):
+        raise TypeError("files= takes a list of paths, not one path.")
+    return None if files is None else list(files)
+
+
+def _try(connection: BaseConnection) -> kit.Finding:
+    subject = hiding.masker.mask(str(connection))
+    try:
+        connection.check()
+    except Exception as error:
+        return kit.Finding(subject, False, hiding.masker.mask(reason(error)))
+    return kit.Finding(subject, True, "works")

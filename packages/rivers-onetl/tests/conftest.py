@@ -1,0 +1,20 @@
+import onetl_site
+import pytest
+
+
+@pytest.fixture
+def onetl(tmp_path):
+    return onetl_site.resource(tmp_path)
+
+
+@pytest.fixture
+def ftp(tmp_path):
+    with onetl_site.ftp_server(tmp_path / "ftp") as server:
+        yield server
+
+
+@pytest.fixture
+def sftp(tmp_path, monkeypatch):
+    with onetl_site.sftp_server(tmp_path / "home") as server:
+        monkeypatch.setenv("HOME", str(server.home))
+        yield server

@@ -1,0 +1,186 @@
+import json
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, date, datetime
+from pathlib import Path, PurePosixPath
+
+import pytest
+from etl_entities.hwm import ColumnDateTimeHWM, ColumnIntHWM, FileListHWM
+from onetl_site import resource
+
+from rivers_integration_kit.testing import wait_until
+from rivers_onetl import OnetlError, OnetlResource
+from rivers_onetl.claims import claimed
+from rivers_onetl.marks import MarkStore, Owner
+
+LOG = logging.getLogger("test")
+OWNER = Owner("copy", "somewhere")
+
+
+def number(value, name="sales"):
+    return ColumnIntHWM(name=name, source="public.sales", expression="id", value=value)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return MarkStore(str(tmp_path / "marks"), {}, lease=0.6)
+
+
+def foreign_claim(store, name="sales"):
+    claims = store._series("claims", name, 3)
+    claim = {"format": 1, "machine": "another-pod/0", "lease": 1.0, "beat": 0, "released": False}
+    assert claims.append(claims.newest(), claim)
+    return claims, claim
+
+
+def test_marks_that_the_first_release_stored_open_and_go_on(tmp_path):
+    shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "marks")
+    onetl = resource(tmp_path, hwm_store_url=(tmp_path / "marks").as_uri())
+    assert {name: onetl.read_mark(name).value for name in onetl.mark_names()} == {
+        "days": date(2030, 5, 7),
+        "drop": {PurePosixPath("/outbox/a.csv"), PurePosixPath("/outbox/b ü.csv")},
+        "events": {0: 17, 1: 4},
+        "newest": datetime(2030, 5, 7, 8, 9, 10, tzinfo=UTC),
+        "sales": 1200,
+        "sold@2030-05-07": datetime(2030, 5, 7, 8, 9, 10, 123456),
+    }
+    assert onetl.read_mark("gone") is None
+    with onetl._store().open("sales", LOG) as mark:
+        assert mark.saved.owner == Owner("sales_copy", "db.example.com:5432/shop/public.copy")
+        mark.advance(number(1300), OWNER)
+    assert onetl.read_mark("sales").value == 1300
+
+
+def test_any_name_is_a_mark_of_its_own_inside_the_store(onetl, tmp_path):
+    names = ["a/b", "a_b", "A_B", "../../up", "ü %41 #?", "x" * 500, ""]
+    for value, name in enumerate(names):
+        onetl.set_mark(number(value, name))
+    assert [onetl.read_mark(name).value for name in names] == list(range(len(names)))
+    assert (onetl.mark_names(), os.listdir(tmp_path)) == (sorted(names), ["marks"])
+
+
+def test_a_reset_forgets_one_mark_and_ten_revisions_are_kept(onetl, tmp_path):
+    for value in range(15):
+        onetl.set_mark(number(value))
+    onetl.set_mark(number(1), partition="north")
+    onetl.reset_mark("sales")
+    assert (onetl.read_mark("sales"), onetl.mark_names()) == (None, ["sales@north"])
+    assert len(list(tmp_path.glob("marks/marks/sales-*/*"))) == 10
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("", "not a readable mark"), ('{"format": 1}', "not a readable mark"), ('{"format": 2}', "Upgrade rivers-onetl")],
+)
+def test_a_damaged_or_newer_mark_is_named_and_never_taken_for_none(onetl, tmp_path, content, message):
+    onetl.set_mark(number(5))
+    [file] = tmp_path.glob("marks/marks/*/*")
+    file.write_text(content)
+    with pytest.raises(OnetlError, match=message) as failure:
+        onetl.read_mark("sales")
+    assert str(file) in str(failure.value)
+    onetl.set_mark(number(7))
+    assert onetl.read_mark("sales").value == 7
+
+
+def test_runs_on_one_machine_take_turns(store):
+    def add_one(_):
+        with store.open("sales", LOG) as mark:
+            before = mark.saved.hwm.value if mark.saved.hwm else 0
+            time.sleep(0.01)
+            mark.advance(number(before + 1), OWNER)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(add_one, range(12)))
+    assert store.read("sales").hwm.value == 12
+
+
+def test_runs_on_different_machines_take_turns(store, monkeypatch):
+    monkeypatch.setattr("rivers_onetl.claims.this_machine", lambda: threading.current_thread().name)
+    inside, most_inside = [], []
+
+    def hold(seconds):
+        with claimed(store._series("claims", "sales", 3), "sales", 1.5, LOG):
+            inside.append(1)
+            time.sleep(seconds)
+            most_inside.append(len(inside))
+            inside.pop()
+
+    with ThreadPoolExecutor(3) as threads:
+        first = threads.submit(hold, 2.5)  # longer than the lease
+        wait_until(lambda: inside)
+        list(threads.map(hold, [0.1, 0.1]))
+        first.result()
+    assert most_inside == [1, 1, 1]
+
+
+def test_the_claim_of_a_dead_machine_runs_out(store, caplog):
+    caplog.set_level(logging.INFO)
+    foreign_claim(store)
+    started = time.monotonic()
+    with store.open("sales", LOG):
+        assert time.monotonic() - started >= 1
+    assert "a run on another-pod/0 has it" in caplog.text
+    assert "died" in caplog.text
+
+
+@pytest.mark.parametrize("moves", [1, 15])
+def test_a_run_that_lost_its_claim_cannot_move_the_mark(store, moves):
+    with store.open("sales", LOG) as mark:
+        usurper = type(mark)(**vars(mark))
+        for value in range(moves):
+            usurper.advance(number(value), OWNER)
+        with pytest.raises(OnetlError, match="Another run moved the mark sales"):
+            mark.advance(number(99), OWNER)
+    assert store.read("sales").hwm.value == moves - 1
+
+
+def test_a_local_time_from_another_zone_is_refused(store, tmp_path):
+    hwm = ColumnDateTimeHWM(name="sold", source="public.sales", expression="sold", value=datetime(2030, 5, 7))
+    store.overwrite("sold", hwm, LOG)
+    with store.open("sold", LOG) as mark:
+        mark.check(hwm, OWNER)
+    [file] = tmp_path.glob("marks/marks/*/*")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"utc_offsets": [60, 60]}))
+    with store.open("sold", LOG) as mark, pytest.raises(OnetlError, match="another time zone"):
+        mark.check(hwm, OWNER)
+
+
+def test_a_mark_is_whole_after_a_kill_while_saving(onetl, tmp_path):
+    program = f"""
+import itertools, logging
+from etl_entities.hwm import FileListHWM
+from rivers_onetl.marks import MarkStore
+hwm = FileListHWM(name="drop", directory="/", value=[f"/{{n:04000}}" for n in range(5000)])
+with MarkStore({onetl.hwm_store_url!r}, {{}}, 60).open("drop", logging.getLogger()) as mark:
+    for _ in range(200):
+        mark.write(hwm)
+"""
+
+    def is_saving_again():
+        names = [name for folder in tmp_path.glob("marks/marks/*") for name in os.listdir(folder)]
+        return len(names) > 1 and not all(name.endswith(".json") for name in names)
+
+    with subprocess.Popen([sys.executable, "-c", program]) as saver:
+        while not is_saving_again():
+            assert saver.poll() is None
+        saver.kill()
+    assert len(onetl.read_mark("drop").value) == 5000
+    onetl.set_mark(FileListHWM(name="drop", directory="/", value=["/a"]))
+    assert len(onetl.read_mark("drop").value) == 1
+
+
+def test_the_default_store_is_a_local_folder_except_in_a_pod(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    OnetlResource().set_mark(number(3))
+    assert OnetlResource(hwm_store_url=tmp_path / ".rivers/onetl").read_mark("sales").value == 3
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    with pytest.raises(OnetlError, match="Set hwm_store_url"):
+        OnetlResource().read_mark("sales")

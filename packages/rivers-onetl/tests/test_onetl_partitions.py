@@ -1,0 +1,104 @@
+from datetime import datetime
+
+import pytest
+import rivers as rs
+from onetl.connection import SparkLocalFS
+from onetl.db import DBReader, DBWriter
+from onetl.file import FileDFReader, FileDFWriter
+from onetl.file.format import CSV
+from onetl.strategy import IncrementalStrategy
+from onetl_site import connect, facts, fill, ids, needs_jdbc, run
+
+pytestmark = needs_jdbc
+
+DAILY = rs.PartitionsDefinition.daily(start=datetime(2024, 3, 1))
+SHOPS = ["north", "o'hara\\' OR '1'='1"]
+VISITS = [
+    (1, "2024-03-01 00:00:00", SHOPS[0]),
+    (2, "2024-03-01 23:59:59.999999", SHOPS[1]),
+    (3, "2024-03-02 00:00:00", SHOPS[0]),
+    (4, "2024-03-03 00:00:00", SHOPS[1]),
+]
+
+
+@pytest.fixture
+def db(postgres, onetl):
+    rows = ", ".join(f"({id}, '{seen}', $${shop}$$)" for id, seen, shop in VISITS)
+    postgres.sql(f"CREATE TABLE visits (id int, seen timestamp, shop text); INSERT INTO visits VALUES {rows}")
+    return connect(postgres, onetl)
+
+
+def context_of(definition, *keys):
+    keys = [rs.PartitionKey.single(key) if isinstance(key, str) else rs.PartitionKey.multi(key) for key in keys]
+    return rs.AssetExecutionContext("copy", partition=rs.PartitionContext(keys, definition))
+
+
+def test_a_row_at_midnight_is_in_one_partition_and_each_partition_has_its_own_mark(db, postgres, onetl):
+    hwm = DBReader.AutoDetectHWM(name="visits", expression="id")
+    reader = DBReader(connection=db, source="public.visits", columns=["id"], where="id < 0 OR id > 0 -- all", hwm=hwm)
+    writer = DBWriter(connection=db, target="public.copy")
+
+    def body(context):
+        return onetl.transfer(context, reader, writer, strategy=IncrementalStrategy(), partition_column="seen")
+
+    days = ["2024-03-02", "2024-03-01"]
+    assert [facts(run(onetl, body, partition=day, partitions_def=DAILY))["onetl/rows_written"] for day in days] == [
+        1,
+        2,
+    ]
+    assert ids(postgres, "copy") == [1, 2, 3]
+    assert onetl.read_mark("visits", partition="2024-03-01").value == 2
+    with pytest.raises(ValueError, match="multi_run"):
+        body(context_of(DAILY, *days))
+
+
+def test_partitions_that_filter_by_hand_cannot_share_a_mark(db, onetl):
+    def body(context):
+        hwm = DBReader.AutoDetectHWM(name="visits", expression="id")
+        reader = DBReader(
+            connection=db, source="public.visits", where=f"seen::date = '{context.partition_key}'", hwm=hwm
+        )
+        return onetl.transfer(context, reader, DBWriter(connection=db, target="public.copy"), strategy=strategy)
+
+    strategy = IncrementalStrategy()
+    facts(run(onetl, body, partition="2024-03-02", partitions_def=DAILY))
+    assert "with another `where`" in run(onetl, body, partition="2024-03-01", partitions_def=DAILY).failed["copy"]
+
+
+def test_a_key_stays_text_and_dimensions_and_backfills_read_exactly_their_rows(db, postgres, onetl):
+    shops = rs.PartitionsDefinition.static_(SHOPS)
+    both = rs.PartitionsDefinition.multi({"day": DAILY, "shop": shops})
+    for number, (context, column, expected) in enumerate(
+        [
+            (context_of(shops, SHOPS[1]), "shop", [2, 4]),
+            (context_of(DAILY, "2024-03-02", "2024-03-01"), "seen", [1, 2, 3]),
+            (context_of(both, {"day": "2024-03-01", "shop": "north"}), {"day": "seen", "shop": "shop"}, [1]),
+        ]
+    ):
+        reader, writer = (
+            DBReader(connection=db, source="public.visits"),
+            DBWriter(connection=db, target=f"public.t{number}"),
+        )
+        onetl.transfer(context, reader, writer, partition_column=column)
+        assert ids(postgres, f"t{number}") == expected
+    with pytest.raises(ValueError, match="name a column for each"):
+        onetl.transfer(context, reader, writer, partition_column="seen")
+    with pytest.raises(ValueError, match="needs a partitioned run"):
+        onetl.transfer(rs.AssetExecutionContext("copy"), reader, writer, partition_column="seen")
+
+
+def test_a_partition_of_files_replaces_only_a_target_of_its_own(onetl, tmp_path):
+    fill(tmp_path, {"csv/visits.csv": "".join(f"{id},{seen}\n" for id, seen, _ in VISITS)})
+    files = SparkLocalFS(spark=onetl.spark)
+    reader = FileDFReader(connection=files, format=CSV(), source_path=tmp_path / "csv")
+
+    def write(folder, if_exists):
+        writer = FileDFWriter(connection=files, format=CSV(), target_path=folder, options={"if_exists": if_exists})
+        onetl.transfer(context_of(DAILY, "2024-03-01"), reader, writer, partition_column="_c1")
+
+    for if_exists in ("replace_entire_directory", "replace_overlapping_partitions"):
+        with pytest.raises(ValueError, match="would delete the others"):
+            write(tmp_path / "lake", if_exists)
+    write(tmp_path / "lake/2024/03/01", "replace_entire_directory")
+    [part] = tmp_path.glob("lake/2024/03/01/part-*")
+    assert [line[0] for line in part.read_text().splitlines()] == ["1", "2"]
