@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import importlib.util
 import json
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ import rivers_integration_kit as kit
 from rivers_dbt import warm
 from rivers_dbt.args import Args
 from rivers_dbt.errors import INSTALL_DBT, DbtError
+from rivers_dbt.parses import ParseCache
 from rivers_dbt.profile import target_of
 from rivers_dbt.worker.wanted import Wanted
 
@@ -36,6 +36,7 @@ class Request:
         saved_parse: The project's `partial_parse.msgpack`, to start from. It may be missing, and is never written.
         wanted: What the worker reports.
         executable: Another dbt than the one that is installed here.
+        manifest: For a `dbt ls` of unique ids, a `manifest.json` that it may answer from, instead of the files.
     """
 
     args: Args
@@ -47,19 +48,20 @@ class Request:
     executable: str | None = None
     timeout: float | None = None
     idle_timeout: float | None = None
+    manifest: Path | None = None
 
 
 @contextlib.contextmanager
 def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
     """A process, not yet started, whose lines `events.decode` understands. Iterate it inside the block."""
-    with contextlib.suppress(FileNotFoundError, shutil.SameFileError):
-        shutil.copyfile(request.saved_parse, request.target_path / PARTIAL_PARSE)
+    settings = target_of(request.args, request.project_dir).settings
+    parse = ParseCache(request.saved_parse, request.target_path / PARTIAL_PARSE, request.args, settings, masker)
+    parse.lend()
     args = list(_with_output_flags(request).words)
-    adapter = str(target_of(request.args, request.project_dir).settings.get("type"))
     forks = not request.executable and warm.idle_seconds(request.args.env)
     with kit.private_dir() as private:
         command = [request.executable, *args] if request.executable else _worker_command(request, args, private)
-        yield kit.Process(
+        process = kit.Process(
             command,
             name="dbt",
             env=request.args.env,
@@ -69,8 +71,12 @@ def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
             idle_timeout=request.idle_timeout,
             grace=_GRACE,
             max_line=_LONGEST_EVENT,
-            spawn=functools.partial(warm.spawn, adapter) if forks else kit.spawn_command,
+            spawn=functools.partial(warm.spawn, str(settings.get("type"))) if forks else kit.spawn_command,
         )
+        yield process
+    # `prepare` puts its parse in the place of the saved one.
+    if process.returncode in (0, 1) and not (request.keep_artifacts and request.args.command == "parse"):
+        parse.keep()
 
 
 def _with_output_flags(request: Request) -> Args:
@@ -94,8 +100,9 @@ def _with_output_flags(request: Request) -> Args:
 def _worker_command(request: Request, args: list[str], private: Path) -> list[str]:
     if not _has_core():
         raise DbtError(f"dbt-core is not installed. Run `{INSTALL_DBT}`, or name another dbt with executable=.")
-    job = {"args": args, "target_path": str(request.target_path), "wanted": dataclasses.asdict(request.wanted)}
-    (private / "job.json").write_text(json.dumps(job))
+    wanted = dataclasses.asdict(request.wanted)
+    job = {"args": args, "target_path": request.target_path, "wanted": wanted, "manifest": request.manifest}
+    (private / "job.json").write_text(json.dumps(job, default=str))
     return [*warm.WORKER, "run", str(private / "job.json")]
 
 

@@ -1,6 +1,7 @@
 """Asks dbt which nodes a selection holds, and remembers the answer in the target directory."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -8,14 +9,22 @@ import tempfile
 from pathlib import Path
 
 import rivers_integration_kit as kit
-from rivers_dbt.invocation import DbtInvocation
+from rivers_dbt.command import Command
+from rivers_dbt.errors import DbtError
+from rivers_dbt.events import Log, decode
+from rivers_dbt.files import read_yaml
+from rivers_dbt.launch import launch
 from rivers_dbt.location import Location
 from rivers_dbt.manifest import Manifest
 from rivers_dbt.plan import Selection
+from rivers_dbt.worker.wanted import Wanted
 
 _CACHE = "rivers-selections.json"
 _FORMAT = 1
-_NEEDS_STATE = re.compile(r"\b(state|result|source_status)\b")
+# The answer then depends on another run's files, or on whatever the Jinja reads.
+_UNSTEADY = re.compile(r"\b(state|result|source_status)\b|\{[{%]")
+_FLAGS = ("--indirect-selection", "--resource-types", "--exclude-resource-types")
+_LAST_LINES = 20
 
 
 def selected_ids(selection: Selection, manifest: Manifest, location: Location) -> frozenset[str]:
@@ -25,20 +34,36 @@ def selected_ids(selection: Selection, manifest: Manifest, location: Location) -
     selectors = location.project_dir / "selectors.yml"
     rules = selectors.read_bytes().decode(errors="replace") if selectors.exists() else ""
     key = " ".join(selection.words())
-    if _NEEDS_STATE.search(key + (rules if selection.selector else "")):  # the answer depends on another run's files
+    if _UNSTEADY.search(key + (rules if selection.selector else "")):
         return frozenset(_list(selection, location))
-    indirect = location.args([]).value("--indirect-selection")
-    inputs = kit.code_version(_FORMAT, manifest.identity, rules, location.profile, location.target, indirect)
+    flags = [
+        repr(read_yaml(location.project_dir / "dbt_project.yml").get("flags")),
+        *map(location.args([]).value, _FLAGS),
+    ]
+    inputs = kit.code_version(_FORMAT, manifest.identity, rules, location.profile, location.target, flags)
     cache = location.target_dir / _CACHE
     if key not in (known := _read(cache, inputs)):
-        known = {key: _list(selection, location), **_read(cache, inputs)}
+        known = {key: _list(selection, location, location.target_dir / "manifest.json"), **_read(cache, inputs)}
         _write(cache, {"format": _FORMAT, "inputs": inputs, "selections": known})
     return frozenset(known[key])
 
 
-def _list(selection: Selection, location: Location) -> list[str]:
-    invocation = DbtInvocation(location, ["ls", "--output", "json", "--output-keys", "unique_id", *selection.words()])
-    return sorted(json.loads(line)["unique_id"] for line in invocation._printed() if line.startswith('{"unique_id"'))
+def _list(selection: Selection, location: Location, manifest: Path | None = None) -> list[str]:
+    words, masker = ["ls", "--output", "json", "--output-keys", "unique_id", *selection.words()], kit.Masker()
+    with kit.private_dir() as scratch:
+        command = Command(location, words, None, masker, kept=None, scratch=scratch, last_run=b"")
+        request = command.request(command.args, Wanted())
+        request = dataclasses.replace(request, manifest=manifest)
+        with launch(request, masker) as process:
+            logs = [event for line in process for event in decode(line.raw) if isinstance(event, Log)]
+    if process.returncode:
+        said = [log.message for log in logs if log.level == "error"] or [log.message for log in logs]
+        reason = masker.mask("\n".join(dict.fromkeys(said[-_LAST_LINES:])))
+        raise DbtError(
+            f"dbt ls failed with exit code {process.returncode} for `{' '.join(selection.words())}`:\n{reason}"
+        )
+    lines = (line for log in logs for line in log.message.split("\n"))
+    return sorted(json.loads(line)["unique_id"] for line in lines if line.startswith('{"unique_id"'))
 
 
 def _read(cache: Path, inputs: str) -> dict[str, list[str]]:

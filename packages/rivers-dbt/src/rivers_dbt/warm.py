@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import rivers_integration_kit as kit
 from rivers_dbt.worker.server import REQUEST_SIZE
@@ -113,8 +113,8 @@ class _Run:
         self._writers = [closing.enter_context(open(end, "wb")) for _, end in pipes]  # noqa: SIM115
 
     def request(self, server: _Server, adapter: str) -> None:
-        given = (self._theirs, *self._writers)
-        server.send(adapter, [each.fileno() for each in (*given, self.stdout, self.stderr)])
+        given: list[socket.socket | BinaryIO] = [self._theirs, *self._writers]
+        server.send(adapter, [*(each.fileno() for each in given), self.stdout.fileno(), self.stderr.fileno()])
         for each in given:
             each.close()
 

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import importlib
+import inspect
 import json
 import os
 import sys
@@ -10,27 +11,41 @@ import threading
 from pathlib import Path
 from typing import NoReturn
 
-from dbt.cli.main import dbtRunner
+from . import patches
 
-from .report import Reporter
-from .wanted import Wanted
+patches.apply()
+
+from dbt.cli.main import dbtRunner  # noqa: E402
+
+from .report import Reporter  # noqa: E402
+from .wanted import Wanted  # noqa: E402
+
+_DEBUG_EVENTS_REPORTED = ("NodeFinished", "EndRunResult", "GenericExceptionOnRun")
+_IMPORTED_LATE = ("dbt.task.build", "dbt.task.list", "dbt_common.clients.agate_helper")
+# Python's own thresholds make it walk through a large manifest again and again, for half of a short run.
+_GC_THRESHOLDS = (100_000, 20, 100)
 
 
 def preload(adapter: str) -> None:
     """Import what dbt would import during a run."""
-    for module in ("dbt.task.build", f"dbt.adapters.{adapter}"):
+    for module in (*_IMPORTED_LATE, f"dbt.adapters.{adapter}"):
         importlib.import_module(module)
+    inspect.getmodule(preload.__code__)  # an adapter inspects its stack, which first indexes the files of all modules
 
 
 def main(job_file: Path) -> NoReturn:
     """Run the job that `launch` wrote, and exit with the code that the `dbt` command would give."""
     job = json.loads(job_file.read_bytes())
     sys.argv = ["dbt", *job["args"]]  # dbt reads it for `invocation_args_dict`
+    wanted = Wanted(**job["wanted"])
+    reporter = Reporter(wanted, Path(job["target_path"]))
+    if not wanted.debug:
+        patches.DEBUG_EVENTS_HEARD[reporter] = _DEBUG_EVENTS_REPORTED
+    manifest = patches.manifest_for_listing(Path(job["manifest"])) if job.get("manifest") else None
     gc.freeze()
-    gc.set_threshold(100_000, 50, 100)
+    gc.set_threshold(*_GC_THRESHOLDS)
     gc.enable()
-    reporter = Reporter(Wanted(**job["wanted"]), Path(job["target_path"]))
-    _exit(reporter.finish(dbtRunner(callbacks=[reporter]).invoke(job["args"])))
+    _exit(reporter.finish(dbtRunner(manifest, callbacks=[reporter]).invoke(job["args"])))
 
 
 def _exit(code: int) -> NoReturn:

@@ -20,6 +20,8 @@ from collections.abc import ItemsView, Iterator
 from pathlib import Path
 from typing import NoReturn
 
+from . import lessons
+
 REQUEST_SIZE = 64
 _DESCRIPTORS = 5
 
@@ -33,12 +35,15 @@ def serve(idle_seconds: float) -> NoReturn:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     runs: dict[int, socket.socket] = {}
     variables: set[str] = set()
-    sources = [woken, parent]
+    learning, teaching = socket.socketpair(type=socket.SOCK_DGRAM)
+    sources = [woken, learning, parent]
     while (runs or parent in sources) and (ready := select.select(sources, [], [], None if runs else idle_seconds)[0]):
         if woken in ready:
             woken.recv(4096)
             _report_exits(runs)
         if parent not in ready:
+            if learning in ready:
+                lessons.learn(learning)
             continue
         adapter, descriptors, _, _ = socket.recv_fds(parent, REQUEST_SIZE, _DESCRIPTORS)
         if not adapter:
@@ -48,8 +53,9 @@ def serve(idle_seconds: float) -> NoReturn:
         run, pipes = socket.socket(fileno=descriptors[0]), descriptors[1:]
         if not (pid := os.fork()):
             signal.set_wakeup_fd(-1)
-            for other in (parent, woken, waker, *runs.values()):
+            for other in (parent, woken, waker, learning, *runs.values()):
                 other.close()
+            lessons.send_to(teaching)
             _become_child(run, pipes, variables)
         runs[pid] = run
         for pipe in pipes:
