@@ -51,7 +51,7 @@ repo = rs.CodeRepository(assets=[raw])
 repo.resolve(memory_storage())
 repo.materialize()
 with duckdb.connect("meters.duckdb") as database:
-    assert database.sql("SELECT count(*), sum(id) FROM raw.readings").fetchone() == (count, count * (count - 1) // 2)
+    assert database.sql("SELECT count(*), sum(id) FROM raw.readings").fetchall() == [(count, sum(range(count)))]
 """
 
 

@@ -1,4 +1,8 @@
 import functools
+import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import dlt_farm
 from dlt_site import Site
@@ -30,3 +34,14 @@ def test_the_doctor_finds_dlt_and_its_extras():
     findings = list(rivers_dlt.doctor())
     assert [finding.ok for finding in findings] == [True] * 4
     assert [finding.optional for finding in findings] == [False, True, True, True]
+
+
+def test_a_script_sends_its_sources_and_its_pipeline_to_the_workers(site):
+    subprocess.run([sys.executable, Path(__file__).with_name("dlt_script.py"), site.folder], check=True)
+    tables = {table: site.column(table) for table in ("hens", "eggs", "perches", "ducks")}
+    assert tables == {"hens": [0, 1], "eggs": [0, 10], "perches": [4], "ducks": [0, 1, 2]}
+
+
+def test_the_definition_pickles(site):
+    loader = rivers_dlt.DltSourceAssets(dlt_farm.weighings)
+    assert set(pickle.loads(pickle.dumps(loader)).resources) == {"weighings"}

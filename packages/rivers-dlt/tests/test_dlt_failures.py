@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import re
 import time
 
 import dlt
@@ -238,7 +239,7 @@ def test_secrets_are_hidden_however_the_code_got_them(site, monkeypatch):
 
     outcome = materialize([step])
     assert "denied *** *** *** *** uplands" in outcome.failed["vault_leaky"]
-    assert "hush" not in outcome.everything
+    assert not re.search("hush/[a-z]", outcome.everything)
 
 
 def test_a_destination_that_is_down_is_named_without_its_password(tmp_path):

@@ -76,8 +76,8 @@ def test_nesting_dynamic_tables_models_and_transformers_arrive(database):
         plots = dlt.resource(rows(1, 2), name="plots", selected=False)
 
         @dlt.transformer(data_from=plots)
-        def fences(page):
-            yield [{"id": plot["id"] * 10} for plot in page]
+        def fences(plot):
+            yield {"id": plot["id"] * 10}
 
         @dlt.transformer(parallelized=True)
         def gates(plot):

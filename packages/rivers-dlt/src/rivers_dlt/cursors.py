@@ -53,7 +53,7 @@ class Cursors:
     def agree(self, state: State, one: str, other: str) -> bool:
         """Whether one extraction can serve both."""
         shared = set(self.reads[one]) & set(self.reads[other])
-        return all(self.seen(state, one, name) == self.seen(state, other, name) for name in shared)
+        return all(_same(self.seen(state, one, name), self.seen(state, other, name)) for name in shared)
 
     @contextlib.contextmanager
     def extracting(self, state: State, batch: Sequence[str]) -> Iterator[None]:
@@ -72,11 +72,23 @@ class Cursors:
             places |= {self._name(reader): moved for reader in batch if name in self.reads[reader]}
             _put(state, name, places[owner])
             # A partition with no entry has never run, and starts from the owner's place.
-            apart[name] = {reader: place for reader, place in places.items() if place != places[owner]}
+            apart[name] = {reader: place for reader, place in places.items() if not _same(place, places[owner])}
         note(state, "cursors", {name: places for name, places in apart.items() if places})
 
     def _name(self, reader: str) -> str:
         return reader if self.partition is None else f"{reader}[{self.partition}]"
+
+
+def _same(one: State, other: State) -> bool:
+    def essence(state: State) -> State:
+        # Where the last run started has no bearing on the next, and the hashes come out of a set.
+        cursors = {
+            path: cursor | {"start_value": None, "unique_hashes": set(cursor.get("unique_hashes", ()))}
+            for path, cursor in state.get("incremental", {}).items()
+        }
+        return state | {"incremental": cursors}
+
+    return essence(one) == essence(other)
 
 
 def _put(state: State, resource: str, value: State) -> None:

@@ -13,9 +13,9 @@ class DltError(kit.ToolError):
 
 
 class Refused(ValueError):
-    """Loading a resource would lose or double rows."""
+    """Going on would lose or double rows."""
 
-    def __init__(self, resource: str, reason: str) -> None:
+    def __init__(self, reason: str, resource: str | None = None) -> None:
         super().__init__(reason)
         self.resource_name = resource
 

@@ -29,7 +29,7 @@ class Extraction:
         target: Where it writes.
         partition: The step's partition.
         options: For `pipeline.extract`.
-        keep_own_range: Leave cursors alone that have an end value, because the source was made for this partition.
+        is_made_for_run: The source was passed to `load`, and so may already be limited to the partition.
     """
 
     def __init__(
@@ -40,27 +40,37 @@ class Extraction:
         target: Target,
         partition: kit.Partition | None,
         options: Mapping[str, Any],
-        keep_own_range: bool,
+        is_made_for_run: bool,
     ) -> None:
         self._source, self._pipeline, self._target, self._partition = source, pipeline, target, partition
-        self._options, self._keep_own_range = options, keep_own_range
+        self._options, self._is_made_for_run = options, is_made_for_run
         self._key = partition.key if partition else None
         self.resources = {name: source.resources[name] for name in outputs if name in source.resources}
         for resource in self.resources.values():
             resource.apply_hints(**{hint: options.get(hint) for hint in ("table_name", "write_disposition")})
         self._tables = {name: table_name(resource, target.schema) for name, resource in self.resources.items()}
-        self.reads = {name: [each.name for each in lineage(resource)] for name, resource in self.resources.items()}
+        self._reads = {name: [each.name for each in lineage(resource)] for name, resource in self.resources.items()}
         shares_state = (
             partition and not partition.start and not overwrites.is_named_in(partition.key, pipeline.pipeline_name)
         )
-        self._cursors = Cursors(self.reads, self._key if shares_state else None)
+        self._cursors = Cursors(self._reads, self._key if shares_state else None)
 
     def plan(self, selected: Sequence[str]) -> list[list[Batch]]:
         """The packages to extract, each as a list of families."""
-        ties = {name: [*self.reads[name], ("table", self._tables[name] or name)] for name in selected}
+        ties = {name: [*self._reads[name], ("table", self._tables[name] or name)] for name in selected}
         alone = {name for name in selected if one_shots.has_one(self.resources[name])}
         state = self._pipeline.state.get("sources", {}).get(self._source.name, {})
         return batches(families(selected, ties), alone, lambda *pair: self._cursors.agree(state, *pair))
+
+    def family_of(self, resource: str | None, among: Sequence[Batch]) -> Batch:
+        """The family that reads this resource, or an empty one."""
+        return next((family for family in among if any(resource in self._reads[name] for name in family)), [])
+
+    def is_unbounded(self, name: str) -> bool:
+        """Whether the step has a window of time that nothing applies to this resource."""
+        has_window = self._partition is not None and self._partition.start is not None
+        has_cursor = any(each.incremental is not None for each in lineage(self.resources[name]))
+        return has_window and not has_cursor and not self._is_made_for_run
 
     def extract(self, batch: Batch, progress: Progress) -> tuple[str, str, dict[str, dict[str, int]]]:
         """Returns the package's id, its schema's name, and its rows by resource and table."""
@@ -80,7 +90,7 @@ class Extraction:
             stack.enter_context(kit.locked(tables=cursors))
             if self._partition and (start := self._partition.start) and (end := self._partition.end):
                 for resource in read:
-                    stack.enter_context(windows.bounded(resource, start, end, keep_own_range=self._keep_own_range))
+                    stack.enter_context(windows.bounded(resource, start, end, keep_own_range=self._is_made_for_run))
             stack.enter_context(internals.on_each_item(source, progress.reading))
             with progress.stage("extract", ", ".join(batch), self._watch(source, batch, progress, rows)):
                 info = self._pipeline.extract(source, **self._options)

@@ -15,10 +15,11 @@ from dlt.common.configuration import resolve_configuration
 from dlt.common.configuration.resolve import inject_section
 from dlt.common.configuration.specs.config_section_context import ConfigSectionContext
 from dlt.common.destination.configuration import ParquetFormatConfiguration
+from dlt.common.schema.exceptions import SchemaException
 from dlt.common.schema.utils import get_nested_tables
 from dlt.common.storages import FileStorage, LoadPackageInfo
 
-from rivers_dlt.errors import chain
+from rivers_dlt.errors import chain, is_interrupt
 from rivers_dlt.internals import patched
 from rivers_dlt.target import is_duckdb
 
@@ -32,10 +33,10 @@ _USERS_CHOICE = {"preferred_loader_file_format", "supported_loader_file_formats"
 
 
 @contextlib.contextmanager
-def fastest(pipeline: Pipeline, load_ids: Sequence[str]) -> Iterator[bool]:
+def fastest(pipeline: Pipeline, packages: Sequence[LoadPackageInfo]) -> Iterator[bool]:
     """While these extracted packages are normalized, choose each table's format. Gives whether any is Parquet."""
     is_open = is_duckdb(pipeline) and _USERS_CHOICE.isdisjoint(pipeline.destination.caps_params)
-    tables = _parquet_tables(pipeline, load_ids) if is_open and importlib.util.find_spec("pyarrow") else set()
+    tables = _parquet_tables(packages) if is_open and importlib.util.find_spec("pyarrow") else set()
     if not tables or _has_parquet_settings(pipeline):
         yield False
         return
@@ -46,7 +47,7 @@ def fastest(pipeline: Pipeline, load_ids: Sequence[str]) -> Iterator[bool]:
 def is_to_blame(error: BaseException) -> bool:
     """Whether pyarrow refused a value, as it does a decimal with too many places, which DuckDB would round."""
     # Only the text of an error comes back from dlt's worker processes, so blame is assumed unless it lies elsewhere.
-    return not any(type(cause).__module__.startswith("dlt.common") for cause in chain(error))
+    return not (is_interrupt(error) or any(isinstance(cause, SchemaException) for cause in chain(error)))
 
 
 @contextlib.contextmanager
@@ -84,10 +85,10 @@ def _select(
     return "parquet" if table_schema["name"] in tables and not table_schema.get("file_format") else preferred, supported
 
 
-def _parquet_tables(pipeline: Pipeline, load_ids: Sequence[str]) -> set[str]:
+def _parquet_tables(packages: Sequence[LoadPackageInfo]) -> set[str]:
     sizes: Counter[str] = Counter()
     unfit = set()
-    for package in map(pipeline.get_load_package_info, load_ids):
+    for package in packages:
         for job in package.jobs["new_jobs"]:
             table = job.job_file_info.table_name
             if job.job_file_info.file_format != "typed-jsonl" or table in unfit:

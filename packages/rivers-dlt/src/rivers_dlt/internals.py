@@ -1,11 +1,13 @@
-"""Every use of something that dlt does not document, but for the cursor's `bind` in `windows.py`."""
+"""Access to dlt's private attributes. `windows.py` and `pickling.py` also lean on how dlt is built."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from dlt import Pipeline
 from dlt.common.destination.client import WithStateSync
+from dlt.common.storages import LoadPackageInfo, PackageStorage
 from dlt.extract import DltResource, DltSource
 
 _ABSENT = object()
@@ -70,6 +72,17 @@ def point(pipeline: Pipeline, options: dict[str, Any]) -> None:
     pipeline._set_dataset_name(options.pop("dataset_name", None))
 
 
+def arguments_of(pipeline: Pipeline) -> dict[str, Any]:
+    """What `dlt.pipeline` needs to make this pipeline again, but for the dataset."""
+    schemas = pipeline._schema_storage_config
+    same = ("pipeline_name", "pipelines_dir", "pipeline_salt", "destination", "staging", "dev_mode", "refresh")
+    return {name: getattr(pipeline, name) for name in same} | {
+        "import_schema_path": schemas.import_schema_path,
+        "export_schema_path": schemas.export_schema_path,
+        "progress": pipeline.collector,
+    }
+
+
 def reread(pipeline: Pipeline) -> None:
     """Forget what the object remembers of its folder, where another process may have run since."""
     dataset = pipeline.dataset_name
@@ -77,6 +90,11 @@ def reread(pipeline: Pipeline) -> None:
     with pipeline.managed_state() as state:
         pipeline._state_to_props(state)
         pipeline.dataset_name = dataset
+
+
+def has_begun(package: LoadPackageInfo) -> bool:
+    """Whether the destination was prepared for the package, which empties the tables that it replaces."""
+    return Path(package.package_path, PackageStorage.APPLIED_SCHEMA_UPDATES_FILE_NAME).exists()
 
 
 def load_that_stored_state(pipeline: Pipeline) -> str | None:

@@ -39,9 +39,9 @@ def mark_read(resource: DltResource) -> None:
 
 def spent(resource: str) -> Refused:
     return Refused(
-        resource,
         f"{resource} reads an iterator that an earlier run in this process has used up, so its table is left as it "
         "is. Give DltSourceAssets a function that makes the source, and make the iterator inside that function.",
+        resource,
     )
 
 

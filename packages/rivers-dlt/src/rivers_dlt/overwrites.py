@@ -49,13 +49,13 @@ def check(resource: str, table: str, dataset: str | None, partition: str | None,
     """
     if partition is not None and not is_named_in(partition, table, dataset):
         raise Refused(
-            resource,
             f"{resource} overwrites all of {table}, so a run of {partition} would wipe the other partitions. "
             'Use write_disposition="merge", with a primary_key or with the partition\'s column as merge_key.',
+            resource,
         )
     if absent:
         raise Refused(
-            resource,
             f"{resource} overwrites all of {table}, which would wipe the rows of {', '.join(sorted(absent))}. "
             'Let them all replace it and select them together, or use write_disposition="merge".',
+            resource,
         )

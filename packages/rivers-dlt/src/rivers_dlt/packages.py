@@ -3,17 +3,22 @@
 import contextlib
 import errno
 import logging
+import shlex
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from dlt import Pipeline
-from dlt.common.storages.load_package import LoadPackageInfo
-from dlt.destinations.exceptions import DatabaseUndefinedRelation
+from dlt.common.destination.exceptions import DestinationUndefinedEntity
+from dlt.common.schema.typing import PIPELINE_STATE_TABLE_NAME
+from dlt.common.schema.utils import get_root_table
+from dlt.common.storages import LoadPackageInfo
+from dlt.common.storages.load_package import LoadJobInfo
 from dlt.pipeline.exceptions import PipelineStepFailed
 
 from rivers_dlt import formats, internals
-from rivers_dlt.errors import DltError, chain, is_interrupt
+from rivers_dlt.errors import Refused, chain, is_interrupt, reason_of
 from rivers_dlt.progress import Progress
 from rivers_dlt.receipts import Receipt
 from rivers_dlt.target import Target
@@ -26,6 +31,11 @@ class Packages:
     progress: Progress
     log: logging.Logger
 
+    @property
+    def abort_command(self) -> str:
+        where = ["--pipelines-dir", self.pipeline.pipelines_dir, self.pipeline.pipeline_name]
+        return shlex.join(["dlt", "pipeline", *where, "abort-packages"])
+
     def pending(self) -> list[str]:
         return [*self.pipeline.list_normalized_load_packages(), *self.pipeline.list_extracted_load_packages()]
 
@@ -37,87 +47,102 @@ class Packages:
 
     def check_not_overtaken(self) -> None:
         """Another machine starts from the destination's cursors, and so loads the rows of our pending packages."""
-        pipeline, pending = self.pipeline, self.pending()
-        if not pipeline.config.restore_from_destination:
-            return
-        stored = None
-        with self.target.reading(self.log), contextlib.suppress(DatabaseUndefinedRelation):
-            stored = internals.load_that_stored_state(pipeline)
-        if stored and stored not in pending and float(stored) > float(pending[0]):
-            raise DltError(
-                f"The package {pending[0]} is pending here, but another machine has run {pipeline.pipeline_name} since "
-                f"(load {stored}), so loading it could double rows. If the source could give that run the same rows, "
-                f"drop it: dlt pipeline --pipelines-dir {pipeline.pipelines_dir} {pipeline.pipeline_name} "
-                "abort-packages. If not, load it with pipeline.run()."
+        pending, stored = self.pending(), None
+        if self.pipeline.config.restore_from_destination:
+            with self.target.reading(self.log), contextlib.suppress(DestinationUndefinedEntity):
+                stored = internals.load_that_stored_state(self.pipeline)
+        if stored and stored not in pending and float(stored) > float(pending[0]):  # an id is the time of extraction
+            raise Refused(
+                f"A package is pending here, but another machine has run {self.pipeline.pipeline_name} since (load "
+                f"{stored}), so loading it could double rows. If the source gave that run the same rows, drop the "
+                "package. If not, load it with pipeline.run()."
             )
 
-    def deliver(self, what: str) -> list[LoadPackageInfo]:
+    def deliver(self, what: str) -> None:
         """Normalize and load every pending package, oldest first."""
-        pipeline = self.pipeline
         converted = self._normalize(what)
-        packages = [pipeline.get_load_package_info(load_id) for load_id in pipeline.list_normalized_load_packages()]
+        packages = self._infos(self.pipeline.list_normalized_load_packages())
         if not packages:
-            return []
-        tables = {job.job_file_info.table_name for each in packages for jobs in each.jobs.values() for job in jobs}
+            return
         with (
-            self.target.writing(tables, self.log),
+            self.target.writing({job.job_file_info.table_name for job in _new_jobs(packages)}, self.log),
             self.progress.stage("load", what),
-            formats.frugal(pipeline, packages, converted=converted),
+            formats.frugal(self.pipeline, packages, converted=converted),
         ):
-            loaded = pipeline.load()
+            self.pipeline.load()
         # After a signal, dlt lets the running jobs end and may return as if it were done.
-        if pipeline.has_pending_data:
+        if self.pipeline.has_pending_data:
             raise KeyboardInterrupt
-        return loaded.load_packages
 
-    def set_aside(self, error: PipelineStepFailed) -> Path | None:
+    def set_aside(self, error: Exception) -> Path | None:
         """Move a package away that can never be normalized, since it would block every later run.
 
         None of it has been loaded, and its cursors go back, so that the next run asks the source for the same rows.
         """
-        pipeline = self.pipeline
-        may_pass = is_interrupt(error) or any(map(_is_of_the_machine, chain(error)))
-        if error.step != "normalize" or may_pass or self.pending() != [error.load_id]:
+        if not isinstance(error, PipelineStepFailed) or error.step != "normalize":
             return None
-        kept = Path(pipeline.working_dir, "rejected", error.load_id)
-        shutil.copytree(pipeline.get_load_package_info(error.load_id).package_path, kept, dirs_exist_ok=True)
-        pipeline.abort_packages()
-        if receipt := Receipt.read(pipeline, error.load_id):
-            receipt.discard(pipeline)
+        # A source that is not the pipeline's first has its state in a package of its own.
+        others = _new_jobs(self._infos(load_id for load_id in self.pending() if load_id != error.load_id))
+        holds_rows = any(job.job_file_info.table_name.lower() != PIPELINE_STATE_TABLE_NAME for job in others)
+        if holds_rows or not error.load_id or is_interrupt(error) or any(map(_is_of_the_machine, chain(error))):
+            return None
+        kept = Path(self.pipeline.working_dir, "rejected", error.load_id)
+        shutil.copytree(self.pipeline.get_load_package_info(error.load_id).package_path, kept, dirs_exist_ok=True)
+        self.pipeline.abort_packages()
+        self.log.warning(f"A package that cannot be normalized was moved to {kept}: {reason_of(error)}")
         return kept
+
+    def half_loaded(self, error: Exception) -> set[str]:
+        """The resources whose tables a failed load has changed: it wrote some rows, or emptied them to replace them."""
+        if not isinstance(error, PipelineStepFailed) or error.step != "load" or not error.load_id:
+            return set()
+        package = self.pipeline.get_load_package_info(error.load_id)
+        tables = package.schema.tables
+        roots = {
+            state: {get_root_table(tables, job.job_file_info.table_name)["name"] for job in jobs}
+            for state, jobs in package.jobs.items()
+        }
+        changed = roots["completed_jobs"]
+        if internals.has_begun(package):
+            changed |= {
+                root for each in roots.values() for root in each if tables[root]["write_disposition"] == "replace"
+            }
+        receipts = [each for each in Receipt.all_of(self.pipeline) if each.load_id == error.load_id]
+        sharers = {name for each in receipts for name, written in each.extracted.items() if changed & written.keys()}
+        return sharers | {tables[root].get("resource") or root for root in changed}
 
     def _normalize(self, what: str) -> bool:
         """Returns whether rows were converted to Parquet."""
-        extracted = self.pipeline.list_extracted_load_packages()
-        if not extracted:
+        packages = self._infos(self.pipeline.list_extracted_load_packages())
+        if not packages:
             return False
-        jobs = [job for load_id in extracted for job in self.pipeline.get_load_package_info(load_id).jobs["new_jobs"]]
-        imported = {job.job_file_info.table_name for job in jobs if job.job_file_info.file_format in ("jsonl", "csv")}
+        converted = False
         try:
-            with formats.fastest(self.pipeline, extracted) as converted, self.progress.stage("normalize", what):
+            with formats.fastest(self.pipeline, packages) as converted, self.progress.stage("normalize", what):
                 self.pipeline.normalize()
         except PipelineStepFailed as error:
             if not (converted and formats.is_to_blame(error)):
                 raise
             converted = False
-            with self.progress.stage("normalize", f"{what}, as text, since Parquet cannot hold a value"):
+            with self.progress.stage("normalize", f"{what}, as text, in case Parquet cannot hold a value"):
                 self.pipeline.normalize()
-        for receipt in filter(None, (Receipt.read(self.pipeline, load_id) for load_id in extracted)):
-            # From dlt's progress, since its metrics count a CSV file's values as rows.
-            receipt.normalized = {table: rows for table, rows in self.progress.counts.items() if table not in imported}
-            receipt.save(self.pipeline)
+        files = [job.job_file_info for job in _new_jobs(packages)]
+        imported = {file.table_name for file in files if file.file_format in ("jsonl", "csv")}
+        for receipt in Receipt.all_of(self.pipeline):
+            if any(receipt.load_id == package.load_id for package in packages):
+                # From dlt's progress, since its metrics count a CSV file's values as rows.
+                receipt.normalized = {table: n for table, n in self.progress.counts.items() if table not in imported}
+                receipt.save(self.pipeline)
         return converted
+
+    def _infos(self, load_ids: Iterable[str]) -> list[LoadPackageInfo]:
+        return [self.pipeline.get_load_package_info(load_id) for load_id in load_ids]
+
+
+def _new_jobs(packages: Iterable[LoadPackageInfo]) -> list[LoadJobInfo]:
+    return [job for package in packages for job in package.jobs["new_jobs"]]
 
 
 def _is_of_the_machine(error: BaseException) -> bool:
     # EOVERFLOW comes from a number that is too large for a date.
     return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno not in (None, errno.EOVERFLOW))
-
-
-def is_half_loaded(pipeline: Pipeline, load_id: str, tables: dict[str, str]) -> bool:
-    """Whether a package that failed has changed any of these tables."""
-    package = pipeline.get_load_package_info(load_id)
-    done = {job.job_file_info.table_name for job in package.jobs["completed_jobs"]}
-    begun = bool(done or package.schema_update) or Path(package.package_path, "applied_schema_updates.json").exists()
-    emptied = any(package.schema.tables[root].get("write_disposition") == "replace" for root in tables.values())
-    return not done.isdisjoint(tables) or (begun and emptied)

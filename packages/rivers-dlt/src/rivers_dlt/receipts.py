@@ -45,11 +45,10 @@ class Receipt:
     normalized: dict[str, int] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, pipeline: Pipeline, load_id: str) -> Self | None:
-        """None for a package that another program extracted."""
-        path = _path(pipeline, load_id)
-        stored = json.loads(path.read_bytes()) if path.exists() else {}
-        return cls(**stored) if stored.pop("version", None) == _VERSION else None
+    def all_of(cls, pipeline: Pipeline) -> list[Self]:
+        """Oldest first. A package that another program extracted has none."""
+        stored = [json.loads(path.read_bytes()) for path in sorted(_path(pipeline, "*").parent.glob("*.json"))]
+        return [cls(**fields) for fields in stored if fields.pop("version") == _VERSION]
 
     def save(self, pipeline: Pipeline) -> None:
         path = _path(pipeline, self.load_id)
@@ -66,7 +65,7 @@ class Receipt:
         roots = [root for root in self.extracted[resource] if root in schema.tables]
         return {table["name"]: root for root in roots for table in get_nested_tables(schema.tables, root)}
 
-    def metadata(self, resource: str, schema: Schema) -> dict[str, Any]:
+    def metadata(self, resource: str, schema: Schema, dataset: str | None) -> dict[str, Any]:
         tables, own = self.tables(resource, schema), self.extracted[resource]
         shared = {root for other, roots in self.extracted.items() if other != resource for root in roots if roots[root]}
         # After extraction, nothing tells whose a row of a shared table is.
@@ -74,18 +73,20 @@ class Receipt:
         counts |= {root: rows for root, rows in own.items() if root in shared or root not in self.normalized}
         columns = {table: schema.get_table_columns(table) for table in tables}
         roots = list(dict.fromkeys(tables.values()))
+        main = columns[roots[0]] if len(roots) == 1 else {}
         dispositions = sorted({disposition_of_table(schema.tables[root]) for root in roots})
         return {
-            "dlt/resource": resource,
-            "dlt/table": ", ".join(own) or None,
-            "dlt/load_id": self.load_id,
             "dlt/rows_loaded": sum(counts.get(root, 0) for root in own),
+            "dlt/table": ", ".join(own) or None,
+            "dlt/dataset": dataset,
             "dlt/rows_meaning": "; ".join(_MEANINGS.get(each, _MERGED) for each in dispositions) or _SENT,
+            "dlt/resource": resource,
+            "dlt/load_id": self.load_id,
             "dlt/write_disposition": ", ".join(dispositions) or None,
             "dlt/row_counts": {table: rows for table, rows in counts.items() if rows},
             "dlt/columns": {table: {} for table in own}
             | {table: {name: each["data_type"] for name, each in found.items()} for table, found in columns.items()},
-            "rivers/schema": kit.column_schema(map(_column, columns[roots[0]].values())) if len(roots) == 1 else None,
+            "rivers/schema": kit.column_schema(map(_column, main.values())) if main else None,
         }
 
 

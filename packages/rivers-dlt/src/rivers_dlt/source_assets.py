@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import rivers as rs
@@ -11,17 +11,15 @@ from dlt.common.configuration.exceptions import ConfigFieldMissingException
 from dlt.extract import DltResource
 
 import rivers_integration_kit as kit
-from rivers_dlt import internals, secrets, sources
+from rivers_dlt import internals, pickling, secrets, sources
 from rivers_dlt.errors import DltError
 from rivers_dlt.outputs import AssetDefFn, define, output_def
 from rivers_dlt.progress import Progress
-from rivers_dlt.run import Run
+from rivers_dlt.run import Result, Run
 from rivers_dlt.target import Target
 
-Result = rs.Materialization | rs.Observation
 
-
-class DltSourceAssets:
+class DltSourceAssets(pickling.Portable):
     """One output for each selected resource of a dlt source.
 
     Args:
@@ -40,8 +38,8 @@ class DltSourceAssets:
     def __init__(
         self, source: sources.Source, asset_def_fn: AssetDefFn | None = None, *, pipeline: Pipeline | None = None
     ) -> None:
-        if pipeline is not None and not isinstance(pipeline, Pipeline):
-            raise TypeError(f"pipeline must come from dlt.pipeline(), and not be a {type(pipeline).__name__}.")
+        if pipeline is not None:
+            _check_is_pipeline(pipeline)
         try:
             self.source = sources.build(source)
         except ConfigFieldMissingException as error:
@@ -50,7 +48,7 @@ class DltSourceAssets:
                 "only when the step runs, make it an argument of the resource that uses it."
             )
             raise
-        self._given, self._asset_def_fn, self._pipeline = source, asset_def_fn or output_def, pipeline
+        self._given, self._asset_def_fn, self._has_pipeline = source, asset_def_fn or output_def, pipeline is not None
         self._secrets = secrets.resolved_so_far()
         outputs = define(self.source, self._asset_def_fn, pipeline)
         self.output_defs = list(outputs.values())
@@ -67,10 +65,10 @@ class DltSourceAssets:
         """
 
         def decorate(body: Callable[..., Any]) -> rs.MultiAsset:
-            if self._pipeline is None and (pipeline := _pipeline_of(body)):
+            outputs = self.output_defs
+            if not self._has_pipeline and (pipeline := _pipeline_of(body)):
                 outputs = list(define(self.source, self._asset_def_fn, pipeline).values())
-                return kit.multi_asset(body, outputs, **options)
-            return kit.multi_asset(body, self.output_defs, **options)
+            return kit.multi_asset(pickling.portable(body), outputs, **options)
 
         return decorate
 
@@ -88,9 +86,9 @@ class DltSourceAssets:
         Raises:
             DltError: After the results of the outputs that were loaded, if any other was not.
         """
-        if not isinstance(pipeline, Pipeline):
-            raise TypeError(f"pipeline must come from dlt.pipeline(), and not be a {type(pipeline).__name__}.")
+        _check_is_pipeline(pipeline)
         inspect.signature(pipeline.run).bind(None, **options)
+        self._secrets |= secrets.resolved_so_far()  # here, because `async for` runs the rest in another thread
         return kit.Iteration(self._load(context, pipeline, source, options))
 
     def _load(
@@ -102,23 +100,39 @@ class DltSourceAssets:
         title = f"The dlt pipeline {pipeline.pipeline_name} failed"
         with kit.Ledger(context, selected, title=title, error=DltError) as ledger:
             ledger.masker.add(*self._secrets)
-            progress = Progress(pipeline.collector, ledger.log)
-            with (
-                secrets.masked(ledger.masker),
-                # Runs of one pipeline share a folder, where each would take the other's packages for its own.
-                kit.locked(tables=[f"the dlt pipeline in {pipeline.working_dir}"], log=ledger.log),
-                internals.patched(pipeline, "collector", progress),
-            ):
-                internals.reread(pipeline)
-                internals.point(pipeline, options)
-                if pipeline.destination is None:
-                    raise ValueError(f"{pipeline.pipeline_name} has no destination. Give dlt.pipeline() one.")
-                target = Target.declared(pipeline, self.source.schema)
-                run = Run(context, ledger, self._outputs, pipeline, target, progress)
-                if run.catch_up() and ledger.pending:
-                    made = sources.build(self._given if source is None else source, pipeline)
-                    run.load(made, options, keep_own_range=source is not None)
-            yield from run.results
+            results: list[Result] = []
+            try:
+                with _prepared(pipeline, ledger, options) as progress:
+                    target = Target.declared(pipeline, self.source.schema)
+                    run = Run(context, ledger, self._outputs, pipeline, target, progress, results)
+                    if run.catch_up() and ledger.pending:
+                        made = sources.build(self._given if source is None else source, pipeline)
+                        run.load(made, options, is_made_for_run=source is not None)
+            except (Exception, KeyboardInterrupt):
+                yield from results
+                raise
+            yield from results
+
+
+@contextlib.contextmanager
+def _prepared(pipeline: Pipeline, ledger: kit.Ledger, options: dict[str, Any]) -> Iterator[Progress]:
+    progress = Progress(pipeline.collector, ledger.log)
+    with (
+        secrets.masked(ledger.masker),
+        # Runs of one pipeline share a folder, where each would take the other's packages for its own.
+        kit.locked(tables=[f"the dlt pipeline in {pipeline.working_dir}"], log=ledger.log),
+        internals.patched(pipeline, "collector", progress),
+    ):
+        internals.reread(pipeline)
+        internals.point(pipeline, options)
+        if pipeline.destination is None:
+            raise ValueError(f"{pipeline.pipeline_name} has no destination. Give dlt.pipeline() one.")
+        yield progress
+
+
+def _check_is_pipeline(pipeline: object) -> None:
+    if not isinstance(pipeline, Pipeline):
+        raise TypeError(f"pipeline must come from dlt.pipeline(), and not be a {type(pipeline).__name__}.")
 
 
 def _pipeline_of(body: Callable[..., Any]) -> Pipeline | None:

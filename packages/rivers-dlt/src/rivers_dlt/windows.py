@@ -32,11 +32,15 @@ def bounded(resource: DltResource, start: datetime, end: datetime, *, keep_own_r
     first = step.incremental if is_wrapper else step
     before = {field: getattr(first, field) for field in _FIELDS} if first is not None else {}
     bind = step.bind
+    bounds: dict[str, Any] = {}
 
     def bind_to_window(pipe: Any) -> Any:
         cursor = step.incremental if is_wrapper else step
         if cursor is not None and not (keep_own_range and cursor.end_value is not None):
-            _bound(cursor, resource.name, start, end)
+            # A transformer binds anew for each item, by then to a cursor that is bounded.
+            bounds.update(bounds or _bounds(cursor, resource.name, start, end))
+            for field, value in bounds.items():
+                setattr(cursor, field, value)
         return bind(pipe)
 
     with patched(step, "bind", bind_to_window), contextlib.ExitStack() as stack:
@@ -49,23 +53,19 @@ def bounded(resource: DltResource, start: datetime, end: datetime, *, keep_own_r
                 setattr(first, field, value)
 
 
-def _bound(cursor: Incremental[Any], resource: str, start: datetime, end: datetime) -> None:
+def _bounds(cursor: Incremental[Any], resource: str, start: datetime, end: datetime) -> dict[str, Any]:
     try:
         if cursor.last_value_func not in (max, min):
             raise ValueError("it has a last_value_func of its own")
         low, high = (_as_cursor_value(cursor, moment.replace(tzinfo=UTC)) for moment in (start, end))
     except ValueError as error:
         raise Refused(
-            resource,
             f"The partition's window cannot bound the cursor {cursor.cursor_path}: {error}. Or pass load() a source "
             "whose cursor has the initial_value and end_value of the partition.",
+            resource,
         ) from None
-    rising = cursor.last_value_func is max
-    cursor.initial_value, cursor.end_value = (low, high) if rising else (high, low)
-    cursor.range_start, cursor.range_end = ("closed", "open") if rising else ("open", "closed")
-    cursor.lag = None
-    if not isinstance(low, int | float):
-        cursor.allow_external_schedulers = False
+    ends = (low, high, "closed", "open") if cursor.last_value_func is max else (high, low, "open", "closed")
+    return dict(zip(_FIELDS, (*ends, None, False), strict=True))
 
 
 def _as_cursor_value(cursor: Incremental[Any], moment: datetime) -> Any:
