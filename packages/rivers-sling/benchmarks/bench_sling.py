@@ -137,13 +137,12 @@ def into_duckdb():
 
     def check():
         with duckdb.connect(target) as connection:
-            assert [connection.sql(f"select count(*) from raw.{table}").fetchone()[0] for table in tables] == [
-                1000
-            ] * 20
+            counts = connection.sql(" union all ".join(f"select count(*) from raw.{table}" for table in tables))
+            assert counts.fetchall() == [(1000,)] * 20
         target.unlink()
 
-    # The peers need these to run without a download.
-    PEER_ENV.update(DUCKDB_PATH=binaries.duckdb_cli(), DUCKDB_USE_INSTALLED_EXTENSIONS="true")
+    # The peers need these to run without a download, and without the risk of a hang.
+    PEER_ENV.update(DUCKDB_PATH=binaries.duckdb_cli(), DUCKDB_USE_INSTALLED_EXTENSIONS="true", GOMAXPROCS="1")
     connections = [
         {"name": "FROM_DB", "type": "sqlite", "instance": str(source)},
         {"name": "TO_DB", "type": "duckdb", "instance": str(target), "copy_method": "csv_files"},

@@ -169,7 +169,8 @@ def test_sling_waits_for_a_program_that_has_the_duckdb_file_open(site, executor)
 
 def test_two_partitions_that_load_one_table_at_once_both_arrive_whole(site, postgres, executor):
     # Each query dawdles after Sling has made its staging table, so without the lock the two would share it.
-    rows = "select '{partition_key}' || n as id, n from generate_series(1, 3000) n where n != 2500 or pg_sleep(1) is not null"
+    rows = """select '{partition_key}' || n as id, n from generate_series(1, 3000) n
+        where n != 2500 or pg_sleep(1) is not null"""
     defined = SlingReplication(
         replication({"parts": {"sql": rows, "mode": "incremental", "primary_key": "id"}}, "PG", "PG")
     )

@@ -100,8 +100,10 @@ class Run:
         why = why or probes.why_target_needs_order(loads, self.job, self.cli)
         if why and len(loads) > 1:
             self.ledger.log.info(f"Running the streams one after another: {why}.")
+        keeps_order = self.job.config.get("hooks") or (why and len(loads) > 1)
         with self._locked(loads, source, target):
-            yield from self._load([(lane, {}) for lane in plan.deal(loads, 1 if why else self.max_processes)])
+            run = self._follow if keeps_order else self._load
+            yield from run([(lane, {}) for lane in plan.deal(loads, 1 if why else self.max_processes)])
 
     def _why_one_process(self, loads: Sequence[Load]) -> str | None:
         if self.max_processes == 1 or len(loads) == 1:
