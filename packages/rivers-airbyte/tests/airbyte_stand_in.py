@@ -59,7 +59,7 @@ class Job:
     waiting: str = "running"
     failures: list = field(default_factory=list)
     logs: list = field(default_factory=lambda: [[]])  # for each attempt, events or plain lines
-    started: float = field(default_factory=time.monotonic)
+    started: float = field(default_factory=lambda: time.monotonic())  # tests replace the clock
 
     def __post_init__(self):
         self.streams = list(self.connection["configurations"]["streams"])
@@ -86,7 +86,7 @@ class StandIn:
         self.exchanges, self.faults, self.tokens = [], [], []
         self.next_job = {}  # fields of the jobs that a request starts
         self.secret, self.basic, self.expires_in = CLIENT_SECRET, None, 900
-        self.schemas, self.latency = {}, 0
+        self.hooks, self.latency, self.rejected = [], 0, 0
         self.lock = threading.RLock()
         self.warehouse = self.add_destination("postgres", database="harbour", schema="landing", password="**********")
 
@@ -152,6 +152,10 @@ class StandIn:
         self.faults.append(Fault(route, status, **fields))
         return self.faults[-1]
 
+    def after(self, route, action):
+        """Do something once, as soon as a request that matches has been answered."""
+        self.hooks.append((route, action))
+
     def seen(self, route):
         return [exchange for exchange in self.exchanges if re.search(route, exchange.route)]
 
@@ -173,9 +177,6 @@ class StandIn:
 
     def route(self, request, body):
         match request.method, request.path.removeprefix("/api/").replace("public/v1", "public").split("/"):
-            case "GET", ["public", "workspaces"]:
-                place = {"workspaceId": WORKSPACE, "name": "Harbour", "dataResidency": "auto", "notifications": {}}
-                return self.page([place], request.query)
             case "GET", ["public", "connections" | "destinations" as kind]:
                 return self.page(getattr(self, kind).values(), request.query)
             case "GET", ["public", "connections" | "destinations" as kind, key]:
@@ -206,7 +207,7 @@ class StandIn:
                 streams = [_counts(stream, 3) | {"configType": "sync"} for stream in job.streams if job.active]
                 return 200, {**body, "jobId": job.id, "configType": "sync", "streams": streams}
             case "POST", ["v1", "jobs", "get_without_logs"]:
-                return 200, _details(self.job(body["id"]))
+                return 200, _details(self.job(body["id"]), self.rejected)
             case "POST", ["v1", "attempt", "get_for_job"]:
                 job, number = self.job(body["jobId"]), body["attemptNumber"]
                 lines = list(job.logs[number])
@@ -233,8 +234,7 @@ class StandIn:
     def with_catalog(self, connection):
         streams = [
             {
-                "stream": _descriptor(stream)
-                | {"jsonSchema": {"properties": self.schemas.get(stream["name"], COLUMNS)}},
+                "stream": _descriptor(stream) | {"jsonSchema": {"properties": COLUMNS}},
                 "config": {"syncMode": "incremental", "destinationSyncMode": "append", "selected": True}
                 | ({"fieldSelectionEnabled": True, "selectedFields": fields} if fields else {}),
             }
@@ -249,10 +249,10 @@ def _descriptor(stream):
     return {key: stream[key] for key in ("name", "namespace") if key in stream}
 
 
-def _counts(stream, rows):
+def _counts(stream, rows, rejected=0):
     names = {f"stream{key.title()}": value for key, value in _descriptor(stream).items()}
     sizes = {"bytesEmitted": rows * 10, "bytesCommitted": rows * 10}
-    return names | sizes | {"recordsEmitted": rows, "recordsCommitted": rows, "recordsRejected": stream.get("bad", 0)}
+    return names | sizes | {"recordsEmitted": rows, "recordsCommitted": rows, "recordsRejected": rejected}
 
 
 def _rows(job):
@@ -279,7 +279,7 @@ def _attempt(job, number):
     return {"attempt": {"id": number, "status": status, "createdAt": 1, "updatedAt": 2, **summary}}
 
 
-def _details(job):
+def _details(job, rejected):
     return {
         "job": {
             "id": job.id,
@@ -289,7 +289,7 @@ def _details(job):
             "updatedAt": 104,
             "status": job.status,
             "enabledStreams": [_descriptor(stream) for stream in job.streams],
-            "streamAggregatedStats": list(map(_counts, job.streams, _rows(job))),
+            "streamAggregatedStats": [_counts(*pair, rejected) for pair in zip(job.streams, _rows(job), strict=True)],
         },
         "attempts": [_attempt(job, number) for number in range(len(job.logs))],
     }
@@ -319,6 +319,9 @@ class _Handler(BaseHTTPRequestHandler):
             if fault:
                 fault.times -= 1
                 status, reply = fault.status, fault.reply or {"message": "Something went wrong"}
+            for hook in [hook for hook in airbyte.hooks if re.search(hook[0], request.route)]:
+                airbyte.hooks.remove(hook)
+                hook[1]()
         time.sleep(airbyte.latency + (fault.delay if fault else 0))
         if status is None:
             self.close_connection = True

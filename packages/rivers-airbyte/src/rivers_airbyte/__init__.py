@@ -2,6 +2,7 @@
 
 from rivers_airbyte.assets import connection_assets, sync_task, table_assets
 from rivers_airbyte.connection import AirbyteConnection, AirbyteDestination, AirbyteStream
+from rivers_airbyte.connectors.discovery import connector_source
 from rivers_airbyte.errors import AirbyteError, AirbyteTimeout
 from rivers_airbyte.health import doctor
 from rivers_airbyte.job import AirbyteJob
@@ -16,6 +17,7 @@ __all__ = [
     "AirbyteStream",
     "AirbyteTimeout",
     "connection_assets",
+    "connector_source",
     "doctor",
     "sync_task",
     "table_assets",

@@ -1,0 +1,1 @@
+"""Runs Airbyte's source connectors without the platform. Only `source` needs dlt."""

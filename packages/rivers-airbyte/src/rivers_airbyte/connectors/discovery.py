@@ -1,0 +1,79 @@
+"""Asks a connector what it can read, and makes a dlt source of it."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import rivers_integration_kit as kit
+from rivers_airbyte.connection import AirbyteStream, snake_case
+from rivers_airbyte.connectors.protocol import Call, Connector, Json, secret_keys
+from rivers_airbyte.connectors.streams import choose
+from rivers_airbyte.errors import INSTALL_DLT
+from rivers_airbyte.workers import fetch_once
+
+if TYPE_CHECKING:
+    from dlt.extract import DltSource
+
+
+def connector_source(
+    command: str | Path | Sequence[str | Path],
+    config: Mapping[str, Any],
+    streams: Iterable[str | AirbyteStream] | None = None,
+    *,
+    name: str | None = None,
+    env: Mapping[str, Any] | None = None,
+    timeout: float | None = None,
+    idle_timeout: float | None = None,
+    on_config: Callable[[Json], object] | None = None,
+) -> "DltSource":
+    """An Airbyte source connector as a dlt source, with a resource for each stream.
+
+    This call runs the connector's `spec` and `discover`. Each extraction runs one `read` of the selected resources.
+
+    Args:
+        command: The connector's program, or a list of it and its first arguments.
+        config: The connector's settings. They may hold `SecretStr` values and `${VAR}` references.
+        streams: Names, or `AirbyteStream` objects with a `sync_mode`, `cursor_field` or `primary_key`. The default is
+            all streams. Each is incremental if it can be, and then deduplicated if it has a primary key.
+        name: The source's name, under which dlt keeps its state. The default comes from the command's last word,
+            such as `faker` for `source-faker`.
+        env: More variables for the connector, also with secrets and references.
+        timeout: Seconds that one run of the connector may take.
+        idle_timeout: Seconds that it may be silent.
+        on_config: Gets the new settings when the connector changes them, as it does with a single-use refresh token.
+
+    Raises:
+        AirbyteError: The connector failed.
+        ValueError: It has no such stream, or cannot sync it in that mode.
+    """
+    if not importlib.util.find_spec("dlt"):
+        raise ImportError(f"connector_source needs dlt: {INSTALL_DLT}")
+    from rivers_airbyte.connectors.source import build_source
+
+    words = [os.fspath(word) for word in ([command] if isinstance(command, str | Path) else command)]
+    if not words or not isinstance(config, Mapping):
+        raise ValueError("connector_source takes a connector's command, and its config as a dict.")
+    connector = Connector(words, config, env or {}, timeout, idle_timeout, on_config)
+    key = (words, kit.resolve([config, connector.env], kit.Masker()))
+    found = json.loads(fetch_once(key, lambda: json.dumps(_discover(connector))))
+    name = name or snake_case(Path(words[-1]).stem).removeprefix("source_").strip("_")
+    chosen = choose(found["streams"], [streams] if isinstance(streams, str) else streams)
+    return build_source(name, dataclasses.replace(connector, secret_keys=found["secret_keys"]), chosen)
+
+
+def _discover(connector: Connector) -> Json:
+    # The spec comes first, since it says which values must be masked in whatever `discover` prints.
+    keys = sorted(set(secret_keys(_answer(Call(connector, "spec"), "spec"))))
+    catalog = _answer(Call(dataclasses.replace(connector, secret_keys=keys), "discover"), "catalog")
+    return {"secret_keys": keys, "streams": catalog["streams"]}
+
+
+def _answer(call: Call, kind: str) -> Json:
+    answers: list[Json] = [message[kind] for message in call.messages() if message["type"] == kind.upper()]
+    if not answers:
+        raise call.failure(f"sent no {kind}, so it may not be an Airbyte source connector")
+    return answers[-1]

@@ -1,0 +1,123 @@
+"""One `read` of a connector: its records in batches, and then the state that covers them."""
+
+import contextlib
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
+
+from rivers_airbyte.connection import StreamKey
+from rivers_airbyte.connectors.protocol import Call, Connector, Json
+from rivers_airbyte.connectors.streams import Chosen
+from rivers_airbyte.errors import AirbyteError
+
+# Numbers the records of a merged stream, so that the last one of each key wins.
+POSITION = "_airbyte_position"
+_BATCH = 1000
+
+
+@dataclass(frozen=True)
+class Rows:
+    resource: str
+    rows: list[Json]
+
+
+@dataclass(frozen=True)
+class Done:
+    """The connector has ended well. Both fields are by the name of the resource."""
+
+    counts: Mapping[str, int]
+    states: Mapping[str, Json]
+
+
+def read(
+    connector: Connector, every: Sequence[Chosen], selected: Sequence[Chosen], saved: Mapping[str, Json]
+) -> Generator[Rows | Done, None, None]:
+    """Read the selected streams in one process. `saved` has the last state message of each resource."""
+    by_key = {each.stream.key: each for each in selected}
+    resuming = [each for each in selected if each.incremental]
+    left_out = [each.stream.label for each in every if each.incremental and each.stream.key not in by_key]
+    if resuming and left_out and any(map(_is_shared, saved.values())):
+        raise _cannot_split(left_out)
+    files = {"catalog": {"streams": [each.configured() for each in selected]}}
+    call = Call(connector, "read", files | _state_file(resuming, saved))
+
+    counts = dict.fromkeys((each.resource for each in selected), 0)
+    merged = {each.resource for each in selected if each.disposition == "merge"}
+    states: dict[str, Json] = {}
+    statuses: dict[StreamKey, str] = {}
+    heard: set[StreamKey] = set()
+    batches: dict[str, list[Json]] = {}
+    held = 0
+    with contextlib.closing(call.messages()) as messages:
+        for message in messages:
+            if message["type"] == "RECORD":
+                record = message["record"]
+                key = record.get("namespace") or None, record["stream"]
+                if chosen := by_key.get(key) or _only_one_named(key, by_key):
+                    counts[chosen.resource] += 1
+                    if chosen.resource in merged:
+                        record["data"][POSITION] = counts[chosen.resource]
+                    batches.setdefault(chosen.resource, []).append(record["data"])
+                    if (held := held + 1) == _BATCH:
+                        yield from (Rows(*batch) for batch in batches.items())
+                        batches, held = {}, 0
+            elif message["type"] == "STATE" and _is_shared(state := message["state"]):
+                if resuming and left_out:
+                    raise _cannot_split(left_out)
+                states |= {each.resource: state for each in resuming}
+                heard |= by_key.keys()
+            elif message["type"] == "STATE":
+                heard.add(key := _key(message["state"]["stream"]))
+                if key in by_key and by_key[key].incremental:
+                    states[by_key[key].resource] = message["state"]
+            elif message["type"] == "TRACE" and (status := message["trace"].get("stream_status")):
+                statuses[_key(status)] = status["status"]
+    yield from (Rows(*batch) for batch in batches.items())
+
+    # Exit code 0 is not a connector's word for a stream. An old one sends no statuses, so its records and states are.
+    heard |= {key for key, each in by_key.items() if counts[each.resource]}
+    complete = {key for key, status in statuses.items() if status == "COMPLETE"} if statuses else heard
+    if unfinished := [each.stream.label for key, each in by_key.items() if key not in complete]:
+        raise call.failure(f"did not say that it completed {', '.join(unfinished)}")
+    yield Done(counts, states)
+
+
+def _only_one_named(key: StreamKey, streams: Mapping[StreamKey, Chosen]) -> Chosen | None:
+    """Some connectors put a namespace on their records and not in their catalog, or the other way round."""
+    named = [each for (namespace, name), each in streams.items() if name == key[1] and None in (namespace, key[0])]
+    if len(named) > 1:
+        raise AirbyteError(f"The connector sent a record of {key[1]} without saying in which namespace.")
+    return next(iter(named), None)
+
+
+def _key(holder: Json) -> StreamKey:
+    descriptor = holder["stream_descriptor"]
+    return descriptor.get("namespace") or None, descriptor["name"]
+
+
+def _is_shared(state: Json) -> bool:
+    """One state for all streams, such as the position in a database's change log."""
+    return state.get("type") != "STREAM"
+
+
+def _cannot_split(left_out: Sequence[str]) -> AirbyteError:
+    return AirbyteError(
+        "This connector keeps one state for all its streams, so reading only some would skip rows of the others. "
+        f"Also select: {', '.join(left_out)}"
+    )
+
+
+def _state_file(streams: Sequence[Chosen], saved: Mapping[str, Json]) -> Json:
+    """Each resource has its own copy of a shared state. One without a copy is new or was dropped, and starts again."""
+    states = {each.stream.key: saved[each.resource] for each in streams if each.resource in saved}
+    shared = next(filter(_is_shared, states.values()), None)
+    if not shared:
+        return {"state": list(states.values())} if states else {}
+    if any(state != shared for state in states.values()):
+        raise AirbyteError(
+            "The streams stand at different places in the connector's shared state, so one was left out of earlier "
+            'runs. Load once with refresh="drop_resources".'
+        )
+    if shared.get("type") != "GLOBAL":
+        return {"state": shared["data"]} if len(states) == len(streams) else {}
+    kept = [state for state in shared["global"].get("stream_states", ()) if _key(state) in states]
+    return {"state": [shared | {"global": shared["global"] | {"stream_states": kept}}]}

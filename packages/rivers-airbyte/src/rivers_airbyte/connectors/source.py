@@ -1,0 +1,99 @@
+"""A connector's streams as dlt resources: one hidden resource runs it, and a transformer takes each stream."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import dlt
+from dlt.extract import DltResource, DltSource
+
+from rivers_airbyte.catalog import columns_of
+from rivers_airbyte.connectors.protocol import Connector, Json
+from rivers_airbyte.connectors.reading import POSITION, Done, Rows, read
+from rivers_airbyte.connectors.streams import Chosen
+from rivers_airbyte.errors import AirbyteError
+
+_STATE_KEY, _STATE_VERSION = "airbyte", 1
+_DELETED = "_ab_cdc_deleted_at"
+_EXACT_IN_A_DOUBLE = 2**53
+_HINTS: dict[str, Json] = {
+    "boolean": {"data_type": "bool"},
+    "timestamptz": {"data_type": "timestamp"},
+    "timestamp": {"data_type": "timestamp", "timezone": False},
+}
+
+
+def build_source(name: str, connector: Connector, streams: Sequence[Chosen]) -> DltSource:
+    def run_connector() -> Iterator[Rows | Done]:
+        extracted = {resource.name for resource in dlt.current.source().resources.extracted}
+        selected = [each for each in streams if each.resource in extracted]
+        saved = {each.resource: state for each in streams if (state := _saved_state(each.resource))}
+        yield from read(connector, streams, selected, saved)
+
+    schema = dlt.Schema(name)
+    _check_distinct("streams", [each.resource for each in streams], schema)
+    # Not dlt's decorators: they make a class for each function, and such a source cannot be sent to a worker.
+    parent = DltResource.from_data(run_connector, "_airbyte_connector", name, selected=False)
+    return DltSource(schema, name, [_resource(each, parent, schema) for each in streams])
+
+
+def _resource(chosen: Chosen, parent: DltResource, schema: dlt.Schema) -> DltResource:
+    name = chosen.resource
+
+    def take(item: Rows | Done) -> Iterator[Any]:
+        if isinstance(item, Rows):
+            if item.resource == name:
+                _check_numbers(name, item.rows)
+                yield item.rows
+            return
+        if name not in item.counts:
+            raise AirbyteError(f"The resource {name} was renamed. Use apply_hints(table_name=...) to name its table.")
+        if not item.counts[name]:
+            yield dlt.mark.materialize_table_schema()
+        # dlt stores state in the package that holds the rows, and drops both if the extraction fails.
+        if name in item.states:
+            dlt.current.resource_state(name)[_STATE_KEY] = {"version": _STATE_VERSION, "message": item.states[name]}
+
+    fields = columns_of((chosen.described.get("json_schema") or {}).get("properties") or {})
+    _check_distinct(f"fields of {name}", [field.name for field in fields], schema)
+    columns = {field.name: dict(_HINTS.get(field.type, {"data_type": field.type})) for field in fields}
+    hints: Json = {"write_disposition": chosen.disposition, "columns": columns}
+    if chosen.disposition == "merge":
+        hints["primary_key"] = [path[0] for path in chosen.stream.primary_key]
+        columns[POSITION] = {"data_type": "bigint", "dedup_sort": "desc"}
+        if _DELETED in columns:
+            columns[_DELETED]["hard_delete"] = True
+    resource = DltResource.from_data(take, name, schema.name, data_from=parent).apply_hints(**hints)
+    resource.max_table_nesting = 0  # objects and arrays stay JSON columns, as in Airbyte's own destinations
+    return resource
+
+
+def _saved_state(resource: str) -> Json | None:
+    saved = dlt.current.source_state().get("resources", {}).get(resource, {}).get(_STATE_KEY)
+    if saved and saved["version"] > _STATE_VERSION:
+        raise AirbyteError(f"The state of {resource} was written by a newer rivers-airbyte. Upgrade it.")
+    message: Json | None = saved and saved["message"]
+    return message
+
+
+def _check_distinct(what: str, names: Iterable[str], schema: dlt.Schema) -> None:
+    """dlt would let one overwrite the other."""
+    owners: dict[str, str] = {}
+    for name in names:
+        normal = schema.naming.normalize_path(name)
+        if normal in owners:
+            raise ValueError(
+                f"Among the {what}, dlt would name both {owners[normal]!r} and {name!r} {normal!r}. "
+                "Choose a naming convention that tells them apart, such as SCHEMA__NAMING=duck_case."
+            )
+        owners[normal] = name
+
+
+def _check_numbers(resource: str, rows: Sequence[Json]) -> None:
+    """Connectors call many ids a `number`, and a double would round a long one."""
+    columns: Any = dlt.current.source().resources[resource].columns
+    for name in [name for name, column in columns.items() if column.get("data_type") == "double"]:
+        if any(type(value := row.get(name)) is int and abs(value) > _EXACT_IN_A_DOUBLE for row in rows):
+            raise AirbyteError(
+                f"{name} of {resource} holds a whole number that a double would round. Give it another type: "
+                f'source.resources["{resource}"].apply_hints(columns={{"{name}": {{"data_type": "bigint"}}}})'
+            )

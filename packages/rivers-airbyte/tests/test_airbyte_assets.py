@@ -1,0 +1,256 @@
+import json
+import uuid
+
+import pytest
+import rivers as rs
+from rivers.testing import memory_storage
+
+import rivers_integration_kit as kit
+from rivers_airbyte import AirbyteConnection, AirbyteStream, connection_assets, sync_task, table_assets
+from rivers_airbyte.catalog import columns_of
+from rivers_integration_kit.testing import materialize
+
+
+def values(metadata):
+    """Stored metadata as plain values."""
+    return {key: next(iter(json.loads(text).values())).get("value") for key, text in metadata.items()}
+
+
+def outputs(asset):
+    return {output.name: output for output in asset.output_defs}
+
+
+def schema_of(columns):
+    def described():
+        return rs.Materialization(metadata={"rivers/schema": kit.column_schema(kit.Column(*each) for each in columns)})
+
+    return materialize([rs.Asset(described)]).materialized["described"]["rivers/schema"]
+
+
+def test_a_connection_has_the_bundled_names_and_metadata_and_a_schema(server, airbyte, executor):
+    key = server.add_connection(f"Tide Log → DW ({type(executor).__name__})", ["port.Boat Trips", "crew"], prefix="T_")
+    server.connections[key]["configurations"]["streams"][1] |= {"selectedFields": [{"fieldPath": ["id"]}]}
+    asset = airbyte.connection_asset(airbyte.get_connection(key))
+    assert asset.name == f"airbyte_tide_log_dw_{type(executor).__name__.lower()}_"
+    assert [(each.name, each.kinds) for each in asset.output_defs] == [
+        ("T_Boat Trips", ["airbyte"]),
+        ("T_crew", ["airbyte"]),
+    ]
+    outcome = materialize([asset], {"airbyte": airbyte}, executor=executor)
+    trips, crew = outcome.materialized["T_Boat Trips"], outcome.materialized["T_crew"]
+    assert values(trips).items() >= {
+        ("airbyte/stream", "port.Boat Trips"),
+        ("airbyte/records_committed", 7),
+        ("airbyte/bytes_committed", 70),
+        ("airbyte/job_id", 41),
+        ("airbyte/connection_id", key),
+    }
+    assert values(crew)["airbyte/records_committed"] == 8
+    assert trips["rivers/schema"] == schema_of([("id", "bigint"), ("seen", "timestamptz")])
+    assert crew["rivers/schema"] == schema_of([("id", "bigint")])
+    assert "airbyte/note" not in trips
+
+
+def test_json_schemas_become_column_types():
+    cases = [
+        ("bigint", {"type": "number", "airbyte_type": "integer"}),
+        ("double", {"type": ["integer", "number", "null"]}),
+        ("timestamp", {"type": "string", "format": "date-time", "airbyte_type": "timestamp_without_timezone"}),
+        ("date", {"anyOf": [{"type": "null"}, {"type": "string", "format": "date"}]}),
+        ("text", {"type": "string", "format": "time"}),
+        ("json", {"type": ["string", "integer"]}),
+        ("json", {"type": "array", "items": {}}),
+        ("json", {"$ref": "elsewhere"}),
+        ("json", True),
+    ]
+    assert [columns_of({"a": schema})[0].type for _, schema in cases] == [kind for kind, _ in cases]
+
+
+@pytest.mark.parametrize(
+    ("destination", "fields", "expected"),
+    [
+        (("postgres", {"database": "d", "schema": "s"}), {"prefix": "x-"}, ("d", "s", "x_boats")),
+        (("snowflake", {"database": "D", "schema": "S"}), {"namespaceDefinition": "source"}, ("D", "port", "boats")),
+        (
+            ("bigquery", {"project_id": "p", "dataset_id": "p:s"}),
+            {"namespaceDefinition": "custom_format", "namespaceFormat": "in_${SOURCE_NAMESPACE}"},
+            ("p", "in_port", "boats"),
+        ),
+        (("bigquery", {"project_id": "p", "dataset_id": "p:s"}), {}, ("p", "s", "boats")),
+        (("mysql", {"database": "d"}), {}, (None, "d", "boats")),
+        (("motherduck", {}), {}, (None, "main", "boats")),
+    ],
+)
+def test_outputs_say_where_their_table_is(server, airbyte, destination, fields, expected):
+    target = server.add_destination(destination[0], **destination[1])
+    connection = airbyte.get_connection(server.add_connection(streams=["port.boats"], destinationId=target, **fields))
+    [output] = airbyte.connection_asset(connection).output_defs
+    assert tuple(output.metadata.get(f"table/{key}") for key in ("database", "schema", "name")) == expected
+    assert ("duckdb/table" in output.metadata) == (destination[0] == "motherduck")
+
+
+def test_asset_def_fn_and_a_runs_overrides_hold(server, airbyte, make_airbyte):
+    def define(connection, stream):
+        return connection.output_def(stream, name=f"in_{stream.name}", metadata={"table/name": "mine"})
+
+    connection = airbyte.get_connection(server.add_connection())
+    asset = airbyte.connection_asset(connection, name="load", asset_def_fn=define, resource_key="ab", group="raw")
+    assert outputs(asset)["in_boats"].metadata.items() >= {("table/name", "mine"), ("table/schema", "landing")}
+    server.next_job = {"seconds": 600}
+    overrides = {"resources": {"ab": {"poll_timeout": 0.1}}}
+    outcome = materialize([asset], {"ab": make_airbyte()}, config=overrides)
+    assert "did not finish within 0.1 s" in outcome.failed["in_boats"]
+    assert server.jobs[0].status == "cancelled"
+
+
+def test_one_selected_stream_says_that_the_whole_connection_was_synced(server, airbyte):
+    asset = airbyte.connection_asset(airbyte.get_connection(server.add_connection()))
+    outcome = materialize([asset], {"airbyte": airbyte}, selection=["trips"])
+    assert list(outcome.materialized) == ["trips"]
+    assert "syncs the whole connection" in outcome.materialized["trips"]["airbyte/note"]
+    assert "It also writes: boats" in outcome.log
+
+
+def test_shared_names_of_connections_and_streams_give_distinct_steps_and_outputs(server, airbyte):
+    name = f"Twin {uuid.uuid4()}"
+    keys = [server.add_connection(name, streams) for streams in (["north.boats", "south.boats"], ["crew"])]
+    assets = [airbyte.connection_asset(airbyte.get_connection(key)) for key in keys]
+    outcome = materialize(assets, {"airbyte": airbyte})
+    counts = {name: values(found)["airbyte/records_committed"] for name, found in outcome.materialized.items()}
+    assert counts == {"north_boats": 7, "south_boats": 8, "crew": 7}
+
+
+def test_a_stream_that_the_joined_job_lacks_is_not_recorded(server, airbyte):
+    key = server.add_connection()
+    theirs = server.add_job(key, seconds=600)
+    theirs.streams.pop()
+    server.after("GET .*/jobs/41", theirs.end)
+    outcome = materialize([airbyte.connection_asset(airbyte.get_connection(key))], {"airbyte": airbyte})
+    assert values(outcome.materialized["boats"])["airbyte/joined_running_job"] is True
+    assert "did not include the stream trips" in outcome.failed["trips"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"prefix": "new_"}, "now writes to other tables"),
+        ({"status": "inactive"}, "The connection is inactive"),
+        ({"configurations": {"streams": [{"name": "other"}]}}, "no longer syncs the stream boats"),
+    ],
+)
+def test_a_connection_that_cannot_write_the_outputs_starts_no_job(server, airbyte, edit, message):
+    key = server.add_connection()
+    asset = airbyte.connection_asset(airbyte.get_connection(key))
+    server.connections[key] |= edit
+    assert message in materialize([asset], {"airbyte": airbyte}).failed["boats"]
+    assert not server.jobs
+
+
+@pytest.mark.parametrize("status", [401, 404, 500])
+def test_without_the_configuration_api_there_is_less_metadata(server, airbyte, status):
+    server.fail("/api/v1/", status, times=1000)
+    outcome = materialize(
+        [airbyte.connection_asset(airbyte.get_connection(server.add_connection()))], {"airbyte": airbyte}
+    )
+    assert set(outcome.materialized["boats"]) == {
+        f"airbyte/{key}" for key in ("stream", "job_id", "connection_id", "job_url")
+    }
+    assert outcome.log.count("less detail") == 1
+
+
+def test_rejected_records_are_shown(server, airbyte):
+    key = server.add_connection()
+    server.rejected = 2
+    outcome = materialize([table_assets(key, ["boats"])], {"airbyte": airbyte})
+    assert values(outcome.materialized["boats"])["airbyte/records_rejected"] == 2
+    assert "rejected 2 records" in outcome.log
+
+
+@pytest.mark.parametrize(("mode", "jobs"), [("incremental_append", 2), ("full_refresh_append", 1)])
+def test_a_failed_job_records_nothing_and_is_retried_unless_rows_would_double(server, airbyte, mode, jobs):
+    server.next_job = {"outcome": "failed", "failures": [{"externalMessage": "The disk is full"}]}
+    asset = table_assets(server.add_connection(mode=mode), ["boats", "trips"], retry=rs.RetryPolicy(max_retries=1))
+    outcome = materialize([asset], {"airbyte": airbyte})
+    assert not outcome.materialized
+    assert "The disk is full" in outcome.failed["trips"]
+    assert len(server.jobs) == jobs
+
+
+def test_declared_tables_need_no_network_and_are_checked_in_the_run(server, airbyte):
+    @rs.Asset
+    def timetable():
+        assert not server.exchanges
+
+    key = server.add_connection(streams=["port.Boat Trips", "a.crew", "b.crew"], prefix="in_")
+    asset = table_assets(
+        key,
+        ["in_boat_trips", AirbyteStream(name="in_crew", namespace="b"), "in_typo"],
+        database="harbour",
+        schema="landing",
+        deps=[timetable],
+        name_prefix="raw_",
+        normalization_tables={"in_boat_trips": ["in_boat_trips_stops"]},
+        columns={"in_boat_trips": {"fare": "decimal(8,2)"}, "in_crew": {"properties": {"a": {"type": "boolean"}}}},
+    )
+    where = outputs(asset)["raw_in_boat_trips_stops"].metadata
+    assert where == {"table/database": "harbour", "table/schema": "landing", "table/name": "in_boat_trips_stops"}
+    outcome = materialize([asset, timetable, table_assets(key, ["crew"], deps="timetable")], {"airbyte": airbyte})
+    written = outcome.materialized
+    assert set(written) == {"timetable", "raw_in_boat_trips", "raw_in_boat_trips_stops", "raw_in_crew"}
+    assert "it could be a.crew or b.crew" in outcome.failed["crew"]
+    assert "in_typo" in outcome.failed["raw_in_typo"]
+    assert values(written["raw_in_crew"])["airbyte/records_committed"] == 9
+    assert "airbyte/records_committed" not in written["raw_in_boat_trips_stops"]
+    assert written["raw_in_boat_trips"]["rivers/schema"] == schema_of([("fare", "decimal(8,2)")])
+    assert written["raw_in_crew"]["rivers/schema"] == schema_of([("a", "boolean")])
+
+
+@pytest.mark.parametrize(
+    ("tables", "options", "message"),
+    [
+        ([], {}, "no enabled streams"),
+        (["a", "a"], {}, "both get the output name 'a'"),
+        (["a"], {"columns": {"b": {"id": "int"}}}, "name b, which is not"),
+    ],
+)
+def test_bad_declarations_are_refused(tables, options, message):
+    with pytest.raises(ValueError, match=message):
+        table_assets("any", tables, **options)
+
+
+def test_a_body_of_ones_own_can_be_async_but_needs_the_decorator(server, airbyte):
+    streams = [AirbyteStream(name="boats")]
+    connection = AirbyteConnection(connection_id=server.add_connection(), name="Own", streams=streams)
+
+    @connection_assets(connection)
+    async def own(context, airbyte):
+        async for result in airbyte.sync_outputs(context):
+            yield result
+
+    @rs.Asset
+    def plain(context: rs.AssetExecutionContext, airbyte):
+        airbyte.sync_outputs(context)
+
+    outcome = materialize([own, plain], {"airbyte": airbyte})
+    assert list(outcome.materialized) == ["boats"]
+    assert "connection_assets()" in outcome.failed["plain"]
+
+
+def test_tasks_sync_in_order_in_a_job_without_assets(server, airbyte):
+    keys, seen = [server.add_connection(), server.add_connection()], []
+
+    @rs.Task
+    async def report(second):
+        seen.append(second.job_id)
+
+    tasks = [sync_task(keys[1], name="second", after=["first"]), sync_task(keys[0], name="first"), report]
+    late = sync_task(keys[0], poll_timeout=0.1)
+    jobs = [rs.Job(name="both", assets=tasks), rs.Job(name="late", assets=[late])]
+    repo = rs.CodeRepository(assets=[], tasks=[*tasks, late], jobs=jobs, resources={"airbyte": airbyte})
+    repo.resolve(memory_storage())
+    assert repo.get_job("both").execute().success
+    assert [job.connection["connectionId"] for job in server.jobs] == keys
+    assert seen == [42]
+    server.next_job = {"seconds": 600}
+    assert not repo.get_job("late").execute(raise_on_error=False).success
+    assert server.jobs[-1].status == "cancelled"

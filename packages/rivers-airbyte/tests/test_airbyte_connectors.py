@@ -1,0 +1,262 @@
+import datetime
+import json
+import logging
+import os
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import dlt
+import duckdb
+import psutil
+import pytest
+from airbyte_connector_installs import installed
+from dlt.pipeline.exceptions import PipelineStepFailed
+from pydantic import SecretStr
+
+from rivers_airbyte import AirbyteError, AirbyteStream, connector_source
+from rivers_dlt import DltSourceAssets
+from rivers_integration_kit.testing import materialize
+
+SCRIPTED = [sys.executable, "-S", Path(__file__).with_name("airbyte_scripted_connector.py")]
+EXAMPLE = Path(__file__).parents[3] / "docs/examples/airbyte_connectors.py"
+KEY = "sk/Live@" + "4242"
+
+
+class Site:
+    """A pipeline into DuckDB, and a scripted connector."""
+
+    def __init__(self, folder):
+        self.folder, self.database = folder, folder / "site.duckdb"
+        destination = dlt.destinations.duckdb(str(self.database))
+        self.pipeline = dlt.pipeline("site", str(folder / "pipelines"), destination=destination, dataset_name="raw")
+
+    def source(self, catalog, streams=None, config=None, **options):
+        files = {name: str(self.folder / name) for name in ("script", "calls")}
+        config = {"streams": catalog, **files, **(config or {})}
+        return connector_source(SCRIPTED, config, streams, name="port", **options)
+
+    def run(self, source, *lines, **options):
+        (self.folder / "script").write_text(json.dumps(lines))
+        self.pipeline.run(source, **options)
+
+    def fails(self, message, source, *lines):
+        with pytest.raises(PipelineStepFailed, match=message) as caught:
+            self.run(source, *lines)
+        return str(caught.value)
+
+    @property
+    def last_call(self):
+        return json.loads((self.folder / "calls").read_text().splitlines()[-1])
+
+    def sql(self, query):
+        with duckdb.connect(self.database) as database:
+            return database.sql(query).fetchall()
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(tmp_path)
+
+
+def described(name, properties=None, *, incremental=True, **more):
+    modes = {"supported_sync_modes": ["incremental"], "source_defined_cursor": True} if incremental else {}
+    return {"name": name, "json_schema": {"properties": properties or {"id": {"type": "integer"}}}, **modes, **more}
+
+
+def record(stream, namespace=None, **data):
+    return {"type": "RECORD", "record": {"stream": stream, "namespace": namespace, "data": data, "emitted_at": 1}}
+
+
+def position(stream, at):
+    return {"stream_descriptor": {"name": stream}, "stream_state": {"at": at}}
+
+
+def state(stream, at):
+    return {"type": "STATE", "state": {"type": "STREAM", "stream": position(stream, at)}}
+
+
+def status(stream, word="COMPLETE"):
+    found = {"stream_descriptor": {"name": stream}, "status": word}
+    return {"type": "TRACE", "trace": {"type": "STREAM_STATUS", "stream_status": found}}
+
+
+def error(message):
+    return {"type": "TRACE", "trace": {"type": "ERROR", "error": {"message": message}}}
+
+
+def test_the_example_loads_both_real_connectors(tmp_path):
+    env = os.environ | {"SOURCE_FAKER": str(installed("faker")), "SOURCE_FILE": str(installed("file"))}
+    done = subprocess.run([sys.executable, EXAMPLE], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.stdout.splitlines()[-3:] == ["users 200", "purchases 200", "tides 3"], done.stderr
+    with duckdb.connect(tmp_path / "harbour.duckdb") as database:
+        tides = database.sql("SELECT port, high_water, metres FROM landing.tides ORDER BY metres").fetchall()
+        assert tides == [("Oban", "06:12", 3.9), ("Mallaig", "06:31", 4.8), ("Uig", "07:05", 5.1)]
+        types = database.sql("SELECT typeof(age), typeof(created_at), typeof(address) FROM landing.users").fetchone()
+        assert types == ("BIGINT", "TIMESTAMP WITH TIME ZONE", "JSON")
+
+
+def test_the_real_faker_resumes_from_its_state_and_reads_only_the_selection(site):
+    config = {"count": 30, "seed": 1, "parallelism": 1, "always_updated": False}
+    streams = [AirbyteStream(name=name, sync_mode="incremental_append") for name in ("users", "products")]
+    shop = DltSourceAssets(connector_source(installed("faker"), config, streams), pipeline=site.pipeline)
+
+    @shop.assets()
+    def load(context):
+        yield from shop.load(context, site.pipeline)
+
+    assert list(materialize([load], selection=["faker_users"]).materialized) == ["faker_users"]
+    assert ("products",) not in site.sql("SELECT table_name FROM duckdb_tables()")
+    assert set(materialize([load]).materialized) == {"faker_users", "faker_products"}
+    assert site.sql("SELECT count(*), count(DISTINCT id) FROM raw.users") == [(30, 30)]
+    assert site.sql("SELECT count(*) FROM raw.products") == [(30,)]
+
+
+def test_the_real_file_connectors_reason_is_in_the_error(tmp_path):
+    config = {"dataset_name": "x", "format": "csv", "url": str(tmp_path / "gone.csv"), "provider": {"storage": "local"}}
+    with pytest.raises(AirbyteError, match=r"(?s)`source-file discover` failed.*gone\.csv"):
+        connector_source(installed("file"), config)
+
+
+def test_state_is_kept_only_with_the_rows_that_it_covers(site):
+    source = site.source([described("boats"), described("crew", incremental=False)])
+    site.run(source, record("boats", id=1), state("boats", 1), record("crew", id=1))
+    assert "state" not in site.last_call
+    assert len((site.folder / "calls").read_text().splitlines()) == 1
+    rows = [*(record("boats", id=n) for n in range(2, 1500)), state("boats", 2), record("crew", id=2)]
+    for message, ending in (
+        ("exit code 3", [3]),
+        ("The source is down", [error("The source is down")]),
+        ("did not say that it completed crew", [status("boats"), status("crew", "INCOMPLETE")]),
+        ("not JSON", ['{"type": "RECORD", "record": {"stream": "boats", "da']),
+    ):
+        site.fails(message, source, *rows, *ending)
+    site.fails("did not say that it completed boats, crew", source)
+    assert site.sql("SELECT id FROM raw.boats UNION ALL SELECT id FROM raw.crew") == [(1,), (1,)]
+
+    # Another machine, which has the state only from the destination.
+    other = Site(site.folder)
+    other.pipeline = other.pipeline.drop()
+    other.run(source, "Starting {up}", record("boats", id=2), status("boats"), status("crew"))
+    assert site.last_call["state"] == [state("boats", 1)["state"]]
+    assert site.sql("SELECT id FROM raw.boats UNION ALL SELECT id FROM raw.crew") == [(1,), (2,)]
+
+
+def test_a_merged_stream_keeps_each_keys_last_record_and_its_types(site):
+    properties = {
+        "id": {"type": "integer"},
+        "Tons": {"type": "number"},
+        "built": {"type": "string", "format": "date"},
+        "code": {"type": "string"},
+        "stops": {"type": "array"},
+        "_ab_cdc_deleted_at": {"type": ["null", "string"]},
+    }
+    source = site.source([described("boats", properties, source_defined_primary_key=[["id"]]), described("idle")])
+    last = record("boats", id=1, Tons=2.5, built="1999-12-31", code="2020-01-01T00:00:00Z", stops=[{"at": "Uig"}])
+    done = [status("boats"), status("idle")]
+    site.run(source, record("boats", id=1, Tons=1), record("boats", id=2), last, record("unasked", id=1), *done)
+    site.run(source, record("boats", id=2), record("boats", id=2, _ab_cdc_deleted_at="now"), *done)
+    assert site.sql("SELECT id, tons, built, code, stops FROM raw.boats") == [
+        (1, 2.5, datetime.date(1999, 12, 31), "2020-01-01T00:00:00Z", '[{"at":"Uig"}]')
+    ]
+    assert site.sql("SELECT id FROM raw.idle") == []
+
+
+def test_a_long_id_is_not_rounded_and_a_long_record_is_not_cut(site):
+    source = site.source([described("boats", {"id": {"type": "number"}, "log": {"type": "string"}})])
+    line = record("boats", id=2**53 + 1, log="é" * 1_000_000)
+    site.fails("a double would round", source, line)
+    source.resources["boats"].apply_hints(columns={"id": {"data_type": "bigint"}})
+    site.run(source, line)
+    assert site.sql("SELECT id, length(log) FROM raw.boats") == [(2**53 + 1, 1_000_000)]
+
+
+def test_one_name_in_two_namespaces_gives_two_tables(site):
+    source = site.source([described("crew", namespace="north"), described("crew", namespace="south")])
+    site.run(source, record("crew", "north", id=1), record("crew", "south", id=2))
+    assert site.sql("SELECT n.id, s.id FROM raw.north_crew n, raw.south_crew s") == [(1, 2)]
+    site.fails("in which namespace", source, record("crew", id=3))
+
+
+def test_a_state_that_all_streams_share_moves_only_when_all_are_read(site):
+    def shared(*streams):
+        positions = [position(stream, 1) for stream in streams]
+        return {"type": "GLOBAL", "global": {"shared_state": {"lsn": 9}, "stream_states": positions}}
+
+    catalog = [described("boats"), described("crew")]
+    lines = [record("boats", id=1), {"type": "STATE", "state": shared("boats", "crew")}]
+    site.fails("Also select: crew", site.source(catalog).with_resources("boats"), *lines)
+    site.run(site.source(catalog), *lines)
+    site.fails("Also select: boats", site.source(catalog).with_resources("crew"), "hang")
+    site.run(site.source(catalog), *lines)
+    assert site.last_call["state"] == [shared("boats", "crew")]
+    source = site.source(catalog)
+    source.resources["crew"].apply_hints(write_disposition="replace")
+    site.run(source, *lines)
+    assert site.last_call["state"] == [shared("boats")]
+
+
+def test_a_legacy_state_goes_back_as_it_came(site):
+    source = site.source([described("boats")])
+    for _ in range(2):
+        site.run(source, {"type": "STATE", "state": {"data": {"boats": 5}}})
+    assert site.last_call["state"] == {"boats": 5}
+
+
+def test_the_config_is_private_masked_and_removed(site, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setenv("PORT_PIN", "pin-" + "from-env")
+    config = {"login": {"api_key": KEY}, "pin": "${PORT_PIN}", "other": SecretStr("wrapped-" + "value")}
+    updates = []
+    source = site.source([described("boats")], config=config, on_config=updates.append)
+    rotated = {"login": {"api_key": "rotated-" + "key"}}
+    control = {"type": "CONTROL", "control": {"type": "CONNECTOR_CONFIG", "connectorConfig": {"config": rotated}}}
+    said = f"{KEY} pin-from-env wrapped-value rotated-key"
+    message = site.fails("refused", source, control, said, record("boats", id=31337), error(f"refused {said}"), 1)
+    assert "refused *** *** *** ***" in message
+    assert "*** *** *** ***" in caplog.messages
+    assert not any(text in message + caplog.text for text in (*said.split(), "31337"))
+    assert updates == [rotated]
+    call = site.last_call
+    assert (call["config"]["pin"], call["config"]["other"]) == ("pin-from-env", "wrapped-value")
+    assert list(map(stat.S_IMODE, call["modes"])) == [0o600, 0o700]
+    assert not Path(call["path"]).parent.exists()
+
+
+def test_a_connector_that_hangs_or_is_left_is_stopped(site):
+    source = site.source([described("boats")], idle_timeout=2)
+    message = site.fails("(?s)idle_timeout.*last words", source, "last words", record("boats", id=31337), "hang")
+    assert "31337" not in message
+    assert not psutil.pid_exists(site.last_call["pid"])
+    source = site.source([described("boats")])
+    source.resources["boats"].add_map(lambda row: row["missing"])
+    site.fails("missing", source, state("boats", 1), *[record("boats", id=1)] * 1000, "hang")
+    assert not psutil.pid_exists(site.last_call["pid"])
+    assert "airbyte" not in json.dumps(site.pipeline.state.get("sources", {}))
+
+
+@pytest.mark.parametrize(
+    ("catalog", "streams", "message"),
+    [
+        ([described("boats")], ["bots"], "no streams named 'bots'. It has: boats"),
+        ([described("a", namespace="x"), described("a", namespace="y")], ["a"], "2 streams named 'a'"),
+        ([described("a", incremental=False)], [AirbyteStream(name="a", sync_mode="incremental_append")], "not supp"),
+        ([described("a")], [AirbyteStream(name="a", sync_mode="incremental_deduped_history")], "needs a primary_key"),
+        ([described("a")], [AirbyteStream(name="a", sync_mode="merge")], "must be one of"),
+        ([described("a", {"名前": {}, "住所": {}})], None, "would name both"),
+        ([described("Boats"), described("boats")], None, "would name both"),
+        ([], None, "no stream to read"),
+    ],
+)
+def test_a_choice_that_cannot_work_is_refused(site, catalog, streams, message):
+    with pytest.raises(ValueError, match=message):
+        site.source(catalog, streams)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"), [("no-such-connector", "Cannot start"), ([sys.executable, "-c", ""], "sent no spec")]
+)
+def test_a_program_that_is_no_connector_is_named(command, message):
+    with pytest.raises(AirbyteError, match=message):
+        connector_source(command, {})

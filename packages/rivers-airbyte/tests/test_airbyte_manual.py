@@ -1,0 +1,37 @@
+import re
+from pathlib import Path
+
+from airbyte_connector_installs import installed
+
+from rivers_airbyte import AirbyteResource
+from rivers_integration_kit.testing import materialize
+
+PACKAGE = Path(__file__).parents[1]
+MANUAL = (PACKAGE.parents[1] / "docs/airbyte.md").read_text("utf-8")
+
+
+def test_the_code_in_the_manual_and_the_readme_runs(server, monkeypatch, tmp_path):
+    for name, value in server.settings(poll_interval=0.02).items():
+        monkeypatch.setenv(f"AIRBYTE_{name.upper()}", str(value))
+    monkeypatch.chdir(tmp_path)
+    Path("faker").symlink_to(installed("faker").parents[1])
+    page = {"__name__": __name__, "FERRIES": server.add_connection(prefix="in_")}
+    for block in re.findall(r"^```python\n(.*?)^```", MANUAL + (PACKAGE / "README.md").read_text("utf-8"), re.M | re.S):
+        exec(block, page)
+
+    assert page["repo"].materialize().success
+    assert page["nightly"].get_job("nightly").execute().success
+    for assets, outputs in (
+        (page["assets"], {"raw_in_boats", "raw_in_trips"}),
+        ([page["ferries"]], {"in_boats", "in_trips"}),
+        ([page["checked"]], {"checked_in_boats", "checked_in_trips"}),
+        ([page["declared"]], {"in_boats", "in_trips", "in_trips_stops"}),
+    ):
+        assert set(materialize(assets, {"airbyte": page["airbyte"]}).materialized) == outputs
+    assert len(server.jobs) == 6
+    dispositions = {name: resource.write_disposition for name, resource in page["shop"].selected_resources.items()}
+    assert dispositions == {"users": "merge", "products": "replace"}
+
+
+def test_the_manual_names_every_field_of_the_resource():
+    assert [name for name in AirbyteResource.model_fields if f"`{name}`" not in MANUAL] == []
