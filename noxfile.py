@@ -19,9 +19,9 @@ PACKAGES = {
     KIT: "testing",
     "rivers-sling": "binary,duckdb",
     "rivers-dbt": "duckdb,postgres",
-    "rivers-dlt": "duckdb",
+    "rivers-dlt": "duckdb,postgres",
     "rivers-airbyte": "dlt",
-    "rivers-onetl": "spark",
+    "rivers-onetl": "spark,ftp,sftp",
 }
 # Airbyte's connectors are loaded through rivers-dlt.
 TESTED_WITH = {"rivers-airbyte": ["rivers-dlt"]}
@@ -37,7 +37,9 @@ os.environ.update(NO_TELEMETRY | dict(os.environ))
 
 
 def groups(*names: str) -> list[str]:
-    return list(nox.project.dependency_groups(nox.project.load_toml("pyproject.toml"), *names))
+    """The requirements in these dependency groups. A package needs no group."""
+    known = nox.project.load_toml("pyproject.toml")["dependency-groups"]
+    return [need for name in names for need in (known.get(name, []) if name in PACKAGES else known[name])]
 
 
 def project(package: str) -> dict:
@@ -71,7 +73,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run mypy on the source, and pytest. They share one environment, because the tools are large."""
-    install(session, *editable(*list(PACKAGES)[1:]), "-e", str(EXAMPLE_PLUGIN), *groups("types", "tests"))
+    install(session, *editable(*list(PACKAGES)[1:]), "-e", str(EXAMPLE_PLUGIN), *groups("types", "pytest", *PACKAGES))
     session.run("mypy", *(f"packages/{name}/src" for name in PACKAGES), str(EXAMPLE_PLUGIN / "rivers_sqlfiles.py"))
     pytest(session, *session.posargs)
 
@@ -106,7 +108,7 @@ def dbt_versions(session: nox.Session, dbt: str) -> None:
 @nox.session(reuse_venv=True)
 def bench(session: nox.Session) -> None:
     """Time the plugins beside their peers: `-- sling` runs one benchmark, and `-- sling ROW...` some of its rows."""
-    install(session, *editable(*list(PACKAGES)[1:]), *groups("tests"))
+    install(session, *editable(*list(PACKAGES)[1:]), *groups("pytest", *PACKAGES))
     peers = Path(session.virtualenv.location, "peers")
     if not peers.exists():
         session.run("python", "-m", "venv", "--without-pip", str(peers))
@@ -196,4 +198,4 @@ def install_wheel(session: nox.Session, package: str, folder: Path, resolution: 
     session.run("rivers-integrations", "list")
     install_with(*PACKAGES[package].split(","))
     companions = [f"packages/{name}[{PACKAGES[name]}]" for name in TESTED_WITH.get(package, [])]
-    uv_install(session, *map(str, wheels.values()), *companions, *groups(package))
+    uv_install(session, *map(str, wheels.values()), *companions, *groups("pytest", package))

@@ -372,3 +372,14 @@ def test_a_body_gets_its_config_and_a_reference_as_override(executor):
     outcome = materialize([kit.multi_asset(body, outputs("a"))], {"vault": Vault()}, executor=executor, config=config)
     assert outcome.failed == {}
     assert ("42" in outcome.materialized["a"]["rows"], "true" in outcome.materialized["a"]["resolved"]) == (True, True)
+
+
+def test_a_step_gets_its_partition_under_each_executor(executor):
+    def body(context):
+        yield rs.Materialization(output_name="a", metadata={"end": str(kit.partition_of(context).end)})
+
+    daily = rs.PartitionsDefinition.daily(datetime.datetime(2024, 3, 1))
+    asset = kit.multi_asset(body, outputs("a"), partitions_def=daily)
+    outcome = materialize([asset], executor=executor, partition="2024-03-05")
+    assert outcome.success
+    assert "2024-03-06 00:00:00" in outcome.materialized["a"]["end"]

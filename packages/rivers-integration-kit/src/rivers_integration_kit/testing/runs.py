@@ -56,7 +56,7 @@ def materialize(
     rivers runs a lone step in-process under any executor. Under the parallel one, an idle step is added beside the
     others, so that those without deps really go to a worker.
     """
-    company = [_company()] if isinstance(executor, rs.Executor.Parallel) else []
+    company = [_company(partition)] if isinstance(executor, rs.Executor.Parallel) else []
     repo = rs.CodeRepository(
         assets=[*assets, *company],
         resources=dict(resources or {}),
@@ -84,11 +84,12 @@ def materialize(
 _COMPANY = "_company"
 
 
-def _company() -> Any:
+def _company(partition: str | None) -> Any:
     def idle() -> rs.Materialization:
         return rs.Materialization()
 
-    return rs.Asset(name=_COMPANY)(idle)
+    partitions = rs.PartitionsDefinition.static_([partition]) if partition else None
+    return rs.Asset(name=_COMPANY, partitions_def=partitions)(idle)
 
 
 def wait_until(condition: Callable[[], T], seconds: float = 60) -> T:
