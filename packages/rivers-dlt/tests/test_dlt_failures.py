@@ -96,6 +96,15 @@ def test_a_pending_package_is_not_loaded_once_another_machine_has_moved_on(queue
     assert queue.ids() == [1]
 
 
+def test_a_pending_package_never_goes_to_another_dataset(queue):
+    queue.waiting, queue.outages = [1], 1
+    assert queue.site.run(queue.source).failed
+    queue.switch(True)
+    assert "for the dataset raw is pending" in queue.site.run(queue.source, dataset_name="other").failed["parcels"]
+    queue.site.load(queue.source)
+    assert queue.ids() == [1]
+
+
 def test_a_package_that_plain_dlt_extracted_is_loaded_first(site):
     site.pipeline().extract(dlt.resource(rows(1), name="parcels"))
     assert site.load(dlt.resource(rows(2, 3), name="parcels"))["parcels"]["dlt/rows_loaded"] == 2
@@ -114,6 +123,7 @@ def test_a_half_loaded_package_is_finished_and_not_repeated(site):
     outcome = site.run(source)
     assert outcome.materialized == {}
     assert "boxes__sizes" in outcome.failed["boxes"]
+    assert site.column("boxes") == [0, 1]
     site.sql("ALTER TABLE raw.boxes__sizes ALTER value TYPE BIGINT")
     site.load(dlt.resource(rows(2), name="boxes"))
     assert (site.column("boxes"), site.column("boxes__sizes", "value")) == ([0, 1, 2], [1, 1000])

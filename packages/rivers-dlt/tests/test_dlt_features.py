@@ -153,6 +153,13 @@ def test_the_filesystem_gets_each_file_format_with_true_counts(tmp_path):
     assert pyarrow.parquet.read_table(as_parquet)["id"].to_pylist() == [1, 2]
 
 
+def test_a_destination_of_your_own_gets_the_rows(tmp_path):
+    received = []
+    sink = dlt.destination(lambda items, table: received.extend(items), name="sink")
+    found = Site(tmp_path, destination=sink).load(dlt.resource(rows(1, 2), name="eggs"))
+    assert (found["eggs"]["dlt/rows_loaded"], received) == (2, rows(1, 2))
+
+
 @configspec
 class BarnSettings(BaseConfiguration):
     stalls: int = None
@@ -190,6 +197,7 @@ def test_a_broken_contract_names_resource_and_column_and_blocks_nothing(site):
         loose = dlt.resource(goats, name="loose", schema_contract={"columns": "discard_row"})
         return kids, loose
 
+    site.load(dlt.resource(rows(1), name="first"))  # so that the herd's state goes into a package of its own
     site.load(herd)
     goats += rows(2, horns=True)
     outcome = site.run(herd, options={"gate": "never"})

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, time, timedelta, timezone
 from decimal import Decimal
 
 import dlt
+import duckdb
 import pyarrow as pa
 import pytest
 from dlt.common.data_types import DATA_TYPES
@@ -180,3 +181,16 @@ def test_arrow_tables_and_imported_files_are_counted(site):
     found = site.load([dlt.resource([pa.table({"id": [1, 2, 3]})], name="eggs"), hens])
     assert {name: each["dlt/rows_loaded"] for name, each in found.items()} == {"eggs": 3, "hens": 2}
     assert (site.column("eggs"), site.column("hens")) == ([1, 2, 3], [1, 2])
+
+
+@pytest.mark.usefixtures("small_is_large")
+def test_worker_processes_an_open_connection_and_a_merge_all_take_parquet(tmp_path, monkeypatch):
+    monkeypatch.setenv("NORMALIZE__WORKERS", "2")
+    with duckdb.connect(tmp_path / "farm.duckdb") as connection:
+        connection.execute("SET threads = 3")
+        site = Site(tmp_path, destination=dlt.destinations.duckdb(connection))
+        assert site.load(dlt.resource(rows(1, 2), name="eggs"))["eggs"]["dlt/rows_loaded"] == 2
+        monkeypatch.delenv("NORMALIZE__WORKERS")
+        site.load(dlt.resource(rows(2, 3), name="eggs", write_disposition="merge", primary_key="id"))
+        assert connection.execute("SELECT current_setting('threads')").fetchall() == [(3,)]
+    assert (site.formats("eggs") - {"sql"}, site.column("eggs")) == ({"parquet"}, [1, 2, 3])

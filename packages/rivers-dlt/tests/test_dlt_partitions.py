@@ -46,6 +46,12 @@ def test_the_window_is_half_open_for_every_kind_of_cursor(site):
         hinted.apply_hints(incremental=incremental("at", FIRST)),
         in_arrow.apply_hints(incremental=incremental("at", FIRST)),
     ]
+
+    @dlt.transformer(data_from=dlt.resource(list(enumerate(MOMENTS)), name="pairs"))
+    def per_item(pair, at=incremental("at", 0, allow_external_schedulers=True)):  # noqa: B008
+        yield {"id": pair[0], "at": int(pair[1].timestamp())}
+
+    source.append(per_item)
     site.load(source, partition="2025-03-02")
     assert {each.name: site.column(each.name) for each in source} == {each.name: [4, 5, 6, 7] for each in source}
 

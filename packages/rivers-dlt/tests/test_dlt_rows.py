@@ -7,6 +7,7 @@ import pytest
 from dlt_site import rows
 
 from rivers_dlt import DltSourceAssets
+from rivers_integration_kit.testing import materialize
 
 
 def hidden_iterator():
@@ -108,6 +109,19 @@ def test_transformers_of_an_unselected_parent_do_not_take_rows_from_each_other(s
     assert (site.column("sheep"), site.column("wool"), site.column("milk")) == ([], [1, 2, 3], [1, 2, 3])
 
 
+def test_a_transformer_alone_does_not_move_a_place_that_its_parent_keeps_in_the_sources_state(site):
+    @dlt.resource
+    def sheep():
+        state = dlt.current.source_state()
+        yield from rows(*range(state.get("next", 1), 3))
+        state["next"] = 3
+
+    source = [sheep, dlt.transformer(lambda row: row, name="wool", data_from=sheep)]
+    site.load(source, "wool")
+    site.load(source)
+    assert site.column("sheep") == [1, 2]
+
+
 def writers(disposition, table="fruit", **hints):
     return [
         dlt.resource(data, name=name, table_name=table, write_disposition=disposition, **hints)
@@ -151,3 +165,63 @@ def test_a_refresh_drops_only_what_is_selected(site):
     assert "wipe the rows of plums" in site.run(source, "yard_figs", refresh="drop_sources").failed["yard_figs"]
     site.load(source, "yard_figs", refresh="drop_resources")
     assert (site.column("figs"), site.column("plums")) == ([1], [1])
+
+
+def test_a_refresh_of_a_parent_or_a_transformer_costs_the_other_nothing(site):
+    flock = Flock()
+    flock.grow()
+    site.load(flock.source)
+    assert "wipe the rows of sheep" in site.run(flock.source, "flock_wool", refresh="drop_data").failed["flock_wool"]
+    flock.grow()
+    site.load(flock.source, "flock_sheep", refresh="drop_data")
+    site.load(flock.source)
+    assert site.column("sheep") == site.column("wool") == [1, 2]
+
+
+def test_a_replaced_transformer_of_a_replaced_parent_gets_all_rows_each_time(site):
+    flock = Flock()
+    for _ in range(2):
+        flock.grow()
+        site.load(flock.source, "flock_wool", write_disposition="replace")
+    assert site.column("wool") == [1, 2]
+
+
+def test_rows_marked_for_a_table_are_not_wiped_by_its_declared_writer(site):
+    @dlt.resource(write_disposition="replace")
+    def windfall():
+        yield dlt.mark.with_table_name({"id": 9}, "fruit")
+
+    source = [writers("replace")[0], windfall]
+    site.load(source)
+    assert "wipe the rows of windfall" in site.run(source, "apples").failed["apples"]
+    assert site.column("fruit") == [1, 2, 9]
+
+
+def test_a_pipeline_object_that_lives_long_sees_what_other_runs_did(site):
+    flock, pipeline = Flock(), site.pipeline()
+    loader = DltSourceAssets(flock.source)
+
+    @loader.assets()
+    def step(context):
+        yield from loader.load(context, pipeline)
+
+    for machine in ("here", "there"):
+        flock.grow()
+        assert materialize([step]).success
+        flock.grow()
+        site.on(machine).load(flock.source)
+    assert materialize([step]).success
+    assert site.column("sheep") == site.column("wool") == [1, 2, 3, 4]
+
+
+def test_a_pipeline_of_the_same_name_made_meanwhile_does_not_redirect_the_rows(site, monkeypatch):
+    normalize = dlt.Pipeline.normalize
+
+    def with_a_neighbour(pipeline):
+        site.pipeline(dataset_name="other")
+        pipeline.activate()
+        return normalize(pipeline)
+
+    monkeypatch.setattr(dlt.Pipeline, "normalize", with_a_neighbour)
+    site.load(dlt.resource(rows(1), name="figs"))
+    assert site.column("figs") == [1]

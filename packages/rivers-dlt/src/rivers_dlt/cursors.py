@@ -37,7 +37,7 @@ class Cursors:
     """Who reads which resource.
 
     Attributes:
-        reads: For each resource with an output, the names of itself and its ancestors.
+        reads: For each resource with an output, those of itself and its ancestors that keep a state.
         partition: The key of a partition that is not of time. Each is a reader of its own.
     """
 
@@ -55,14 +55,29 @@ class Cursors:
         shared = set(self.reads[one]) & set(self.reads[other])
         return all(_same(self.seen(state, one, name), self.seen(state, other, name)) for name in shared)
 
+    def borrows(self, readers: Sequence[str], selected: Sequence[str]) -> bool:
+        """Whether they read a resource whose own table is not loaded with them."""
+        return any(name in self.reads and name not in selected for reader in readers for name in self.reads[reader])
+
     @contextlib.contextmanager
-    def extracting(self, state: State, batch: Sequence[str]) -> Iterator[None]:
-        """Show dlt the batch's states during the block, and move only the batch's afterwards."""
+    def extracting(self, state: State, before: State, batch: Sequence[str], *, from_start: bool) -> Iterator[None]:
+        """Show dlt the batch's places during the block, and move only those afterwards.
+
+        Args:
+            state: The source's state, which dlt changes during the block.
+            before: A copy from before dlt began, and perhaps reset a part of it.
+            batch: The readers that are extracted.
+            from_start: They have no place, because their tables are dropped.
+        """
         readers = {name: reader for reader in batch for name in self.reads[reader]}
-        before = copy.deepcopy(state)
         for name, reader in readers.items():
-            _put(state, name, copy.deepcopy(self.seen(before, reader, name)))
+            _put(state, name, {} if from_start else copy.deepcopy(self.seen(before, reader, name)))
         yield
+        if self.borrows(batch, batch):
+            # What is kept for the whole source may be the absent parent's place, which must not move.
+            own = {key: state[key] for key in ("resources", _KEY) if key in state}
+            state.clear()
+            state.update(copy.deepcopy(before) | own)
         apart = dict(notes_in(before).get("cursors", {}))
         for name in readers:
             moved, live = (each.get("resources", {}).get(name, {}) for each in (state, before))

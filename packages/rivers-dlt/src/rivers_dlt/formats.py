@@ -65,7 +65,8 @@ def frugal(pipeline: Pipeline, packages: Sequence[LoadPackageInfo], *, converted
     # Short statements still share one transaction. dlt opens the file several times, which is quick while it is open.
     with _capabilities(pipeline, max_query_length=_LONGEST_STATEMENT), pipeline.sql_client() as client:
         query = "SELECT name, value FROM duckdb_settings() WHERE name IN ('threads', 'write_buffer_row_group_count')"
-        before = dict(client.execute_sql(query) or ()) if converted and not merges else {}
+        settings = client.execute_sql(query) if converted and not merges else None
+        before = {setting[0]: setting[1] for setting in settings or ()}
         try:
             for name in before:
                 client.execute_sql(f"SET GLOBAL {name} = 1")

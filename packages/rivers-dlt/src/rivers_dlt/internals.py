@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from dlt import Pipeline
+from dlt import Pipeline, Schema
 from dlt.common.destination.client import WithStateSync
 from dlt.common.storages import LoadPackageInfo, PackageStorage
 from dlt.extract import DltResource, DltSource
@@ -72,6 +72,11 @@ def point(pipeline: Pipeline, options: dict[str, Any]) -> None:
     pipeline._set_dataset_name(options.pop("dataset_name", None))
 
 
+def dataset_of(config: Any, dataset: str, default_schema: str | None, schema: Schema) -> str:
+    """The dataset's name in the destination."""
+    return str(config._bind_dataset_name(dataset, default_schema).normalize_dataset_name(schema))
+
+
 def arguments_of(pipeline: Pipeline) -> dict[str, Any]:
     """What `dlt.pipeline` needs to make this pipeline again, but for the dataset."""
     schemas = pipeline._schema_storage_config
@@ -83,13 +88,23 @@ def arguments_of(pipeline: Pipeline) -> dict[str, Any]:
     }
 
 
-def reread(pipeline: Pipeline) -> None:
-    """Forget what the object remembers of its folder, where another process may have run since."""
-    dataset = pipeline.dataset_name
-    pipeline._schema_storage.live_schemas.clear()
-    with pipeline.managed_state() as state:
-        pipeline._state_to_props(state)
-        pipeline.dataset_name = dataset
+@contextlib.contextmanager
+def in_step_with_its_folder(pipeline: Pipeline) -> Iterator[None]:
+    """Forget what the object remembers of its folder, where another process may have run since.
+
+    dlt reads the dataset's name from that folder at every stage, and any `dlt.pipeline()` call of the same name
+    writes it there. So the name is held for the block.
+    """
+    adopt = pipeline._state_to_props
+
+    def adopt_all_but_dataset(state: Any) -> None:
+        state["dataset_name"] = pipeline.dataset_name
+        adopt(state)
+
+    with patched(pipeline, "_state_to_props", adopt_all_but_dataset):
+        pipeline._schema_storage.live_schemas.clear()
+        adopt_all_but_dataset(pipeline.state)
+        yield
 
 
 def has_begun(package: LoadPackageInfo) -> bool:

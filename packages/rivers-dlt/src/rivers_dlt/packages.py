@@ -45,9 +45,16 @@ class Packages:
             with self.target.reading(self.log):
                 self.pipeline.sync_destination()
 
-    def check_not_overtaken(self) -> None:
-        """Another machine starts from the destination's cursors, and so loads the rows of our pending packages."""
+    def check_pending(self) -> None:
+        """Refuse to load the pending packages if they belong elsewhere, or if their rows have arrived since."""
         pending, stored = self.pending(), None
+        for receipt in Receipt.all_of(self.pipeline):
+            if receipt.load_id in pending and receipt.dataset != self.pipeline.dataset_name:
+                raise Refused(
+                    f"A package for the dataset {receipt.dataset} is pending, and dlt would load it into "
+                    f"{self.pipeline.dataset_name}. Run that one first, and use one pipeline name per dataset."
+                )
+        # Another machine starts from the destination's cursors, and so reads the same rows.
         if self.pipeline.config.restore_from_destination:
             with self.target.reading(self.log), contextlib.suppress(DestinationUndefinedEntity):
                 stored = internals.load_that_stored_state(self.pipeline)
@@ -99,13 +106,13 @@ class Packages:
         package = self.pipeline.get_load_package_info(error.load_id)
         tables = package.schema.tables
         roots = {
-            state: {get_root_table(tables, job.job_file_info.table_name)["name"] for job in jobs}
+            state: {str(get_root_table(tables, job.job_file_info.table_name)["name"]) for job in jobs}
             for state, jobs in package.jobs.items()
         }
         changed = roots["completed_jobs"]
         if internals.has_begun(package):
             changed |= {
-                root for each in roots.values() for root in each if tables[root]["write_disposition"] == "replace"
+                root for each in roots.values() for root in each if tables[root].get("write_disposition") == "replace"
             }
         receipts = [each for each in Receipt.all_of(self.pipeline) if each.load_id == error.load_id]
         sharers = {name for each in receipts for name, written in each.extracted.items() if changed & written.keys()}

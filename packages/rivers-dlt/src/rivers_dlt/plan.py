@@ -22,7 +22,7 @@ def batches(groups: Sequence[Batch], alone: Collection[str], agree: Callable[[st
 
     Args:
         groups: The families.
-        alone: Resources that cannot be read again after another has spoilt their package.
+        alone: Resources whose family needs a package of its own.
         agree: Whether two resources stand at the same place in the ancestors that they share.
     """
     together: list[Batch] = []

@@ -32,14 +32,16 @@ class Receipt:
         load_id: dlt's name for it.
         step: Tells the retries of the step that extracted it from later steps.
         partition: That step's partition key.
+        dataset: The dataset that it is meant for.
         schema: The name of dlt's schema.
         extracted: Rows by resource and root table.
-        normalized: Rows by table, nested ones too, after schema contracts have dropped theirs. Imported files have none.
+        normalized: Rows by table, nested ones too, after schema contracts have dropped theirs. Not of imported files.
     """
 
     load_id: str
     step: str
     partition: str | None
+    dataset: str | None
     schema: str
     extracted: dict[str, dict[str, int]]
     normalized: dict[str, int] = field(default_factory=dict)
@@ -63,9 +65,9 @@ class Receipt:
     def tables(self, resource: str, schema: Schema) -> dict[str, str]:
         """The resource's tables, each with its root table."""
         roots = [root for root in self.extracted[resource] if root in schema.tables]
-        return {table["name"]: root for root in roots for table in get_nested_tables(schema.tables, root)}
+        return {str(table["name"]): root for root in roots for table in get_nested_tables(schema.tables, root)}
 
-    def metadata(self, resource: str, schema: Schema, dataset: str | None) -> dict[str, Any]:
+    def metadata(self, resource: str, schema: Schema) -> dict[str, Any]:
         tables, own = self.tables(resource, schema), self.extracted[resource]
         shared = {root for other, roots in self.extracted.items() if other != resource for root in roots if roots[root]}
         # After extraction, nothing tells whose a row of a shared table is.
@@ -78,7 +80,7 @@ class Receipt:
         return {
             "dlt/rows_loaded": sum(counts.get(root, 0) for root in own),
             "dlt/table": ", ".join(own) or None,
-            "dlt/dataset": dataset,
+            "dlt/dataset": self.dataset,
             "dlt/rows_meaning": "; ".join(_MEANINGS.get(each, _MERGED) for each in dispositions) or _SENT,
             "dlt/resource": resource,
             "dlt/load_id": self.load_id,

@@ -60,7 +60,7 @@ class Run:
         packages = self._packages
         try:
             if packages.pending():
-                packages.check_not_overtaken()
+                packages.check_pending()
                 # dlt's restore deletes pending packages when it finds no dataset. That is right if the user dropped
                 # it to start again, but not if it has yet to be created.
                 if not self._pipeline.first_run:
@@ -94,7 +94,7 @@ class Run:
             batch = [name for family in families for name in family]
             try:
                 load_id, schema, rows = extraction.extract(batch, self._progress)
-                receipt = Receipt(load_id, self._step, self._key, schema, rows)
+                receipt = Receipt(load_id, self._step, self._key, self._pipeline.dataset_name, schema, rows)
                 receipt.save(self._pipeline)
                 self._deliver(", ".join(batch))
                 self._record(receipt, None)
@@ -142,8 +142,7 @@ class Run:
             elif not package and any(receipt.extracted[name].values()):
                 self._ledger.failed(output, f"dlt did not load the package {receipt.load_id}", retry=False)
             else:
-                metadata = receipt.metadata(name, schema, self._pipeline.dataset_name)
-                self._results.append(self._ledger.written(output, metadata))
+                self._results.append(self._ledger.written(output, receipt.metadata(name, schema)))
 
     def _fail(self, names: Batch, error: Exception, remark: str = "") -> None:
         if is_interrupt(error):

@@ -122,8 +122,8 @@ def _prepared(pipeline: Pipeline, ledger: kit.Ledger, options: dict[str, Any]) -
         # Runs of one pipeline share a folder, where each would take the other's packages for its own.
         kit.locked(tables=[f"the dlt pipeline in {pipeline.working_dir}"], log=ledger.log),
         internals.patched(pipeline, "collector", progress),
+        internals.in_step_with_its_folder(pipeline),
     ):
-        internals.reread(pipeline)
         internals.point(pipeline, options)
         if pipeline.destination is None:
             raise ValueError(f"{pipeline.pipeline_name} has no destination. Give dlt.pipeline() one.")

@@ -14,6 +14,7 @@ from dlt.common.normalizers.json.helpers import normalize_table_identifier
 from dlt.extract import DltResource
 
 import rivers_integration_kit as kit
+from rivers_dlt import internals
 
 
 def table_name(resource: DltResource, schema: Schema) -> str | None:
@@ -58,7 +59,7 @@ class Target:
         dataset = pipeline.dataset_name
         if dataset and isinstance(config, DestinationClientDwhConfiguration):
             apart = None if pipeline.config.use_single_dataset else pipeline.default_schema_name or schema.name
-            dataset = config._bind_dataset_name(dataset, apart).normalize_dataset_name(schema)
+            dataset = internals.dataset_of(config, dataset, apart, schema)
         database, host, port = (getattr(config.credentials, field, None) for field in ("database", "host", "port"))
         if is_duckdb(pipeline):
             file = database if database and not database.startswith(":") else None
