@@ -38,9 +38,8 @@ repo = rs.CodeRepository(assets=[tides], resources={"onetl": onetl})
 
 if __name__ == "__main__":
     (FOLDER / "gauges").mkdir(parents=True, exist_ok=True)
-    (FOLDER / "gauges/brest.csv").write_text(
-        "harbour,taken,cm\nBrest,2025-01-01 05:10:00,668\nBrest,2025-01-01 17:32:00,651\nBrest,2025-01-02 00:00:00,160\n"
-    )
+    readings = ["Brest,2025-01-01 05:10:00,668", "Brest,2025-01-01 17:32:00,651", "Brest,2025-01-02 00:00:00,160"]
+    (FOLDER / "gauges/brest.csv").write_text("\n".join(["harbour,taken,cm", *readings]))
     for day in ("2025-01-01", "2025-01-02"):
         repo.materialize(partition_key=rs.PartitionKey.single(day))
     onetl.spark.read.parquet(str(FOLDER / "tides")).groupBy("day").count().orderBy("day").show()

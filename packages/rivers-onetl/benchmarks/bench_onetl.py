@@ -64,12 +64,12 @@ def incrementally(work):
         work()
 
 
-def compare(work, ours, bare, verify_and_clear, rounds):
+def compare(work, ours, bare, verify_and_clear, rounds, warm_ups):
     seconds = {ours: [], bare: []}
-    for side in [ours, *[ours, bare, bare, ours] * rounds * REPEATS]:
+    for side in [ours, bare] * warm_ups + [ours, bare, bare, ours] * rounds * REPEATS:
         seconds[side].append(timed(side))
         verify_and_clear()
-    mine, theirs = statistics.median(seconds[ours][1:]), statistics.median(seconds[bare])  # the first warms up
+    mine, theirs = (statistics.median(seconds[side][warm_ups:]) for side in (ours, bare))
     result = f"{mine / theirs - 1:+.1%}"
     return work, f"{mine:.2f} s", f"bare onETL {theirs:.2f} s", result, "at most +5%", mine <= 1.05 * theirs
 
@@ -90,9 +90,16 @@ def reader(db):
     return DBReader(connection=db, source="public.sales", hwm=DBReader.AutoDetectHWM(name=next(names), expression="id"))
 
 
-def compare_rows(work, db, writer, verify_and_clear, rounds):
+def compare_rows(work, db, writer, verify_and_clear):
     ours = as_run(lambda context: onetl.transfer(context, reader(db), writer(), strategy=IncrementalStrategy()))
-    return compare(work, ours, lambda: incrementally(lambda: writer().run(reader(db).run())), verify_and_clear, rounds)
+    return compare(
+        work,
+        ours,
+        lambda: incrementally(lambda: writer().run(reader(db).run())),
+        verify_and_clear,
+        rounds=2,
+        warm_ups=2,
+    )
 
 
 def rows():
@@ -112,9 +119,9 @@ def rows():
         def to_lake():
             return FileDFWriter(connection=SparkLocalFS(spark=onetl.spark), format=Parquet(), target_path=lake)
 
-        yield compare_rows(f"{ROWS:,} new rows, PostgreSQL to PostgreSQL", db, to_table, clear_table, 1)
+        yield compare_rows(f"{ROWS:,} new rows, PostgreSQL to PostgreSQL", db, to_table, clear_table)
         before = driver.memory_info().rss
-        yield compare_rows(f"{ROWS:,} new rows, PostgreSQL to Parquet", db, to_lake, clear_lake, 2)
+        yield compare_rows(f"{ROWS:,} new rows, PostgreSQL to Parquet", db, to_lake, clear_lake)
         grown = (driver.memory_info().rss - before) / 1e6
         yield "Python's memory over those Parquet runs", f"{grown:+.0f} MB", "", "", "under 30 MB", grown < 30
     jvms = sum(child.name() == "java" for child in driver.children(recursive=True))
@@ -146,7 +153,14 @@ def files():
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
         try:
             wait_until(is_up)
-            yield compare(f"{FILES:,} new files over FTP", ours, lambda: incrementally(download().run), clear, 2)
+            yield compare(
+                f"{FILES:,} new files over FTP",
+                ours,
+                lambda: incrementally(download().run),
+                clear,
+                rounds=1,
+                warm_ups=1,
+            )
         finally:
             server.terminate()
 

@@ -84,11 +84,12 @@ def fill(folder, files):
 
 @dataclass(frozen=True)
 class Ftp:
-    """`broken` holds the names of files whose download stops half way."""
+    """The download of a file named in `broken` ends half way. One in `stalled` hangs, and its name is taken out."""
 
     port: int
     root: Path
     broken: set[str]
+    stalled: set[str]
     password: str = "ftp-Pa55-word"
 
     def connection(self, **changes):
@@ -104,13 +105,15 @@ def ftp_server(root):
     from pyftpdlib.ioloop import IOLoop
     from pyftpdlib.servers import FTPServer
 
-    broken = set()
+    broken, stalled = set(), set()
 
     class Handler(FTPHandler):
         authorizer = DummyAuthorizer()
         auth_failed_timeout = 0
 
         def ftp_RETR(self, file):
+            if Path(file).name in stalled:
+                return stalled.remove(Path(file).name)
             if Path(file).name not in broken:
                 return super().ftp_RETR(file)
             whole = Path(file).read_bytes()
@@ -129,7 +132,7 @@ def ftp_server(root):
     thread = threading.Thread(target=serve, daemon=True)
     thread.start()
     try:
-        yield Ftp(server.address[1], root, broken)
+        yield Ftp(server.address[1], root, broken, stalled)
     finally:
         done.set()
         thread.join()

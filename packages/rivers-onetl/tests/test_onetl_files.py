@@ -15,7 +15,7 @@ from onetl.file.limit import MaxFilesCount
 from onetl.strategy import IncrementalBatchStrategy, IncrementalStrategy, SnapshotStrategy, StrategyManager
 from onetl_site import as_asset, contents, facts, fill, resource, run
 
-from rivers_integration_kit.testing import materialize
+from rivers_integration_kit.testing import materialize, wait_until
 from rivers_onetl import OnetlError
 
 TEN = {f"{number}.csv": f"row {number}\n" for number in range(10)}
@@ -92,7 +92,28 @@ def test_one_failed_file_of_ten_fails_the_step_and_comes_with_the_next_run(onetl
     assert (last["onetl/files_transferred"], last["onetl/files_skipped"]) == (0, 0)
 
 
-def test_files_that_a_killed_run_fetched_are_taken_over_but_a_different_file_is_in_the_way(onetl, ftp, tmp_path):
+def test_after_a_kill_in_the_middle_of_a_file_the_next_run_completes_the_folder(onetl, ftp, tmp_path):
+    fill(ftp.root, TEN)
+    ftp.stalled.add("5.csv")
+    program = f"""
+import rivers as rs
+from test_onetl_files import FileListHWM, IncrementalStrategy, Path, downloader, resource
+from onetl_site import Ftp
+folder, ftp = Path({str(tmp_path)!r}), Ftp({ftp.port}, None, None, None)
+operation = downloader(ftp, folder / "in", hwm=FileListHWM(name="drop"))
+resource(folder).transfer_files(rs.AssetExecutionContext("copy"), operation, strategy=IncrementalStrategy())
+"""
+    with subprocess.Popen([sys.executable, "-c", program], cwd=Path(__file__).parent) as victim:
+        wait_until(lambda: not ftp.stalled or victim.poll())
+        victim.kill()
+    assert (len(list(tmp_path.glob("in/*.csv"))), onetl.read_mark("drop")) == (5, None)
+    outcome = fetch_new(onetl, downloader(ftp, tmp_path / "in", hwm=FileListHWM(name="drop")))
+    assert (facts(outcome)["onetl/files_transferred"], facts(outcome)["onetl/files_skipped"]) == (5, 5)
+    assert "The last run with the mark drop died" in outcome.log
+    assert (contents(tmp_path / "in"), len(onetl.read_mark("drop").value)) == (TEN, 10)
+
+
+def test_a_file_that_is_already_there_is_taken_over_only_if_it_is_the_same(onetl, ftp, tmp_path):
     fill(ftp.root, {"same.csv": "abc", "other.csv": "abc", "new.csv": "abc"})
     fill(tmp_path / "in", {"same.csv": "abc", "other.csv": "xyz"})
     operation = downloader(ftp, tmp_path / "in", hwm=FileListHWM(name="drop"), options={"delete_source": True})

@@ -32,13 +32,6 @@ def store(tmp_path):
     return MarkStore(str(tmp_path / "marks"), {}, lease=0.6)
 
 
-def foreign_claim(store, name="sales"):
-    claims = store._series("claims", name, 3)
-    claim = {"format": 1, "machine": "another-pod/0", "lease": 1.0, "beat": 0, "released": False}
-    assert claims.append(claims.newest(), claim)
-    return claims, claim
-
-
 def test_marks_that_the_first_release_stored_open_and_go_on(tmp_path):
     shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "marks")
     onetl = resource(tmp_path, hwm_store_url=(tmp_path / "marks").as_uri())
@@ -122,12 +115,28 @@ def test_runs_on_different_machines_take_turns(store, monkeypatch):
 
 def test_the_claim_of_a_dead_machine_runs_out(store, caplog):
     caplog.set_level(logging.INFO)
-    foreign_claim(store)
+    claim = {"format": 1, "machine": "another-pod/0", "lease": 1.0, "beat": 0, "released": False}
+    assert store._series("claims", "sales", 3).append(0, claim)
     started = time.monotonic()
     with store.open("sales", LOG):
         assert time.monotonic() - started >= 1
     assert "a run on another-pod/0 has it" in caplog.text
     assert "died" in caplog.text
+
+
+def test_a_claim_that_never_reached_the_disk_does_not_block_the_mark(onetl, tmp_path):
+    onetl.set_mark(number(1))
+    [claim] = tmp_path.glob("marks/claims/*/*")
+    claim.write_text("")
+    onetl.set_mark(number(2))
+    assert onetl.read_mark("sales").value == 2
+
+
+def test_a_bucket_takes_the_settings_of_its_http_client_beside_its_own(tmp_path):
+    options = {"endpoint": "http://127.0.0.1:1", "skip_signature": True, "allow_http": True, "timeout": "5s"}
+    bucket = resource(tmp_path, hwm_store_url="s3://marks/prod", hwm_store_options=options)._store()._store
+    assert (bucket.prefix, bucket.config["endpoint"]) == ("prod", "http://127.0.0.1:1")
+    assert bucket.client_options == {"allow_http": "true", "timeout": "5s"}
 
 
 @pytest.mark.parametrize("moves", [1, 15])

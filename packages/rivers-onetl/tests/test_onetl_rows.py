@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import re
 import threading
 from datetime import date, timedelta
 
@@ -14,7 +15,7 @@ from onetl.strategy import IncrementalBatchStrategy, IncrementalStrategy, Snapsh
 from onetl_site import connect, facts, fill, ids, needs_jdbc, resource, run
 
 import rivers_integration_kit as kit
-from rivers_integration_kit.testing import materialize
+from rivers_integration_kit.testing import materialize, wait_until
 from rivers_onetl import OnetlError
 
 pytestmark = needs_jdbc
@@ -257,6 +258,18 @@ def test_passwords_in_extra_and_in_debug_logs_are_hidden(postgres, onetl, caplog
     assert "Command to send" in caplog.text
     assert "Pa55" not in caplog.text + str(failure.value)
     assert postgres.password not in caplog.text
+
+
+def test_a_password_that_the_jvm_prints_is_hidden(shop, capsys):
+    outcome = shop.run(
+        transform=lambda frame: frame.selectExpr(f"int(raise_error('no {shop.postgres.password}')) AS id")
+    )
+    assert "no ***" in outcome.failed["copy"]
+    printed = [outcome.log]
+    wait_until(
+        lambda: printed.append(capsys.readouterr().err) or re.search(r"TaskSetManager.*no \*\*\*", "".join(printed))
+    )
+    assert shop.postgres.password not in outcome.everything + "".join(printed)
 
 
 def test_resources_share_one_spark_and_keep_their_own_sql_settings(onetl, tmp_path):

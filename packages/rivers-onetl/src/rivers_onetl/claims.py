@@ -54,7 +54,12 @@ def _wait_until_free(claims: Series, name: str, log: logging.Logger) -> int:
     seen: tuple[int, int] | None = None
     since = 0.0
     while number := claims.newest():
-        claim = json.loads(claims.read(number))
+        try:
+            claim = json.loads(claims.read(number))
+        except FileNotFoundError:  # later claims have replaced it
+            continue
+        except ValueError:  # its holder lost power before the file reached the disk
+            break
         if claim["released"]:
             break
         if claim["machine"] != this_machine() and (number, claim["beat"]) != seen:

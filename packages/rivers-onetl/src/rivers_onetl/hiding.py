@@ -95,7 +95,7 @@ def _hide_validation_input() -> None:
         raise hidden
 
     vars(initialize)["__pydantic_base_init__"] = True  # or pydantic would route nested validation through it
-    BaseModel.__init__ = initialize  # type: ignore[method-assign]
+    BaseModel.__init__ = initialize  # type: ignore[assignment]
 
 
 def _without_input(fault: Mapping[str, Any]) -> InitErrorDetails:

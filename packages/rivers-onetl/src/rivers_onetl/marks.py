@@ -23,6 +23,8 @@ from rivers_onetl.series import Series
 
 FORMAT = 1
 _REVISIONS_KEPT = 10
+# obstore takes the settings of its HTTP client apart from the store's, and panics when they are mixed.
+_OF_THE_CLIENT = re.compile(r"(allow|default|http[12]|pool|proxy|randomize)_\w+|\w*timeout|user_agent|root_certificate")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +61,9 @@ class MarkStore:
             self._store: Any = LocalStore(self.url, mkdir=True)
         else:
             self.url = url.rstrip("/")
-            self._store = from_url(url, **options)
+            client: Any = {name: value for name, value in options.items() if _OF_THE_CLIENT.fullmatch(name)}
+            config = {name: value for name, value in options.items() if name not in client}
+            self._store = from_url(url, client_options=client, **config)
 
     def names(self) -> list[str]:
         folders = self._store.list_with_delimiter("marks")["common_prefixes"]

@@ -106,7 +106,7 @@ def _launch(settings: Mapping[str, str]) -> Any:
     relay.start()
     try:
         with open(writing, "wb") as output:
-            return launch_gateway(conf, {"stdout": output, "stderr": output})
+            return launch_gateway(conf, {"stdout": output, "stderr": output})  # type: ignore[no-untyped-call]
     except RuntimeError as error:
         relay.join(5)
         raise OnetlError(f"Spark did not start:\n{''.join(tail)}") from error
