@@ -282,7 +282,7 @@ def test_what_is_missing_is_named_with_its_fix(project, tmp_path, monkeypatch):
 
 def test_doctor_finds_dbt_and_its_adapters(monkeypatch):
     findings = list(rivers_dbt.doctor())
-    assert all(finding.ok for finding in findings)
+    assert all(finding.ok or finding.optional for finding in findings)
     assert "duckdb" in findings[1].detail
     monkeypatch.setenv("DBT_EXECUTABLE", "no-such-dbt")
     assert [finding.ok for finding in rivers_dbt.doctor()] == [False]

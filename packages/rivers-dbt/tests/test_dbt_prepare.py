@@ -50,6 +50,7 @@ def test_if_stale_parses_only_after_a_change(tmp_path, monkeypatch):
 def test_many_processes_can_prepare_at_once_and_missing_packages_are_installed(tmp_path):
     write(tmp_path / "mill", {"dbt_project.yml": {"name": "mill"}, "models/flour.sql": ONE})
     files = {"packages.yml": {"packages": [{"local": "../mill"}]}, "models/rye.sql": "from {{ ref('flour') }}"}
+    files["dbt_project.yml"] = settings(**{"packages-install-path": "{{ env_var('NO_SUCH_FOLDER', 'vendor') }}"})
     project = unparsed(tmp_path / "bakery", files)
     program = (
         "import sys, json; from rivers_dbt import DbtProject; p = DbtProject(sys.argv[1]); p.prepare(if_stale=True); "
@@ -61,6 +62,8 @@ def test_many_processes_can_prepare_at_once_and_missing_packages_are_installed(t
     assert [racer.returncode for racer in racers] == [0] * 4
     assert len(parse_ids) == 1
     assert set(outputs(step(project))) == {"flour", "rye"}
+    write(tmp_path / "mill", {"models/bran.sql": ONE})
+    assert parses(project)
 
 
 def test_files_saved_on_windows_give_the_same_outputs(tmp_path):

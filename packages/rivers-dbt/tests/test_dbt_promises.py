@@ -338,6 +338,13 @@ def test_a_password_in_the_profile_is_hidden_when_the_connection_fails(project, 
     assert "s3cr" not in outcome.everything
 
 
+def test_a_secret_in_the_dotenv_file_that_dbt_may_load_is_hidden(project):
+    files = {".env": f"DBT_ENV_SECRET_CODE={PASSWORD}", "models/rye.sql": TABLE + f"select '{PASSWORD}'::int as id"}
+    write(project.project_dir, files)
+    with pytest.raises(DbtError, match=r"Could not convert string '\*\*\*'"):
+        DbtResource(project).cli(["run"]).wait()
+
+
 def test_a_resource_that_fails_validation_does_not_show_its_input(project):
     with pytest.raises(pydantic.ValidationError) as raised:
         DbtResource(project, password=PASSWORD, timeout=PASSWORD)

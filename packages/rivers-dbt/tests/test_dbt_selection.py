@@ -186,7 +186,12 @@ def test_an_asset_between_two_outputs_of_one_step_is_refused(project):
         rs.CodeRepository(assets=[step(project), addresses, publisher("geocoded", "addresses")])
     with pytest.raises(ValueError, match="two definitions"):
         rs.CodeRepository([step(project), publisher("geocoded", "lines")])
-    rs.CodeRepository([step(project), publisher("geocoded"), publisher("report", "shops")])
+
+    @rs.Asset.from_graph()
+    def composed(shops): ...
+
+    outside = rs.Asset.external(name="geocoded", io_handler=rs.InMemoryIOHandler())
+    rs.CodeRepository([step(project), outside, composed, publisher("report", "shops")])
     rs.CodeRepository([*project.model_assets(), publisher("geocoded", "lines")])
 
 

@@ -14,7 +14,7 @@ from rivers_dbt.artifacts import RUN_RESULTS, read_artifact
 from rivers_dbt.errors import DbtError
 from rivers_dbt.launch import PARTIAL_PARSE, Request
 from rivers_dbt.location import Location
-from rivers_dbt.profile import secrets_of, target_of
+from rivers_dbt.profile import secrets_of, target_of, with_dotenv
 from rivers_dbt.transcript import CONSOLE_FLAGS, console_level
 from rivers_dbt.worker.wanted import Wanted
 
@@ -49,8 +49,9 @@ class Command:
         self._location, words = _resolved(location, words, masker)
         self.project_dir = self._location.project_dir
         args = plan.in_partition(self._location.args(words), partition)
-        self._target = target_of(args, self.project_dir)
-        masker.add(*secrets_of(args, self._target))
+        views = [(each, target_of(each, self.project_dir)) for each in (args, *with_dotenv(args, self.project_dir))]
+        masker.add(*(secret for each, target in views for secret in secrets_of(each, target)))
+        self._targets = [target for _, target in views]
         self._kept = args.value("--target-path") if args.has("--target-path") else kept
         self.target_path = self.project_dir / self._kept if self._kept else scratch
         self.target_path.mkdir(parents=True, exist_ok=True)
@@ -81,11 +82,12 @@ class Command:
         )
 
     def locks(self, outputs: Iterable[plan.Output], log: logging.Logger) -> contextlib.AbstractContextManager[None]:
-        target, connects = self._target, self.args.command not in _OFFLINE
-        files = target.duckdb_files(read_only=False) if connects else []
+        targets = [] if self.args.command in _OFFLINE else self._targets
+        files = [file for target in targets for file in target.duckdb_files(read_only=False)]
         # Locked by name alone: that keeps our writers out, and does not wait for other programs that only read.
-        names = [os.path.realpath(file) for file in target.duckdb_files(read_only=True) if connects]
-        names += [f"{target.server()}/{output.table}" for output in outputs if self.writes and not files]
+        names = [os.path.realpath(file) for target in targets for file in target.duckdb_files(read_only=True)]
+        if self.writes and not files:
+            names += [f"{target.server()}/{output.table}" for output in outputs for target in targets]
         return kit.locked(tables=names, duckdb_files=files, log=log)
 
     def why_untouched(self, output: plan.Output) -> str | None:

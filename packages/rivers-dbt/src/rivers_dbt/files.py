@@ -1,7 +1,8 @@
 """The files of a dbt project."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +32,31 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
+def render(value: Any, env: Mapping[str, str], variables: Mapping[str, Any]) -> Any:
+    """Fill in the `env_var()` and `var()` calls of a settings file. A text that needs more becomes None."""
+    if isinstance(value, dict):
+        return {key: render(item, env, variables) for key, item in value.items()}
+    if isinstance(value, list):
+        return [render(item, env, variables) for item in value]
+    if not isinstance(value, str) or not re.search(r"\{[{%]", value):
+        return value
+    from jinja2.sandbox import SandboxedEnvironment
+
+    jinja = SandboxedEnvironment(finalize=lambda result: "" if result is None else result)
+    jinja.filters |= dict.fromkeys(("as_bool", "as_native", "as_number", "as_text"), str)
+    try:
+        return jinja.from_string(value).render(
+            env_var=lambda var, default=None: env.get(var, default),
+            var=lambda var_name, default=None: variables.get(var_name, default),
+        )
+    except Exception:  # dbt offers more functions than these two, and reports a real mistake itself
+        return None
+
+
 def package_dirs(project_dir: Path) -> dict[str, Path]:
     """The installed packages, by name."""
-    folder = project_dir / (read_yaml(project_dir / "dbt_project.yml").get("packages-install-path") or "dbt_packages")
+    setting = render(read_yaml(project_dir / "dbt_project.yml").get("packages-install-path"), os.environ, {})
+    folder = project_dir / (setting or "dbt_packages")
     return {str(read_yaml(file).get("name")): file.parent for file in sorted(folder.glob("*/dbt_project.yml"))}
 
 
@@ -42,7 +65,8 @@ def parsed_files(project_dir: Path) -> Iterator[str]:
     for root in (project_dir, *package_dirs(project_dir).values()):
         yield from (str(root / name) for name in _SETTINGS if (root / name).is_file())
         settings = read_yaml(root / "dbt_project.yml")
-        for folder in (name for key, default in _FOLDERS.items() for name in settings.get(key) or [default]):
+        listed = [name for key, default in _FOLDERS.items() for name in settings.get(key) or [default]]
+        for folder in filter(None, render(listed, os.environ, {})):
             for parent, folders, names in os.walk(root / folder):
                 folders.sort()
                 paths = (os.path.join(parent, name) for name in sorted(names) if name.lower().endswith(_PARSED))

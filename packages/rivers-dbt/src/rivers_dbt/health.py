@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import rivers_integration_kit as kit
 from rivers_dbt.errors import INSTALL_DBT
+from rivers_dbt.worker import patches
 
 _OLDEST = (1, 9)
 
@@ -25,6 +26,10 @@ def doctor() -> Iterator[kit.Finding]:
     yield kit.Finding("dbt-core 1.9 or later", recent, core or "not installed", INSTALL_DBT)
     adapters = sorted(f"{each.name} {each.version}" for each in installed if _is_adapter(each))
     yield kit.Finding("dbt adapter", bool(adapters), ", ".join(adapters) or "none installed", INSTALL_DBT)
+    if recent:
+        on = patches.enabled()
+        detail = "on" if on else "off: this dbt is newer than those tested, or RIVERS_DBT_PATCHES is 0"
+        yield kit.Finding("speed patches", on, detail, "dbt works without them, more slowly.", optional=True)
 
 
 def _is_adapter(distribution: importlib.metadata.Distribution) -> bool:

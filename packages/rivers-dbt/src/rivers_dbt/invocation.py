@@ -62,7 +62,7 @@ class DbtInvocation:
             self._outputs = {name: definition.outputs[name] for name in context.output_selection}
             if (memory := kit.memory_of(context)) is not None:
                 self._undone = memory.setdefault("dbt/undone", self._undone)
-        self._started = self._keep_printed = False
+        self._started = False
         self._verdicts: Verdicts | None = None
 
     @property
@@ -85,11 +85,6 @@ class DbtInvocation:
         """`wait`, without blocking the event loop."""
         async for _ in self:
             pass
-
-    def _printed(self) -> list[str]:
-        self._keep_printed = True
-        self.wait()
-        return self._transcript.printed
 
     def _start(self) -> Generator[Result, None, None]:
         if self._started:
@@ -141,9 +136,9 @@ class DbtInvocation:
     ) -> Iterator[rs.Materialization]:
         """Run dbt. Start it again only where it stopped, through no fault of the project, before it ran anything."""
         requests, races = self._requests(command, wanted), set[str]()
-        request, level = next(requests), logging.ERROR if self._keep_printed else command.level
+        request = next(requests)
         while True:
-            self._transcript = transcript = Transcript(request, ledger, level, keep_printed=self._keep_printed)
+            self._transcript = transcript = Transcript(request, ledger, command.level)
             strays = []
             with contextlib.closing(transcript.events()) as events:
                 for event in events:

@@ -1,5 +1,7 @@
 """Finds a command's target in `profiles.yml`: what to lock, and what to mask. dbt reads the file again for itself."""
 
+import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -8,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from dotenv import dotenv_values
 
 from rivers_dbt.args import Args
-from rivers_dbt.files import read_yaml
+from rivers_dbt.files import read_yaml, render
 
 _SECRET_KEY = re.compile(
     r"^pass$|(^|_)(pass(word|phrase|wd)|pwd|secret|token|(api|access|private|account)_?key)$", re.I
@@ -54,16 +57,22 @@ class Target:
 
 def target_of(args: Args, project_dir: Path) -> Target:
     """The target that dbt will pick for these arguments."""
-    context = {"env_var": _lookup(args.env), "var": _lookup(cli_vars(args))}
-    name = args.value("--profile") or _render(read_yaml(project_dir / "dbt_project.yml").get("profile"), context)
+    rendered = functools.partial(render, env=args.env, variables=cli_vars(args))
+    name = args.value("--profile") or rendered(read_yaml(project_dir / "dbt_project.yml").get("profile"))
     try:
         profile = read_yaml(profiles_file(args, project_dir))[name]
-        settings = profile["outputs"][
-            args.value("--target", "-t") or _render(profile.get("target", "default"), context)
-        ]
-        return Target(dict(_render(settings, context)), project_dir)
+        settings = profile["outputs"][args.value("--target", "-t") or rendered(profile.get("target", "default"))]
+        return Target(dict(rendered(settings)), project_dir)
     except (LookupError, TypeError, AttributeError, ValueError):
         return Target({}, project_dir)
+
+
+def with_dotenv(args: Args, project_dir: Path) -> Iterator[Args]:
+    """The command as dbt sees it from 1.12 on, if there is a `.env` file for it to load."""
+    files = (folder / ".env" for folder in (project_dir, *project_dir.parents))
+    if file := next(filter(os.path.isfile, files), None):
+        with contextlib.suppress(OSError, ValueError):  # an older dbt runs whatever state the file is in
+            yield Args(args.words, {name: value or "" for name, value in dotenv_values(file).items()} | dict(args.env))
 
 
 def profiles_file(args: Args, project_dir: Path) -> Path:
@@ -102,24 +111,3 @@ def _named_secrets(value: Any, is_secret: bool) -> Iterator[str]:
 def _is_read_only(database: Mapping[str, Any]) -> bool:
     options = {**database, **(database.get("options") or {}), **(database.get("config_options") or {})}
     return str(options.get("read_only")).lower() == "true" or str(options.get("access_mode")).lower() == "read_only"
-
-
-def _lookup(values: Mapping[str, Any]) -> Any:
-    return lambda name, default=None: values.get(name, default)
-
-
-def _render(value: Any, context: Mapping[str, Any]) -> Any:
-    if isinstance(value, dict):
-        return {key: _render(item, context) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_render(item, context) for item in value]
-    if not isinstance(value, str) or not re.search(r"\{[{%]", value):
-        return value
-    from jinja2.sandbox import SandboxedEnvironment
-
-    jinja = SandboxedEnvironment(finalize=lambda result: "" if result is None else result)
-    jinja.filters |= dict.fromkeys(("as_bool", "as_native", "as_number", "as_text"), str)
-    try:
-        return jinja.from_string(value).render(context)
-    except Exception:  # dbt offers more functions than these two, and reports a real mistake itself
-        return None

@@ -32,15 +32,13 @@ class Transcript:
 
     Attributes:
         errors: dbt's last error messages.
-        printed: With `keep_printed`, every message.
     """
 
-    def __init__(self, request: Request, ledger: kit.Ledger, level: int, *, keep_printed: bool = False) -> None:
+    def __init__(self, request: Request, ledger: kit.Ledger, level: int) -> None:
         self.returncode: int | None = None
         self.invocation_id = ""
         self.errors: collections.deque[str] = collections.deque(maxlen=_KEPT)
-        self.printed: list[str] = []
-        self._request, self._ledger, self._level, self._keep_printed = request, ledger, level, keep_printed
+        self._request, self._ledger, self._level = request, ledger, level
         self._last: collections.deque[str] = collections.deque(maxlen=_KEPT)
         self._own_manifest: OwnManifest | None = None
 
@@ -72,8 +70,6 @@ class Transcript:
     def _log(self, log: Log) -> None:
         self.invocation_id = log.invocation_id or self.invocation_id
         level = _LEVELS.get(log.level, logging.ERROR)
-        if self._keep_printed:
-            self.printed.append(log.message)
         if not log.message.strip() or level < min(self._level, logging.INFO):
             return
         message = self._ledger.masker.mask(log.message)[:_LONGEST_MESSAGE]

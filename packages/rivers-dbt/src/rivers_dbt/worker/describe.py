@@ -78,6 +78,8 @@ class Describer:
                 for row in rows
                 for name in [str(row["column_name"])]
             ]
+        if missing := [key for key, columns in found.items() if not columns]:
+            self._send("", {}, "warn", f"The warehouse's catalog has no columns for {', '.join(missing)}.")
         return found
 
     def _count(self, node: Any) -> int:
