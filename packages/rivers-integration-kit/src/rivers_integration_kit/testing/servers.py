@@ -64,7 +64,8 @@ def postgres_server() -> Iterator[Postgres]:
         raise FileNotFoundError("PostgreSQL's initdb was not found. On Debian: apt-get install postgresql")
     server = Postgres(free_port())
     owner = "postgres" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
-    with tempfile.TemporaryDirectory(prefix="postgres-") as folder:
+    # That user may have no way into root's TMPDIR.
+    with tempfile.TemporaryDirectory(prefix="postgres-", dir="/tmp" if owner else None) as folder:
 
         def run(program: str, *arguments: str) -> None:
             subprocess.run(
