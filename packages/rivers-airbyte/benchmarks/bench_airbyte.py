@@ -48,7 +48,14 @@ fields = {"id": {"type": "integer"}, "port": {"type": "string"}, "tons": {"type"
 config = {"count": int(sys.argv[2]), "streams": [{"name": "boats", "json_schema": {"properties": fields}}]}
 boats = DltSourceAssets(connector_source([sys.executable, sys.argv[1]], config, name="port"))
 pipeline = dlt.pipeline("port", "pipelines", destination="duckdb", dataset_name="raw")
+"""
 
+EXTRACT = """
+[[metrics]] = pipeline.extract(boats.source).metrics.values()
+assert metrics["table_metrics"]["boats"].items_count == config["count"]
+"""
+
+LOAD = """
 @boats.assets()
 def load(context):
     yield from boats.load(context, pipeline)
@@ -103,21 +110,22 @@ def short_job():
 
 
 def connector_memory():
-    def load(count):
+    def run(program, count):
         with tempfile.TemporaryDirectory() as folder:
-            command = [OURS, "-c", CONNECTOR, TESTS / "airbyte_scripted_connector.py", str(count)]
+            command = [OURS, "-c", CONNECTOR + program, TESTS / "airbyte_scripted_connector.py", str(count)]
             return measure(command, env={"RUNTIME__DLTHUB_TELEMETRY": "false"}, cwd=folder, memory="own")
 
-    small, large = load(100_000), load(1_000_000)
-    growth = large.peak_mb / small.peak_mb
-    yield (
-        "Memory for 1,000,000 records, scripted connector to DuckDB",
-        f"{large.peak_mb:.0f} MB, {large.seconds:.0f} s",
-        f"100,000 records {small.peak_mb:.0f} MB, {small.seconds:.0f} s",
-        f"{growth:.2f}x",
-        "flat",
-        growth < 1.1,
-    )
+    for work, program in (("read from a scripted connector", EXTRACT), ("read and loaded into DuckDB", LOAD)):
+        small, large = run(program, 100_000), run(program, 1_000_000)
+        growth = large.peak_mb / small.peak_mb
+        yield (
+            f"Memory for 1,000,000 records {work}",
+            f"{large.peak_mb:.0f} MB, {large.seconds:.0f} s",
+            f"100,000 records {small.peak_mb:.0f} MB, {small.seconds:.0f} s",
+            f"{growth:.2f}x",
+            "flat",
+            growth < 1.1,
+        )
 
 
 if __name__ == "__main__":

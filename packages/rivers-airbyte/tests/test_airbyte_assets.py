@@ -79,6 +79,7 @@ def test_json_schemas_become_column_types():
         (("bigquery", {"project_id": "p", "dataset_id": "p:s"}), {}, ("p", "s", "boats")),
         (("mysql", {"database": "d"}), {}, (None, "d", "boats")),
         (("motherduck", {}), {}, (None, "main", "boats")),
+        (("duckdb", {}), {"namespaceDefinition": "source"}, (None, "main", "_airbyte_raw_boats")),
     ],
 )
 def test_outputs_say_where_their_table_is(server, airbyte, destination, fields, expected):
@@ -86,7 +87,7 @@ def test_outputs_say_where_their_table_is(server, airbyte, destination, fields, 
     connection = airbyte.get_connection(server.add_connection(streams=["port.boats"], destinationId=target, **fields))
     [output] = airbyte.connection_asset(connection).output_defs
     assert tuple(output.metadata.get(f"table/{key}") for key in ("database", "schema", "name")) == expected
-    assert ("duckdb/table" in output.metadata) == (destination[0] == "motherduck")
+    assert ("duckdb/table" in output.metadata) == ("duck" in destination[0])
 
 
 def test_asset_def_fn_and_a_runs_overrides_hold(server, airbyte, make_airbyte):

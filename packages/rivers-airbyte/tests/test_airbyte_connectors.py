@@ -52,7 +52,7 @@ class Site:
 
     def sql(self, query):
         with duckdb.connect(self.database) as database:
-            return database.sql(query).fetchall()
+            return database.execute(query).fetchall()
 
 
 @pytest.fixture
@@ -91,9 +91,11 @@ def test_the_example_loads_both_real_connectors(tmp_path):
     done = subprocess.run([sys.executable, EXAMPLE], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.stdout.splitlines()[-3:] == ["users 200", "purchases 200", "tides 3"], done.stderr
     with duckdb.connect(tmp_path / "harbour.duckdb") as database:
-        tides = database.sql("SELECT port, high_water, metres FROM landing.tides ORDER BY metres").fetchall()
+        tides = database.execute("SELECT port, high_water, metres FROM landing.tides ORDER BY metres").fetchall()
         assert tides == [("Oban", "06:12", 3.9), ("Mallaig", "06:31", 4.8), ("Uig", "07:05", 5.1)]
-        types = database.sql("SELECT typeof(age), typeof(created_at), typeof(address) FROM landing.users").fetchone()
+        types = database.execute(
+            "SELECT typeof(age), typeof(created_at), typeof(address) FROM landing.users"
+        ).fetchone()
         assert types == ("BIGINT", "TIMESTAMP WITH TIME ZONE", "JSON")
 
 
@@ -231,7 +233,7 @@ def test_a_connector_that_hangs_or_is_left_is_stopped(site):
     assert not psutil.pid_exists(site.last_call["pid"])
     source = site.source([described("boats")])
     source.resources["boats"].add_map(lambda row: row["missing"])
-    site.fails("missing", source, state("boats", 1), *[record("boats", id=1)] * 1000, "hang")
+    site.fails("missing", source, state("boats", 1), *[record("boats", id=1)] * 5000, "hang")
     assert not psutil.pid_exists(site.last_call["pid"])
     assert "airbyte" not in json.dumps(site.pipeline.state.get("sources", {}))
 

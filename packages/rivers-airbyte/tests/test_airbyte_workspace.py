@@ -73,8 +73,8 @@ def test_the_filter_the_prefix_and_the_callbacks_hold(server, airbyte):
 
     tag = {"tagId": WORKSPACE, "workspaceId": WORKSPACE, "name": "nightly", "color": "000000"}
     server.add_connection("Night Ferries!", ["boats"], tags=[tag])
-    server.add_connection("Day", ["boats"])
-    assert [asset.output_defs[0].group for asset in airbyte.workspace_assets()] == ["day", "night_ferries"]
+    server.add_connection("Dag på Ö", ["boats"])
+    assert [asset.output_defs[0].group for asset in airbyte.workspace_assets()] == ["dag_på_ö", "night_ferries"]
     assert [asset.output_defs[0].group for asset in airbyte.workspace_assets(group="all")] == ["all", "all"]
     assets = airbyte.workspace_assets(
         connection_filter=lambda connection: "nightly" in [tag.name for tag in connection.tags],

@@ -1,5 +1,6 @@
 """Connections, their streams, and the tables that they write."""
 
+import collections
 import re
 from typing import Any
 
@@ -117,13 +118,21 @@ class AirbyteConnection(Reply):
         The name is the connection's prefix and the stream's name. Streams that share a name get their namespace
         between the two.
         """
-        shared = stream.namespace and [other.name for other in self.streams].count(stream.name) > 1
+        shared = stream.namespace and self._streams_named(stream.name) > 1
         name = f"{self.prefix or ''}{f'{stream.namespace}_' if shared else ''}{stream.name}"
         return rs.AssetDef(**{"name": name, **fields})
 
+    def _streams_named(self, name: str) -> int:
+        # Counted once for each list, since a connection can have thousands of streams.
+        streams, size, counts = vars(self).get("_counted", (None, 0, {}))
+        if streams is not self.streams or size != len(self.streams):
+            counts = collections.Counter(stream.name for stream in self.streams)
+            vars(self)["_counted"] = self.streams, len(self.streams), counts
+        return int(counts.get(name, 0))
 
-def table_of(connection: AirbyteConnection, stream: AirbyteStream, table: str | None = None) -> dict[str, str]:
-    """The metadata that says where the stream's table is, or another table beside it."""
+
+def table_of(connection: AirbyteConnection, stream: AirbyteStream, derived: str | None = None) -> dict[str, str]:
+    """The metadata that says where the stream's table is, or a table derived from it."""
     destination = connection.destination or AirbyteDestination()
     schema = None
     if connection.namespace_definition == "source":
@@ -131,7 +140,9 @@ def table_of(connection: AirbyteConnection, stream: AirbyteStream, table: str | 
     elif connection.namespace_definition == "custom_format":
         schema = (connection.namespace_format or "").replace("${SOURCE_NAMESPACE}", stream.namespace or "").strip()
     schema = schema or destination.default_schema or ""
-    table = table or f"{connection.prefix or ''}{stream.name}"
+    table = derived or f"{connection.prefix or ''}{stream.name}"
+    if destination.destination_type == "duckdb" and not derived:  # it has raw tables only, and no namespaces
+        schema, table = destination.default_schema or "", f"_airbyte_raw_{table}"
     if destination.destination_type in _PLAIN_NAMES_ONLY:
         schema, table = plain(schema), plain(table)
     duckdb = destination.destination_type in _DUCKDB

@@ -1,6 +1,7 @@
 """A workspace's connections as steps, with names that do not depend on the order of a listing."""
 
 import collections
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from rivers_airbyte.connection import AirbyteConnection, AirbyteStream, snake_ca
 
 
 def default_group(connection: AirbyteConnection) -> str | None:
-    return snake_case(connection.name).strip("_") or None
+    return re.sub(r"\W+", "_", connection.name.lower()).strip("_") or None
 
 
 def workspace_assets(
