@@ -207,9 +207,22 @@ def test_a_malformed_file_is_refused_with_its_name_and_the_cause(read, content, 
         read(content)
 
 
-def test_a_stream_given_twice_in_json_is_refused(read):
-    with pytest.raises(ValueError, match=r"library\.json: `a` is given twice"):
-        read('{"streams": {"a": null, "a": null}}', "library.json")
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{"streams": {"a": null, "a": null}}', "`a` is given twice"),
+        ("", "it is empty"),
+        ("```\n{}", "line 1: a Markdown"),
+    ],
+)
+def test_malformed_json_is_refused_in_the_same_way(read, content, cause):
+    with pytest.raises(ValueError, match=rf"library\.json: {cause}"):
+        read(content, "library.json")
+
+
+def test_json_may_hold_an_escaped_emoji_or_a_trailing_comma(read):
+    for content in (json.dumps({"streams": {"📚": None}}), '{"streams": {"📚": null,}}'):
+        assert read(content, "library.json").config == {"streams": {"📚": None}}
 
 
 def test_keys_that_are_unlike_any_known_one_pass(read):
@@ -221,7 +234,7 @@ def test_keys_that_are_unlike_any_known_one_pass(read):
     ("content", "name", "cause"),
     [
         ("a: " + "[" * 200_000, "a.yaml", "nested more than 50|nesting depth"),
-        ("[" * 200_000, "a.json", "nested more than 50"),
+        ("[" * 200_000, "a.json", "nested more than 50|nesting depth"),
         ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(20)), "a.yaml", "values"),
         (b"#" * 20_000_001, "a.yaml", "larger than"),
     ],

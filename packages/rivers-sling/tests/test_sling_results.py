@@ -305,6 +305,24 @@ def test_the_gate_closes_on_rows_that_failed_their_check(site, executor, gate, b
     assert ("report" in outcome.materialized) == runs
 
 
+def test_the_gate_closes_on_a_duckdb_table_that_a_failed_load_left_empty(site):
+    site.in_duck("create schema raw; create table raw.books as select 1 as id, 2 as title")
+    report = rs.Asset(name="report", deps=[rs.AssetDef.dep("main.books")])(lambda: rs.Materialization())
+    streams = {"a": {"sql": "select 1 as id"}, "main.books": {"mode": "truncate"}}
+    load = step(SlingReplication(replication(streams, "DUCK")))
+    outcome = materialize([load, report], {"sling": site.resource()})
+    assert site.in_duck("from raw.books") == []
+    assert "bad data in main.books" in outcome.failed["main.books"]
+    assert "report" not in outcome.materialized
+
+
+def test_a_snapshot_whose_post_sql_fails_is_not_appended_again(site):
+    own = {"mode": "snapshot", "target_options": {"post_sql": "select * from nowhere"}}
+    outcome = site.run(replication({"main.books": own}, "DUCK"), assets={"retry": rs.RetryPolicy(max_retries=1)})
+    assert outcome.materialized == {}
+    assert site.in_duck("select count(*) from raw.books") == [(3,)]
+
+
 def test_one_step_can_run_two_replications(site):
     first, second = SlingReplication(replication("main.books")), SlingReplication(replication("main.loans"))
 

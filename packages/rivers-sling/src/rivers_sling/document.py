@@ -42,12 +42,12 @@ def read(path: Path) -> Any:
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"the file is larger than {MAX_BYTES:,} bytes")
     data = path.read_bytes()
-    if path.suffix.lower() != ".json":
+    if path.suffix.lower() != ".json":  # YAML refuses the pairs of escapes in which JSON writes an emoji
         return parse(data)
     try:
         return json.loads(data, object_pairs_hook=_without_repeats)
-    except RecursionError:
-        raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep") from None
+    except (json.JSONDecodeError, RecursionError):
+        return parse(data)  # to Sling it is YAML, which allows more and explains its faults
 
 
 def parse(data: bytes) -> Any:

@@ -43,7 +43,8 @@ class Outcome:
         error: Why it failed.
         skipped: Why it rightly wrote nothing.
         touched: Rows reached the target, even if the stream then failed.
-        in_doubt: Sling died in the middle of it, so nobody knows whether they did.
+        in_doubt: It ended at a point where nobody knows whether they did.
+        emptied: Sling got as far as truncating the table, or creating it anew.
     """
 
     name: str
@@ -51,6 +52,7 @@ class Outcome:
     skipped: str | None = None
     touched: bool = False
     in_doubt: bool = False
+    emptied: bool = False
     rows: int | None = None
     size: int | None = None
     object: str | None = None
@@ -126,6 +128,10 @@ class LogReader:
                 current.size = (current.size or 0) + round(size)
         elif text.startswith("streaming data"):
             current.streamed, current.touched = True, current.touched or text.endswith("(direct insert)")
+        elif text.startswith(("truncated table", "created table")):
+            current.emptied = current.streamed  # before that, it is the staging table
+        elif text == "executing post-sql":
+            current.in_doubt = True
         elif text == "no files found":
             current.error = "no file matches it"
         elif text.startswith(("execution succeeded", "execution failed")):
@@ -160,7 +166,7 @@ class LogReader:
                 outcome.error = "Sling ended without running it"
             else:
                 outcome.error = "Sling ended before it finished this stream"
-                outcome.in_doubt = outcome.parts_started > outcome.parts_ended or not self._in_order
+                outcome.in_doubt |= outcome.parts_started > outcome.parts_ended or not self._in_order
         return list(self._open.values())
 
     def _end(self, outcome: Outcome, now: float, *, succeeded: bool) -> Outcome | None:

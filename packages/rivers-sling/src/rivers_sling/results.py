@@ -7,11 +7,15 @@ from typing import Any
 import rivers as rs
 
 import rivers_integration_kit as kit
+from rivers_sling.connections import Endpoint
 from rivers_sling.log import Outcome
 from rivers_sling.objects import table_of
 from rivers_sling.plan import Load
 
 Result = rs.Materialization | rs.Observation
+
+# In other targets, a load that fails at its last step leaves the table empty.
+_ROLL_BACK = ("postgres", "sqlite", "sqlserver")
 
 
 class Tally:
@@ -22,13 +26,18 @@ class Tally:
         outputs: The output of each stream, by the stream's key.
         loads: What will run.
         wildcards: The keys of the streams that were expanded.
-        to_files: Whether the objects are files.
+        target: Where they write.
     """
 
     def __init__(
-        self, ledger: kit.Ledger, outputs: Mapping[str, str], loads: Sequence[Load], wildcards: set[str], to_files: bool
+        self,
+        ledger: kit.Ledger,
+        outputs: Mapping[str, str],
+        loads: Sequence[Load],
+        wildcards: set[str],
+        target: Endpoint,
     ) -> None:
-        self._ledger, self._outputs, self._wildcards, self._to_files = ledger, outputs, wildcards, to_files
+        self._ledger, self._outputs, self._wildcards, self._target = ledger, outputs, wildcards, target
         self._loads = {load.name: load for load in loads}
         self._expected = collections.Counter(load.stream for load in loads)
         self._outcomes: dict[str, list[Outcome]] = collections.defaultdict(list)
@@ -61,7 +70,7 @@ class Tally:
         self._ledger.failed(
             self._outputs[stream],
             "\n".join(reasons) or "not all of its tables were loaded",
-            bad_data=any(outcome.touched for outcome in failures),
+            bad_data=any(one.touched or (one.emptied and self._target.type not in _ROLL_BACK) for one in failures),
             retry=not any((one.touched or one.in_doubt) and self._loads[one.name].appends for one in outcomes),
         )
 
@@ -71,7 +80,7 @@ class Tally:
             return sum(known) if known else None
 
         logged = [outcome.object for outcome in outcomes if outcome.object]
-        objects = logged if self._to_files else [str(table_of(name) or name) for name in logged]
+        objects = logged if self._target.is_files else [str(table_of(name) or name) for name in logged]
         size, seconds = total("size"), total("seconds")
         is_wildcard = stream in self._wildcards
         return {  # the web UI lists the first three

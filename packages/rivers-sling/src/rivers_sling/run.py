@@ -54,7 +54,7 @@ class Run:
         # A file that is empty or cut off is more often a fault than news, so it must not empty its table.
         if route.source.is_database and (not route.target.is_files or all(load.replaces for load in loads)):
             self.cli.default("SLING_ALLOW_EMPTY", "true")
-        tally = Tally(self.ledger, self.outputs, loads, expanded, route.target.is_files)
+        tally = Tally(self.ledger, self.outputs, loads, expanded, route.target)
         try:
             with contextlib.closing(self._outcomes(loads)) as outcomes:
                 for outcome in outcomes:
@@ -129,7 +129,7 @@ class Run:
         try:
             for outcome in self._load(lanes):
                 if outcome.error or outcome.skipped:
-                    yield dataclasses.replace(outcome, touched=False)
+                    yield dataclasses.replace(outcome, touched=False, emptied=False)
                 else:
                     done[outcome.name] = outcome
         except kit.ToolTimeout as error:

@@ -55,7 +55,7 @@ def copy_tables(staged: Sequence[tuple[Path, Outcome]], target: str, cli: Cli) -
         failed, remaining = (remaining[:1], remaining[1:]) if attached else (remaining, [])
         for _, outcome in failed:
             outcome.error = "\n".join(errors[:20]) or f"DuckDB ended with exit code {process.returncode}"
-            outcome.touched = False
+            outcome.touched = outcome.emptied = False
             yield outcome
 
 
