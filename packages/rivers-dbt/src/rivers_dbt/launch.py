@@ -73,7 +73,12 @@ def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
             max_line=_LONGEST_EVENT,
             spawn=functools.partial(warm.spawn, str(settings.get("type"))) if forks else kit.spawn_command,
         )
-        yield process
+        try:
+            yield process
+        except kit.ToolError as error:
+            if isinstance(error.__cause__, kit.ToolTimeout):  # the kit wraps what `spawn` raises
+                raise error.__cause__ from None
+            raise
     # `prepare` puts its parse in the place of the saved one.
     if process.returncode in (0, 1) and not (request.keep_artifacts and request.args.command == "parse"):
         parse.keep()

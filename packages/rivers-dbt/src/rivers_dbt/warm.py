@@ -53,7 +53,9 @@ def spawn(adapter: str, process: kit.Process) -> kit.Child:
                 while (hello := run.receive(_TICK)) is None:
                     kit.sleep(0)
                     if time.monotonic() > deadline:
+                        server.give_up()
                         raise kit.ToolTimeout(f"dbt was stopped: it did not start within its timeout of {limit:g} s.")
+                server.has_forked = True
                 if server.agrees(env, hello["variables"]):
                     run.start(hello["pid"], {"job": str(process.command[-1]), "cwd": str(process.cwd), "env": env})
                     unless_started.pop_all()
@@ -66,9 +68,10 @@ class _Server:
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env, self._setting = env, _setting()
         self._sending = threading.Lock()
+        self.has_forked = False
         self.socket, theirs = socket.socketpair()
         with theirs:
-            process = subprocess.Popen(
+            self._process = subprocess.Popen(
                 [*WORKER, "serve", str(idle_seconds(env))],
                 env=env,
                 cwd="/",
@@ -77,7 +80,7 @@ class _Server:
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        threading.Thread(target=self._reap, args=(process,), daemon=True).start()
+        threading.Thread(target=self._reap, daemon=True).start()
 
     def agrees(self, env: Mapping[str, str], variables: Iterable[str] = ()) -> bool:
         """Whether a dbt that started now, in this environment, would have imported the same."""
@@ -95,8 +98,13 @@ class _Server:
         with self._sending:
             self.socket.close()
 
-    def _reap(self, process: subprocess.Popen[bytes]) -> None:
-        process.wait()
+    def give_up(self) -> None:
+        self.close()
+        if not self.has_forked:
+            self._process.kill()
+
+    def _reap(self) -> None:
+        self._process.wait()
         self.close()
 
 

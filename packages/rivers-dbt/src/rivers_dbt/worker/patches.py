@@ -4,6 +4,7 @@ They apply only to the versions in `TESTED`, and `RIVERS_DBT_PATCHES=0` turns th
 run `test_dbt_differential.py` on it.
 """
 
+import collections
 import contextlib
 import functools
 import importlib.metadata
@@ -17,11 +18,11 @@ from typing import Any
 
 from .lessons import teach
 
-# The first and the last minor version.
+# Ranges of versions, each with a first and a last one that have passed.
 TESTED = {
-    "dbt-core": ((1, 9), (1, 12)),
-    "dbt-common": ((1, 27), (1, 39)),
-    "mashumaro": ((3, 14), (3, 17)),
+    "dbt-core": [("1.9.0", "1.9.11"), ("1.10.0", "1.10.23"), ("1.11.0", "1.11.17"), ("1.12.8", "1.12.8")],
+    "dbt-common": [("1.27.1", "1.39.0")],
+    "mashumaro": [("3.14", "3.17")],
 }
 _OFF = ("0", "false", "no", "off")
 _MACRO = re.compile(r"\{%-?\s*(macro|materialization|test)\s")
@@ -37,11 +38,15 @@ _plain: dict[str, Any] = {}
 def enabled() -> bool:
     if os.environ.get("RIVERS_DBT_PATCHES", "").lower() in _OFF:
         return False
-    for name, (first, last) in TESTED.items():
-        release = re.fullmatch(r"(\d+)\.(\d+)[.\d]*", importlib.metadata.version(name))
-        if not release or not first <= (int(release[1]), int(release[2])) <= last:
-            return False
-    return True
+    return all(
+        any(_release(first) <= _release(importlib.metadata.version(name)) <= _release(last) for first, last in ranges)
+        for name, ranges in TESTED.items()
+    )
+
+
+def _release(version: str) -> list[int]:
+    """Empty for a pre-release or a local build."""
+    return [int(part) for part in version.split(".")] if re.fullmatch(r"\d+(\.\d+)*", version) else []
 
 
 def apply() -> None:
@@ -146,6 +151,9 @@ def namespaces_in_bulk() -> None:
     from dbt.clients.jinja import MacroGenerator
     from dbt.context.macros import MacroNamespace
     from dbt.context.manifest import ManifestContext
+
+    if issubclass(MacroNamespace, collections.ChainMap):  # from 1.12, dbt wraps a macro when it is called
+        return
 
     @_replaces("dbt.context.macros:MacroNamespaceBuilder.build_namespace")
     def build_namespace(builder: Any, macros_by_package: dict[str, dict[str, Any]], context: Any) -> object:

@@ -1,0 +1,194 @@
+"""dbt through rivers-dbt, beside the integration that rivers bundles and dagster-dbt.
+
+Cold is a whole process, up to the end of its first run, on a project that `dbt parse` has seen and with no cache of
+ours. Warm is its second run. The rows `shapes`, `postgres` and `patches` run only when they are named.
+"""
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from dbt_shapes import name, write_project
+from harness import OURS, PEERS, REPEATS, measure, report, side_by_side
+
+from rivers_integration_kit.testing.servers import postgres_server
+
+HERE = Path(__file__).parent
+SCRATCH = tempfile.TemporaryDirectory(prefix="bench-dbt-")
+CONTENDERS = {
+    "ours": (OURS, "dbt_on_rivers.py", {}),
+    "ours without patches": (OURS, "dbt_on_rivers.py", {"RIVERS_DBT_PATCHES": "0"}),
+    "bundled": (PEERS, "dbt_on_rivers.py", {"RIVERS_INTEGRATIONS_DISABLE": "*"}),
+    "Dagster": (PEERS, "dbt_on_dagster.py", {}),
+}
+DBT = Path(PEERS).with_name("dbt")
+ABOUT_DBT = "import os, dbt.version as v; print(v.__version__, os.path.exists(v.__cached__))"
+
+
+def check_fairness():
+    ours, peers = (measure([python, "-c", ABOUT_DBT]).output.split() for python in (OURS, PEERS))
+    if ours[0] != peers[0]:
+        raise SystemExit(f"We have dbt-core {ours[0]}, and the peers {peers[0]}. Install the same for both.")
+    if "False" in (ours[1], peers[1]):
+        raise SystemExit("dbt has no bytecode, which flatters a warm server. Run compileall on both environments.")
+
+
+@functools.cache
+def parsed(models, **shape):
+    folder = Path(tempfile.mkdtemp(dir=SCRATCH.name))
+    write_project(folder, models, **shape)
+    measure([DBT, "parse"], cwd=folder)
+    return folder
+
+
+@contextlib.contextmanager
+def copy_of(project):
+    """So that nobody finds another's tables or caches."""
+    with tempfile.TemporaryDirectory(dir=SCRATCH.name) as folder:
+        yield Path(shutil.copytree(project, Path(folder, "project")))
+
+
+def run(who, folder, work, runs, memory=None):
+    python, program, env = CONTENDERS[who]
+    path = f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}"
+    command = [python, HERE / program, folder, work, str(runs)]
+    return measure(command, env={"PATH": path, **env}, cwd=folder.parent, memory=memory)
+
+
+def seconds_of_each_run(who, project, work, runs):
+    with copy_of(project) as folder:
+        started = time.time()
+        ends = [float(end) for end in re.findall(r"^ended (\S+)$", run(who, folder, work, runs).output, re.M)]
+    assert len(ends) == runs
+    return [end - start for start, end in zip([started, *ends], ends, strict=False)]
+
+
+def row(work, seconds, target):
+    """Ours against the fastest of the others. Without a target, it must only be no slower."""
+    others = {who: value for who, value in seconds.items() if who != "ours"}
+    speedup = min(others.values()) / seconds["ours"]
+    compared = ", ".join(f"{who} {value:.2f} s" for who, value in others.items())
+    goal = f"{target}x" if target else "none"
+    return work, f"{seconds['ours']:.2f} s", compared, f"{speedup:.1f}x", goal, speedup >= (target or 1)
+
+
+def race(title, project, work, targets, peers=("bundled", "Dagster"), before=lambda: None):
+    """`targets` has one entry for each run of a process: cold, and perhaps warm."""
+    times = {who: [] for who in ("ours", *peers)}
+    for _ in range(REPEATS):
+        for who, rounds in times.items():
+            before()
+            rounds.append(seconds_of_each_run(who, project, work, len(targets)))
+    for place, (kind, target) in enumerate(zip(("cold", "warm"), targets, strict=False)):
+        medians = {who: statistics.median(one[place] for one in rounds) for who, rounds in times.items()}
+        yield row(f"{title}, {kind}", medians, target)
+
+
+def small():
+    return race("10 models", parsed(10), "all", (2, 4))
+
+
+def medium():
+    return race("200 models", parsed(200), "all", (2,))
+
+
+def one_of_many():
+    return race("1 model of 2,000", parsed(2000), "one", (2.5, 5))
+
+
+def selections():
+    def load(who, folder):
+        return run(who, folder, "selections", 0).seconds
+
+    def load_afresh(who):
+        with copy_of(parsed(2000)) as folder:
+            return load(who, folder)
+
+    title = "Three definitions with selections over 2,000 models"
+    afresh = side_by_side({who: functools.partial(load_afresh, who) for who in ("ours", "Dagster")})
+    yield row(f"{title}, nothing cached", afresh, 1.3)
+    with copy_of(parsed(2000)) as mine, copy_of(parsed(2000)) as theirs:
+        loads = {"ours": lambda: load("ours", mine), "bundled": lambda: load("bundled", theirs)}
+        side_by_side(loads, repeats=1)
+        yield row(f"{title}, cached", side_by_side(loads, repeats=max(REPEATS, 3)), 1)
+
+
+def step_per_model():
+    def one_round():
+        with copy_of(parsed(50)) as folder:
+            ours = run("ours", folder, "each", 1).seconds
+            # Each start of dbt costs the same, and all fifty would take minutes.
+            sample = [measure([DBT, "build", "--select", name(number)], cwd=folder) for number in range(0, 50, 10)]
+        return ours, 10 * sum(each.seconds for each in sample)
+
+    ours, plain = map(statistics.median, zip(*(one_round() for _ in range(REPEATS)), strict=True))
+    yield row("`model_assets()` on 50 models", {"ours": ours, "`dbt build --select` (5 models, times 10)": plain}, 4)
+
+
+def memory():
+    def peak(who, project, work, runs, scope):
+        with copy_of(project) as folder:
+            return run(who, folder, work, runs, scope).peak_mb
+
+    ours, bundled = (peak(who, parsed(2000), "all", 0, "own") for who in ("ours", "bundled"))
+    compared = f"bundled {bundled:.0f} MB"
+    yield "Memory, defining 2,000 models", f"{ours:.0f} MB", compared, f"{ours / bundled:.0%}", "100%", ours <= bundled
+
+    idle = measure([PEERS, "-c", "import time, dbt.cli.main; time.sleep(0.5)"], memory="tree").peak_mb
+    for title, models, work in (("10 models", 10, "all"), ("1 model of 2,000", 2000, "one")):
+        ours, plain = (peak(who, parsed(models), work, 1, "tree") for who in ("ours", "bundled"))
+        compared = f"rivers with plain dbt {plain:.0f} MB, plus an idle interpreter with dbt {idle:.0f} MB"
+        share = ours / (plain + idle)
+        yield f"Memory of all processes, {title}", f"{ours:.0f} MB", compared, f"{share:.0%}", "100%", share <= 1
+
+
+def growth():
+    def spent(models):
+        with copy_of(parsed(models)) as folder:
+            output = measure([OURS, HERE / "dbt_own_part.py", folder]).output
+        return float(re.search(r"^spent (\S+)$", output, re.M)[1])
+
+    few, many = spent(200), spent(2000)
+    title = "Our own CPU time, to define and follow a build of 2,000 models"
+    yield title, f"{many:.2f} s", f"200 models {few:.2f} s", f"{many / few:.1f}x", "at most 10x", many <= 10 * few
+
+
+def shapes():
+    for title, shape in (
+        ("wide (1 layer)", {"layers": 1}),
+        ("deep (50 layers)", {"layers": 50}),
+        ("macro-heavy (1,000 macros, called 10 deep)", {"macros": 1000}),
+    ):
+        yield from race(f"100 models, {title}", parsed(100, **shape), "all", (None,), peers=["bundled"])
+
+
+def postgres():
+    with postgres_server() as server:
+        login = {key: getattr(server, key) for key in ("host", "port", "user", "password")}
+        target = (*login.items(), ("type", "postgres"), ("dbname", server.database), ("schema", "bench"))
+        empty = functools.partial(server.sql, "drop schema if exists bench cascade")
+        for models, targets in ((10, (None, None)), (200, (None,))):
+            project = parsed(models, target=target)
+            yield from race(f"{models} models on PostgreSQL", project, "all", targets, ["bundled"], empty)
+
+
+def patches():
+    peers = ["ours without patches"]
+    yield from race("10 models", parsed(10), "all", (None, None), peers)
+    yield from race("200 models", parsed(200), "all", (None,), peers)
+    yield from race("1 model of 2,000", parsed(2000), "one", (None, None), peers)
+    yield from race("500 models of 2,000", parsed(2000), "quarter", (None,), peers)
+
+
+if __name__ == "__main__":
+    with SCRATCH:
+        check_fairness()
+        rows = [small, medium, one_of_many, selections, step_per_model, memory, growth]
+        report([*rows, shapes, postgres, patches] if sys.argv[1:] else rows)
