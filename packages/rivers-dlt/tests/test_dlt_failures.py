@@ -1,18 +1,22 @@
 """Pending packages, retries, the gate, stops and secrets."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
+import os
 import re
+import signal
 import time
 
 import dlt
 import pytest
 import rivers as rs
+from dlt.common.runtime import signals
 from dlt_site import DAILY, Site, plain, rows
 
 from rivers_dlt import DltSourceAssets
-from rivers_integration_kit.testing import free_port, materialize
+from rivers_integration_kit.testing import free_port, materialize, wait_until
 
 
 class Queue:
@@ -129,6 +133,15 @@ def test_a_half_loaded_package_is_finished_and_not_repeated(site):
     assert (site.column("boxes"), site.column("boxes__sizes", "value")) == ([0, 1, 2], [1, 1000])
 
 
+def test_a_half_loaded_table_closes_the_gate_though_the_lead_was_loaded(site):
+    narrow(site)
+    lead = dlt.resource(iter(rows(7)), name="aside")  # read once, and so loaded in a package of its own
+    last = dlt.resource(iter(rows(1, sizes=[1000])), name="boxes")
+    outcome = site.run([lead, last])
+    assert "bad data in boxes" in outcome.failed["boxes"]
+    assert (outcome.materialized, site.column("aside")) == ({}, [7])
+
+
 def test_a_failed_job_that_dlt_is_told_to_ignore_is_no_success_and_closes_the_gate(site, monkeypatch):
     source = narrow(site)
     monkeypatch.setenv("LOAD__RAISE_ON_FAILED_JOBS", "false")
@@ -168,6 +181,24 @@ def test_ctrl_c_is_not_retried_and_loads_nothing(site):
     except KeyboardInterrupt:
         pass
     assert (calls, site.column("interrupted"), site.column("other")) == ([1], [], [])
+
+
+def test_a_signal_during_the_load_records_nothing_and_the_next_run_finishes_it(tmp_path):
+    received = []
+
+    def write(items, table):
+        if not received:
+            os.kill(os.getpid(), signal.SIGINT)
+            wait_until(signals.was_signal_received)
+        received.append(table["name"])
+
+    site = Site(tmp_path, destination=dlt.destination(write, name="sink", max_parallel_load_jobs=1))
+    source = [dlt.resource(rows(1), name=name) for name in ("first", "second")]
+    with contextlib.suppress(KeyboardInterrupt):
+        assert site.run(source).materialized == {}
+    assert len(received) == 1
+    site.load(dlt.resource(rows(1), name="third"))
+    assert sorted(received) == ["first", "second", "third"]
 
 
 def test_an_async_body_loads_and_cancelling_it_stops_the_extraction(site):

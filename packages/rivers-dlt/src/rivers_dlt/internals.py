@@ -1,11 +1,13 @@
 """Access to dlt's private attributes. `windows.py` and `pickling.py` also lean on how dlt is built."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from dlt import Pipeline, Schema
+from dlt.common.destination import DestinationCapabilitiesContext
 from dlt.common.destination.client import WithStateSync
 from dlt.common.storages import LoadPackageInfo, PackageStorage
 from dlt.extract import DltResource, DltSource
@@ -70,6 +72,27 @@ def point(pipeline: Pipeline, options: dict[str, Any]) -> None:
         staging=options.pop("staging", None),
     )
     pipeline._set_dataset_name(options.pop("dataset_name", None))
+
+
+def with_own_destination(pipeline: Pipeline) -> contextlib.AbstractContextManager[None]:
+    """Give the pipeline a copy of its destination, which others may share, and let that remember its capabilities.
+
+    dlt asks for them some twenty times in a run, and each time resolves the whole configuration.
+    """
+    destination = copy.copy(pipeline.destination)
+    ask = destination.capabilities
+    known: dict[tuple[type, str], DestinationCapabilitiesContext] = {}
+
+    def capabilities(config: Any = None, naming: Any = None) -> DestinationCapabilitiesContext:
+        if config is not None:
+            return ask(config, naming)
+        key = (type(naming), repr(destination.caps_params))
+        if key not in known:
+            known[key] = ask(None, naming)
+        return known[key].copy()
+
+    vars(destination)["capabilities"] = capabilities
+    return patched(pipeline, "_destination", destination)
 
 
 def dataset_of(config: Any, dataset: str, default_schema: str | None, schema: Schema) -> str:

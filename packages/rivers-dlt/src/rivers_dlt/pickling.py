@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, SupportsIndex
 
-import cloudpickle  # type: ignore[import-untyped]
+import cloudpickle
 import dlt
 from dlt.common.data_types import type_helpers
 from dlt.common.typing import ConfigValue, SecretValue

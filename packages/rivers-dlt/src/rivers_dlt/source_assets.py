@@ -127,7 +127,8 @@ def _prepared(pipeline: Pipeline, ledger: kit.Ledger, options: dict[str, Any]) -
         internals.point(pipeline, options)
         if pipeline.destination is None:
             raise ValueError(f"{pipeline.pipeline_name} has no destination. Give dlt.pipeline() one.")
-        yield progress
+        with internals.with_own_destination(pipeline):
+            yield progress
 
 
 def _check_is_pipeline(pipeline: object) -> None:
