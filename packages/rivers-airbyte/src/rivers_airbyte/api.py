@@ -35,9 +35,7 @@ _LONGEST_REPLY_SHOWN = 1000
 class Reply(BaseModel):
     """Something that Airbyte sends. Airbyte adds fields freely, so unknown ones are ignored."""
 
-    model_config = ConfigDict(
-        alias_generator=to_camel, validate_by_name=True, hide_input_in_errors=True, defer_build=True
-    )
+    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, hide_input_in_errors=True)
 
 
 R = TypeVar("R", bound=Reply)
@@ -56,6 +54,7 @@ class _Token(Reply):
 # One token serves all the steps of a process. Each comes with the time at which it is renewed.
 _tokens: dict[tuple[str | None, ...], tuple[str, float]] = {}
 _fetching_token = threading.Lock()
+_loading_certificates = threading.Lock()
 
 
 # rivers shows every library's INFO lines, and httpx writes one for each request. Other users of httpx keep theirs.
@@ -84,11 +83,13 @@ class Api:
         self._configuration_api = server.configuration_api_url
         self.configuration_failure: RequestFailed | None = None
         try:
+            with _loading_certificates:  # or all the steps that start together would miss the cache
+                tls = _tls(server.ca_bundle, server.client_certificate, server.verify_tls)
             self._http = httpx.Client(
                 headers={"Accept": "application/json", "User-Agent": "rivers-airbyte", **server.headers},
                 timeout=server.request_timeout,
                 proxy=server.proxy,
-                verify=_tls(server.ca_bundle, server.client_certificate, server.verify_tls),
+                verify=tls,
             )
         except (OSError, ValueError, httpx.InvalidURL) as error:
             options = "headers, proxy, ca_bundle or client_certificate"

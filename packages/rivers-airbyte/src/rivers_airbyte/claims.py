@@ -11,6 +11,7 @@ from rivers_airbyte.job import AirbyteJob
 from rivers_airbyte.server import Server
 
 _LONGEST_WAIT = 2
+_Jobs = Page[AirbyteJob]
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def latest_jobs(api: Api, connection_id: str, *, retry: bool = True) -> list[Air
     """The connection's last few jobs, the oldest first."""
     query = {"connectionId": connection_id, "orderBy": "createdAt|DESC", "limit": 5}
     try:
-        jobs = api.call("GET", "jobs", Page[AirbyteJob], retry=retry, params=query).data
+        jobs = api.call("GET", "jobs", _Jobs, retry=retry, params=query).data
     except RequestFailed as error:
         if error.status not in (403, 404, 405):  # a gateway may let only a few kinds of request through
             raise
