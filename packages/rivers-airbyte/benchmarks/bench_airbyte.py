@@ -51,8 +51,8 @@ pipeline = dlt.pipeline("port", "pipelines", destination="duckdb", dataset_name=
 """
 
 EXTRACT = """
-[[metrics]] = pipeline.extract(boats.source).metrics.values()
-assert metrics["table_metrics"]["boats"].items_count == config["count"]
+[metrics] = pipeline.extract(boats.source).metrics.values()
+assert metrics[0]["table_metrics"]["boats"].items_count == config["count"]
 """
 
 LOAD = """
