@@ -26,7 +26,7 @@ class Portable:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         buffer = io.BytesIO()
-        _Pickler(buffer).dump(self)
+        _Pickler(buffer).dump(self)  # type: ignore[no-untyped-call]
         return _loads, (buffer.getvalue(),)
 
 
@@ -43,7 +43,7 @@ def portable(body: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):
     def persistent_id(self, value: Any) -> int | str | None:
         # dlt's wrappers hold all the globals of the user's module, only to look up annotations.
         if type(value) is dict and isinstance(name := value.get("__name__"), str):
@@ -60,7 +60,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return dlt.Schema.from_stored_schema, (value.to_dict(bump_version=False),)
         if isinstance(value, DltResourceDict):  # setting an item would clone it, before the dict has its attributes
             return dict.__new__, (DltResourceDict,), (vars(value), dict(value)), None, None, _fill
-        return super().reducer_override(value)
+        return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
 
 class _Unpickler(pickle.Unpickler):
