@@ -146,14 +146,14 @@ class Verdicts:
         about = self._described.pop(result.unique_id, Described(result.unique_id, []))
         mask = self._ledger.masker.mask
         columns = [kit.Column(mask(c.name), c.type, c.description and mask(c.description)) for c in about.columns]
-        return {
-            "dbt/invocation_id": self.invocation_id,
+        return {  # the web UI lists the first three
+            "dbt/row_count": about.row_count,
+            "dbt/rows_affected": result.rows_affected,
             "dbt/execution_time": rs.MetadataValue.duration(result.execution_time),
             "dbt/message": result.message,
-            "dbt/rows_affected": result.rows_affected,
             "dbt/tests": self._tests.get(result.unique_id),
             "dbt/compiled_sql": rs.MetadataValue.sql(about.compiled_sql) if about.compiled_sql else None,
-            "dbt/row_count": about.row_count,
+            "dbt/invocation_id": self.invocation_id,
             "rivers/schema": kit.column_schema(columns) if columns else None,
         }
 
