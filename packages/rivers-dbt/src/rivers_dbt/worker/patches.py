@@ -20,7 +20,7 @@ from .lessons import teach
 
 # Ranges of versions, each with a first and a last one that have passed.
 TESTED = {
-    "dbt-core": [("1.9.0", "1.9.11"), ("1.10.0", "1.10.23"), ("1.11.0", "1.11.17"), ("1.12.8", "1.12.8")],
+    "dbt-core": [("1.9.0", "1.9.11"), ("1.10.15", "1.10.23"), ("1.11.1", "1.11.17"), ("1.12.8", "1.12.8")],
     "dbt-common": [("1.27.1", "1.39.0")],
     "mashumaro": [("3.14", "3.17")],
 }
