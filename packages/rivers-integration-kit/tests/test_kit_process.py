@@ -178,3 +178,12 @@ def test_interleaved_tools_run_at_once(tmp_path):
     meet = "import os, sys\nopen(sys.argv[1], 'w')\nwhile not os.path.exists(sys.argv[2]): pass\nprint('met')"
     pair = [python(meet, tmp_path / own, tmp_path / other, timeout=30) for own, other in ("ab", "ba")]
     assert {line.process for line in kit.interleave(pair)} == set(pair)
+
+
+def test_a_daemon_that_keeps_writing_to_the_tools_pipe_does_not_hold_the_step():
+    daemon = "import time\nfor _ in range(150): print('tick', flush=True); time.sleep(0.1)\nprint('last')"
+    start = f"subprocess.Popen([sys.executable, '-c', {daemon!r}], start_new_session=True)"
+    program = f"import subprocess, sys; print({start}.pid)"
+    lines = [line.raw for line in kit.Process([sys.executable, "-c", program])]
+    assert "last" not in lines
+    psutil.Process(int(next(filter(str.isdigit, lines)))).kill()

@@ -179,3 +179,27 @@ def test_distinct_inputs_get_distinct_names_or_an_error(inputs):
     else:
         with pytest.raises(ValueError, match="asset_def_fn"):
             kit.check_names(named)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Authorization failed: Basic authentication is disabled",
+        "Authorization failed: Basic auth is disabled",
+        '{"url":"http://db:8000","owner":"ann@example.com"}',
+        "jdbc:sqlserver://db:1433;user=etl@corp",
+    ],
+)
+def test_text_that_only_looks_like_a_login_stays(text):
+    assert kit.Masker([PASSWORD]).mask(text) == text
+
+
+def test_a_jdbc_property_is_not_taken_for_a_login():
+    url = "jdbc:sqlserver://db;password={};user=etl@corp"
+    assert kit.resolve(url.format("${PW}"), kit.Masker(), {"PW": PASSWORD}) == url.format(PASSWORD)
+
+
+def test_the_password_of_a_whole_login_is_hidden_alone_too():
+    masker = kit.Masker()
+    kit.resolve("pg://${LOGIN}@db", masker, {"LOGIN": f"etl:{PASSWORD}"})
+    assert masker.mask(f"sent {PASSWORD}") == "sent ***"

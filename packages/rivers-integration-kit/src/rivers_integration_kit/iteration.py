@@ -13,6 +13,9 @@ T = TypeVar("T")
 _END: Any = object()
 _stop: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stop", default=None)
 
+Stopper = Callable[[], Future[Any]]
+_stopper: contextvars.ContextVar[Stopper | None] = contextvars.ContextVar("stopper", default=None)
+
 
 class Stopped(BaseException):
     """Raised inside a generator whose async caller was cancelled. Treat it as you treat `KeyboardInterrupt`."""
@@ -25,6 +28,11 @@ def sleep(seconds: float) -> None:
         time.sleep(seconds)
     elif stop.wait(seconds):
         raise Stopped
+
+
+def current_stopper() -> Stopper | None:
+    """Inside a generator under `async for`, the function that closes it. Its future is done when that has happened."""
+    return _stopper.get()
 
 
 class Iteration(Generic[T]):
@@ -51,9 +59,17 @@ class Iteration(Generic[T]):
 
         stop = threading.Event()
         calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        closed: Future[Any] = Future()
+
+        def stopper() -> Future[Any]:
+            stop.set()
+            calls.put((self.close, closed))
+            calls.put(None)
+            return closed
 
         def serve() -> None:
             _stop.set(stop)
+            _stopper.set(stopper)
             for function, future in iter(calls.get, None):
                 if future.set_running_or_notify_cancel():
                     try:
@@ -62,6 +78,8 @@ class Iteration(Generic[T]):
                         future.set_exception(error)
 
         def call(function: Callable[[], Any]) -> asyncio.Future[Any]:
+            if stop.is_set():
+                raise Stopped
             future: Future[Any] = Future()
             calls.put((function, future))
             return asyncio.wrap_future(future)
@@ -72,7 +90,5 @@ class Iteration(Generic[T]):
             while (item := await call(lambda: next(self._generator, _END))) is not _END:
                 yield item
         finally:
-            stop.set()
-            closed = call(self.close)
-            calls.put(None)
-            await asyncio.shield(closed)
+            if not stop.is_set():
+                await asyncio.shield(asyncio.wrap_future(stopper()))

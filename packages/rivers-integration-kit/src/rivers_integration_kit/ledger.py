@@ -1,10 +1,9 @@
 """Turns what a tool reports into rivers' results, and what it does not report into an error."""
 
 import contextvars
-import json
 import logging
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -12,11 +11,14 @@ import rivers as rs
 
 from rivers_integration_kit import host
 from rivers_integration_kit.errors import ToolError, ToolTimeout
-from rivers_integration_kit.secrets import Masker
+from rivers_integration_kit.iteration import Stopped, current_stopper
+from rivers_integration_kit.metadata import masked
 from rivers_integration_kit.step_state import masker_of, state_of
 
 PROGRESS_EVERY = 30.0
 _LONGEST_REASON, _MOST_REASONS = 12_000, 50
+# rivers stores a step's error once for each output that failed, so their product is what must be bounded.
+_ALL_COPIES, _SHORTEST_ERROR, _FEW_NAMES = 10_000_000, 2_000, 5
 
 
 class Ledger:
@@ -75,6 +77,8 @@ class Ledger:
         """
         if self._state:
             self._state.bad_outputs.discard(output)
+            self._state.failed.discard(output)
+            self._state.written.add(output)
         self._settle(output, "written")
         return rs.Materialization(output_name=output, metadata=self._masked(metadata), data_version=data_version)
 
@@ -86,7 +90,7 @@ class Ledger:
         self._settle(output, f"not written: {reason}")
         result = rs.Observation(output_name=output, metadata=self._masked({"reason": reason, **(metadata or {})}))
         if self._state:
-            self._state.untouched[output] = result
+            self._state.leave_alone(output, result)
         return result
 
     def failed(self, output: str, reason: str, *, bad_data: bool = False, retry: bool = True) -> None:
@@ -101,6 +105,7 @@ class Ledger:
         self._failures.setdefault(output, []).append(reason)
         if self._state:
             self._state.untouched.pop(output, None)
+            self._state.failed.add(output)
             if bad_data:
                 self._state.bad_outputs.add(output)
             if not retry:
@@ -116,6 +121,8 @@ class Ledger:
     def __enter__(self) -> Self:
         if not self._state:
             self.log.addFilter(self.masker)
+        elif stopper := current_stopper():
+            self._state.stoppers[self] = stopper
         threading.Thread(target=contextvars.copy_context().run, args=(self._report_progress,), daemon=True).start()
         return self
 
@@ -125,6 +132,11 @@ class Ledger:
         self._closed.set()
         if not self._state:
             self.log.removeFilter(self.masker)
+        else:
+            self._state.stoppers.pop(self, None)
+            self._state.failed.update(self._pending)
+            if isinstance(error, GeneratorExit | Stopped):  # the tool may have written more than it got to report
+                self._state.unsafe_to_repeat.update(self._pending)
         if isinstance(error, ToolTimeout):
             self.problem(str(error), error)
             self.unreported = "not finished in time"
@@ -159,8 +171,7 @@ class Ledger:
     def _report_progress(self) -> None:
         while not self._closed.wait(PROGRESS_EVERY):
             if pending := self.pending:
-                more = f" and {len(pending) - 5} more" if len(pending) > 5 else ""
-                self.log.info(f"{self._progress()}, waiting for {', '.join(pending[:5])}{more}")
+                self.log.info(f"{self._progress()}, waiting for {_few(pending)}")
 
     def _message(self) -> str:
         by_reason: dict[str, list[str]] = {}
@@ -168,42 +179,31 @@ class Ledger:
             by_reason.setdefault("; ".join(dict.fromkeys(reasons)), []).append(output)
         if self._pending:
             by_reason.setdefault(self.unreported, []).extend(self._pending)
-        groups = list(by_reason.items())
-        lines = [f"- {', '.join(names)}: {self._brief(reason)}" for reason, names in groups[:_MOST_REASONS]]
-        if rest := [name for _, names in groups[_MOST_REASONS:] for name in names]:
-            lines.append(f"- {', '.join(rest)}: see the step's log")
-        problems = map(self._brief, list(dict.fromkeys(self._problems))[:_MOST_REASONS])
-        return "\n".join([self._brief(self.title), *lines, *problems])
+        groups, problems = list(by_reason.items()), list(dict.fromkeys(self._problems))
 
-    def _brief(self, text: str) -> str:
+        def message(listed: Callable[[list[str]], str], most: int | None) -> str:
+            lines = [f"- {listed(names)}: {self._brief(reason)}" for reason, names in groups[:most]]
+            if rest := [name for _, names in groups[len(lines) :] for name in names]:
+                lines.append(f"- {listed(rest)}: see the step's log")
+            return "\n".join([self._brief(self.title), *lines, *map(self._brief, problems[:most])])
+
+        text = message(", ".join, _MOST_REASONS)
+        copies = len(self._state.unfinished()) if self._state else 1
+        room = max(_ALL_COPIES // max(copies, 1), _SHORTEST_ERROR)
+        if len(text) > room or max(len(groups), len(problems)) > _MOST_REASONS:
+            self.log.error(message(", ".join, None))
+        if len(text) > room:
+            text = f"{self._brief(message(_few, _MOST_REASONS), room)}\nThe step's log has the whole list."
+        return text
+
+    def _brief(self, text: str, longest: int = _LONGEST_REASON) -> str:
         text = self.masker.mask(text).strip()
-        half = _LONGEST_REASON // 2
-        return text if len(text) <= _LONGEST_REASON else f"{text[:half]} [...] {text[-half:]}"
+        half = longest // 2
+        return text if len(text) <= longest else f"{text[:half]} [...] {text[-half:]}"
 
     def _masked(self, metadata: Mapping[str, Any] | None) -> dict[str, Any]:
-        return {key: _masked_value(value, self.masker) for key, value in (metadata or {}).items() if value is not None}
+        return masked({key: value for key, value in (metadata or {}).items() if value is not None}, self.masker)
 
 
-def _masked_value(value: Any, masker: Masker) -> Any:
-    kinds = rs.MetadataValue
-    if isinstance(value, kinds.Duration):
-        return kinds.duration(round(value.value, 3))  # the web UI shows every digit
-    if isinstance(value, kinds.Json):
-        return kinds.json(json.dumps(masker.mask_all(json.loads(value.value))))
-    if isinstance(value, Mapping | list | tuple):
-        return kinds.json(json.dumps(masker.mask_all(value), default=lambda other: masker.mask(str(other))))
-    if isinstance(value, kinds.List):
-        return kinds.list_([_masked_value(item, masker) for item in value.values])
-    if isinstance(value, kinds.Sql):
-        return kinds.sql(masker.mask(value.query), value.dialect)
-    if isinstance(value, kinds.CodeBlock):
-        return kinds.code_block(masker.mask(value.code), value.language)
-    for kind, make in (
-        (kinds.Text, kinds.text),
-        (kinds.Url, kinds.url),
-        (kinds.Path, kinds.path),
-        (kinds.Markdown, kinds.md),
-    ):
-        if isinstance(value, kind):
-            return make(masker.mask(value.value))
-    return masker.mask(value) if isinstance(value, str) else value
+def _few(names: list[str]) -> str:
+    return ", ".join(names[:_FEW_NAMES]) + (f" and {len(names) - _FEW_NAMES} more" if len(names) > _FEW_NAMES else "")

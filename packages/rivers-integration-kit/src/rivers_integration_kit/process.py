@@ -149,6 +149,7 @@ class _Running:
     def __init__(self, process: Process, inbox: _Inbox, cleanup: contextlib.ExitStack) -> None:
         self.process, self.inbox = process, inbox
         self.abandoned = False
+        self.awaited = 0.0  # seconds spent waiting for output since the tool ended
         self.stopper: threading.Thread | None = None
         try:
             self.child = process.spawn(process)
@@ -180,13 +181,11 @@ class _Running:
     def exited(self) -> bool:
         if self.process.returncode is None and (code := self.child.poll()) is not None:
             self.process.returncode = code
-            self.heard = time.monotonic()
             kill_group(self.child.pid)
         return self.process.returncode is not None
 
     def finished(self) -> bool:
-        silent = time.monotonic() - self.heard > _PIPES_OUTLIVE_TOOL
-        return self.exited() and (not self.open_pipes or (silent and self.inbox.empty()))
+        return self.exited() and (not self.open_pipes or (self.awaited > _PIPES_OUTLIVE_TOOL and self.inbox.empty()))
 
     def overdue(self) -> str | None:
         process, now = self.process, time.monotonic()
@@ -217,11 +216,15 @@ def _batches(processes: Sequence[Process]) -> Generator[list[Line], None, None]:
                 if not late and (late := next(((why, t.process) for t in tools if (why := t.overdue())), None)):
                     for tool in tools:
                         tool.begin_stop()
+                asked = time.monotonic()
                 try:
                     # With the pipes closed, only the exit code is still to come.
                     tool, lines = inbox.get(timeout=_TICK if any(tool.open_pipes for tool in tools) else 0.002)
                 except queue.Empty:
                     continue
+                finally:
+                    for ended in (tool for tool in tools if tool.process.returncode is not None):
+                        ended.awaited += time.monotonic() - asked
                 if lines is None:
                     tool.open_pipes -= 1
                 elif lines:

@@ -1,5 +1,6 @@
 """One masker for logs, errors and metadata."""
 
+import base64
 import logging
 import re
 import threading
@@ -16,7 +17,7 @@ MASK = "***"
 COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 _LONGEST_WORD_ONLY = 3
-_BASIC_AUTH = re.compile(r"Basic ((?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{4}))")
+_BASIC_AUTH = re.compile(r"Basic ((?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==)?)(?![A-Za-z0-9+/])")
 _GO_MISFORMAT = re.compile(r"%!.?\(")
 
 
@@ -147,7 +148,7 @@ class Masker(logging.Filter):
             ):
                 yield start, end
         if "Basic " in text and "uthorization" in text:
-            yield from (match.span(1) for match in _BASIC_AUTH.finditer(text))
+            yield from (match.span(1) for match in _BASIC_AUTH.finditer(text) if b":" in base64.b64decode(match[1]))
         if "%!" in text:
             # Go took an encoded URL for a format string, and may have put its own arguments inside the password.
             yield from (word.span() for word in re.finditer(r"\S+", text) if _GO_MISFORMAT.search(word[0]))

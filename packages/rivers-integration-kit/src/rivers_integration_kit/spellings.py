@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote, quote_plus, unquote
 
-URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/]+)@")
+# After a port and then a JSON field or a JDBC property, an `@` belongs to no login.
+URL_PASSWORD = re.compile(r"""://[^\s/:@]*:(?!\d+(?:["'],|;\w+=))([^\s/]+)@""")
 
 # A password that holds a bare `/` or `?` is not a valid URL, but people write it, and tools quote it in their errors.
 _TYPED_URL_PASSWORD = re.compile(r"://[^\s/:@]*:(.+)@")

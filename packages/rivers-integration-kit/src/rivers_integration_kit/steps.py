@@ -10,6 +10,7 @@ from typing import Any, get_args
 import rivers as rs
 
 from rivers_integration_kit import host
+from rivers_integration_kit.metadata import RESULTS, replaced
 from rivers_integration_kit.step_state import Gate, StepState
 
 Body = Callable[..., Any]
@@ -97,7 +98,8 @@ def _wrap(body: Body, new_state: Callable[[host.Context], StepState], bind: Call
             with state.attempt() as attempt:
                 time.sleep(delay)
                 with contextlib.closing(_results(call(state, attempt, arguments))) as results:
-                    yield from filter(state.passes, results)
+                    for result in results:
+                        yield from state.admit(result)
         yield from state.conclude()
 
     async def async_step(context: host.Context, *arguments: Any) -> AsyncIterator[Any]:
@@ -107,10 +109,15 @@ def _wrap(body: Body, new_state: Callable[[host.Context], StepState], bind: Call
         for delay in state.delays():
             with state.attempt() as attempt:
                 await asyncio.sleep(delay)
-                async with contextlib.aclosing(_async_results(call(state, attempt, arguments))) as results:
-                    async for result in results:
-                        if state.passes(result):
-                            yield result
+                try:
+                    async with contextlib.aclosing(_async_results(call(state, attempt, arguments))) as results:
+                        async for result in results:
+                            for admitted in state.admit(result):
+                                yield admitted
+                finally:
+                    # Python closes an `async for` that was left early only some time later.
+                    stopping = [asyncio.wrap_future(stop()) for stop in list(state.stoppers.values())]
+                    await asyncio.shield(asyncio.gather(*stopping, return_exceptions=True))
         for result in state.conclude():
             yield result
 
@@ -125,7 +132,7 @@ def _wrap(body: Body, new_state: Callable[[host.Context], StepState], bind: Call
 def _results(returned: Any) -> Any:
     if isinstance(returned, Mapping):
         yield from (_named(name, value) for name, value in returned.items())
-    elif isinstance(returned, rs.Materialization | rs.Observation | rs.Output):
+    elif isinstance(returned, RESULTS):
         yield returned
     else:
         yield from returned or ()
@@ -142,12 +149,7 @@ async def _async_results(returned: Any) -> Any:
 
 
 def _named(name: str, value: Any) -> Any:
-    if not isinstance(value, rs.Materialization | rs.Observation | rs.Output):
-        return rs.Output(value, output_name=name)
-    fields = {
-        field: getattr(value, field) for field in ("value", "metadata", "data_version", "tags") if hasattr(value, field)
-    }
-    return type(value)(output_name=name, **fields)
+    return replaced(value, output_name=name) if isinstance(value, RESULTS) else rs.Output(value, output_name=name)
 
 
 def _positional(name: str, annotation: Any = inspect.Parameter.empty) -> inspect.Parameter:

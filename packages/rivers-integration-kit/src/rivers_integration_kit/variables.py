@@ -11,7 +11,8 @@ from pydantic import SecretStr
 from rivers_integration_kit.secrets import Masker
 
 _REFERENCE = re.compile(r"\$(?P<literal>\$)?(?:\{(?P<braced>[A-Za-z_]\w*)\}|<(?P<angled>[A-Za-z_]\w*)>)", re.ASCII)
-_URL = re.compile(r"[A-Za-z][\w+.:-]*://(?:(?P<login>[^/?#]*)@)?[^?#]*(?:\?(?P<query>.*))?")
+# `;name=` starts JDBC's properties, which are not percent-encoded and may hold an `@`.
+_URL = re.compile(r"[A-Za-z][\w+.:-]*://(?:(?P<login>(?:(?!;\w+=)[^/?#])*)@)?[^?#]*(?:\?(?P<query>.*))?")
 _ENCODED = re.compile(r"(?:[\w.~-]|%[0-9A-Fa-f]{2})*", re.ASCII)
 _ENCODED_LOGIN = re.compile(r"(?:[\w.~!$&'()*+,;=-]|%[0-9A-Fa-f]{2})*", re.ASCII)
 
@@ -35,7 +36,7 @@ def resolve(value: Any, masker: Masker, env: Mapping[str, str] = os.environ) -> 
             unset.add(name)
             return ""
         masker.add(env[name])
-        return _encode_for_url(env[name], reference)
+        return _encode_for_url(env[name], reference, masker)
 
     def walk(item: Any) -> Any:
         if isinstance(item, SecretStr):
@@ -59,11 +60,12 @@ def resolve(value: Any, masker: Masker, env: Mapping[str, str] = os.environ) -> 
     return resolved
 
 
-def _encode_for_url(value: str, reference: re.Match[str]) -> str:
+def _encode_for_url(value: str, reference: re.Match[str], masker: Masker) -> str:
     url, start = _URL.match(reference.string), reference.start()
     if url and url.start("login") <= start < url.end("login"):
         # A reference that is the whole login may hold `user:password`.
         parts = value.split(":", 1) if url["login"] == reference[0] else [value]
+        masker.add(parts[-1])
         return ":".join(part if _ENCODED_LOGIN.fullmatch(part) else quote(part, safe="") for part in parts)
     if url and url.start("query") < start < url.end("query") and reference.string[start - 1] == "=":
         return value if _ENCODED.fullmatch(value) else quote(value, safe="")
