@@ -90,7 +90,7 @@ def reader(db):
     return DBReader(connection=db, source="public.sales", hwm=DBReader.AutoDetectHWM(name=next(names), expression="id"))
 
 
-def compare_rows(work, db, writer, verify_and_clear):
+def compare_rows(work, db, writer, verify_and_clear, rounds):
     ours = as_run(lambda context: onetl.transfer(context, reader(db), writer(), strategy=IncrementalStrategy()))
     return compare(
         work,
@@ -119,9 +119,9 @@ def rows():
         def to_lake():
             return FileDFWriter(connection=SparkLocalFS(spark=onetl.spark), format=Parquet(), target_path=lake)
 
-        yield compare_rows(f"{ROWS:,} new rows, PostgreSQL to PostgreSQL", db, to_table, clear_table)
+        yield compare_rows(f"{ROWS:,} new rows, PostgreSQL to PostgreSQL", db, to_table, clear_table, rounds=2)
         before = driver.memory_info().rss
-        yield compare_rows(f"{ROWS:,} new rows, PostgreSQL to Parquet", db, to_lake, clear_lake)
+        yield compare_rows(f"{ROWS:,} new rows, PostgreSQL to Parquet", db, to_lake, clear_lake, rounds=4)
         grown = (driver.memory_info().rss - before) / 1e6
         yield "Python's memory over those Parquet runs", f"{grown:+.0f} MB", "", "", "under 30 MB", grown < 30
     jvms = sum(child.name() == "java" for child in driver.children(recursive=True))

@@ -7,6 +7,7 @@ import logging
 import os
 import socket
 import subprocess
+import tempfile
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,7 @@ SSHD = "/usr/sbin/sshd"
 QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 SPARK = {
     "spark.sql.shuffle.partitions": 2,
+    "spark.sql.warehouse.dir": os.path.join(tempfile.gettempdir(), "onetl-tests-warehouse"),
     "spark.driver.extraJavaOptions": QUICK_JVM,
     **({"spark.jars": JDBC_JAR} if Path(JDBC_JAR).exists() else {}),
 }
