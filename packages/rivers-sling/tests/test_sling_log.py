@@ -91,6 +91,17 @@ def test_chunks_add_up_and_all_must_succeed():
     assert late["main.books"].error
 
 
+def test_only_a_race_that_is_lost_before_the_write_may_go_second():
+    def lost_race(error, *texts):
+        lines = [*made_up("[1 / 2] running stream a", *texts, "execution failed"), "fatal:", f"{'-' * 27} a {'-' * 27}"]
+        return follow([*lines, error], "a", 1)[1]["a"].lost_race
+
+    assert lost_race("database is locked")
+    assert lost_race("inserted in temp table but table count (0) != stream count (1).", "streaming data")
+    assert not lost_race("database is locked", "streaming data")
+    assert not lost_race("no such table: a")
+
+
 def test_a_flood_of_errors_is_kept_within_bounds():
     _, _, problem = follow(["x" * 100] * 200_000, "main.books", 1)
     assert len(problem) < 4_000_000

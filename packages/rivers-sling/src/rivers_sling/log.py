@@ -64,8 +64,13 @@ class Outcome:
 
     @property
     def lost_race(self) -> bool:
-        """Another process created the schema, or switched the SQLite source to WAL, just as this one tried to."""
-        return not self.streamed and bool(_LOST_RACE.search(self.error or ""))
+        """Whether it failed by bad timing alone, before it wrote to its table.
+
+        Another process created the schema, or switched the SQLite source to WAL, just as this one tried to. Or, on a
+        very busy machine, Sling found its staging table in DuckDB empty.
+        """
+        error = self.error or ""
+        return "temp table but table count (0)" in error or (not self.streamed and bool(_LOST_RACE.search(error)))
 
 
 def message_of(line: str) -> Message:

@@ -142,7 +142,7 @@ class Run:
             raise late
 
     def _load(self, lanes: Sequence[Lane]) -> Iterator[Outcome]:
-        """Run the lanes. A stream that only lost a race at its start has written nothing, and goes second."""
+        """Run the lanes. A stream that only lost a race has written nothing, and goes second."""
         beaten: set[str] = set()
         for outcome in self._follow(lanes):
             if outcome.lost_race:
