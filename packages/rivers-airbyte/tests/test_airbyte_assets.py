@@ -1,5 +1,4 @@
 import json
-import uuid
 
 import pytest
 import rivers as rs
@@ -70,7 +69,7 @@ def test_json_schemas_become_column_types():
     ("destination", "fields", "expected"),
     [
         (("postgres", {"database": "d", "schema": "s"}), {"prefix": "x-"}, ("d", "s", "x_boats")),
-        (("snowflake", {"database": "D", "schema": "S"}), {"namespaceDefinition": "source"}, ("D", "port", "boats")),
+        (("snowflake", {"database": "D", "schema": "S"}), {"namespaceDefinition": "source"}, ("D", "PORT", "BOATS")),
         (
             ("bigquery", {"project_id": "p", "dataset_id": "p:s"}),
             {"namespaceDefinition": "custom_format", "namespaceFormat": "in_${SOURCE_NAMESPACE}"},
@@ -78,7 +77,13 @@ def test_json_schemas_become_column_types():
         ),
         (("bigquery", {"project_id": "p", "dataset_id": "p:s"}), {}, ("p", "s", "boats")),
         (("mysql", {"database": "d"}), {}, (None, "d", "boats")),
-        (("motherduck", {}), {}, (None, "main", "boats")),
+        (("postgres", {}), {"prefix": "1 \tÅ-é船"}, (None, "public", "_1_A_e_boats")),
+        (("redshift", {"schema": "S"}), {"prefix": "1 Å"}, (None, "s", "_1_aboats")),
+        (("clickhouse", {"database": "d-1"}), {"prefix": "1 Å"}, (None, "d_1", "_1_Aboats")),
+        (("databricks", {"database": "c", "schema": "S"}), {"prefix": "1 Å"}, ("c", "s", "1_aboats")),
+        (("bigquery", {"dataset_id": "9s"}), {"prefix": "9"}, (None, "9s", "_9boats")),
+        (("bigquery", {"dataset_id": "-s"}), {}, (None, "n_s", "boats")),
+        (("motherduck", {}), {"namespaceDefinition": "source", "prefix": "1 Å"}, (None, "main", "_1__boats")),
         (("duckdb", {}), {"namespaceDefinition": "source"}, (None, "main", "_airbyte_raw_boats")),
     ],
 )
@@ -113,9 +118,11 @@ def test_one_selected_stream_says_that_the_whole_connection_was_synced(server, a
 
 
 def test_shared_names_of_connections_and_streams_give_distinct_steps_and_outputs(server, airbyte):
-    name = f"Twin {uuid.uuid4()}"
-    keys = [server.add_connection(name, streams) for streams in (["north.boats", "south.boats"], ["crew"])]
-    assets = [airbyte.connection_asset(airbyte.get_connection(key)) for key in keys]
+    keys = [server.add_connection("Twin", streams) for streams in (["north.boats", "south.boats"], ["crew"])]
+    for order in (keys, keys[::-1]):
+        assets = [airbyte.connection_asset(airbyte.get_connection(key)) for key in order]
+        assert [asset.name for asset in assets] == [f"airbyte_twin_{key[:8]}" for key in order]
+    assert len(server.seen("GET .*/connections$")) == 1
     outcome = materialize(assets, {"airbyte": airbyte})
     counts = {name: values(found)["airbyte/records_committed"] for name, found in outcome.materialized.items()}
     assert counts == {"north_boats": 7, "south_boats": 8, "crew": 7}
@@ -175,6 +182,24 @@ def test_a_failed_job_records_nothing_and_is_retried_unless_rows_would_double(se
     assert not outcome.materialized
     assert "The disk is full" in outcome.failed["trips"]
     assert len(server.jobs) == jobs
+
+
+@pytest.mark.parametrize("reply_lost", [False, True])
+def test_no_retry_doubles_an_unselected_stream_or_follows_a_start_that_may_have_worked(server, airbyte, reply_lost):
+    key = server.add_connection()
+    server.connections[key]["configurations"]["streams"][1]["syncMode"] = "full_refresh_append"
+    server.next_job = {"outcome": "failed"}
+    if reply_lost:
+        server.fail("POST .*/jobs$", None, handled=True)
+        server.after("POST .*/jobs$", lambda: server.fail("GET .*/jobs$", 400))
+    outcome = materialize([table_assets(key, ["boats"], retry=rs.RetryPolicy(max_retries=1))], {"airbyte": airbyte})
+    assert "may have appended rows of trips" in outcome.failed["boats"]
+    assert len(server.jobs) == 1
+
+
+def test_a_declared_table_may_have_the_name_that_the_destination_made_of_its_stream(server, airbyte):
+    asset = table_assets(server.add_connection(streams=["2026 Båtar"]), ["_2026_batar"])
+    assert list(materialize([asset], {"airbyte": airbyte}).materialized) == ["_2026_batar"]
 
 
 def test_declared_tables_need_no_network_and_are_checked_in_the_run(server, airbyte):

@@ -204,6 +204,26 @@ def test_a_legacy_state_goes_back_as_it_came(site):
     for _ in range(2):
         site.run(source, {"type": "STATE", "state": {"data": {"boats": 5}}})
     assert site.last_call["state"] == {"boats": 5}
+    site.fails("would repeat the rows of boats", site.source([described("boats"), described("crew")]))
+
+
+def test_a_field_of_several_types_or_none_keeps_its_values_in_its_column(site):
+    source = site.source([described("boats", {"id": {"type": ["string", "integer"]}, "free": {}})])
+    site.run(source, record("boats", id="007", free={"a": 1}), record("boats", id=5, free=1.5))
+    assert site.sql("SELECT id, free FROM raw.boats ORDER BY id") == [("007", '{"a":1}'), ("5", "1.5")]
+
+
+def test_state_is_kept_when_only_the_catalog_has_the_namespace(site):
+    source = site.source([described("boats", namespace="port")])
+    for ending in ([], [status("boats")]):
+        site.run(source, record("boats", id=1), state("boats", 1), *ending)
+    assert site.last_call["state"] == [state("boats", 1)["state"]]
+
+
+def test_a_connectors_version_is_no_part_of_the_name_that_its_state_is_under():
+    launcher = ["sh", "-c", 'exec "$1" "$2" "$3" "$5" ${6:+"$6" "$7"}', "sh", *SCRIPTED]
+    for word in ("airbyte/source-quay:6.2.1", "source-quay==7.0", "bin/source-quay"):
+        assert connector_source([*launcher, word], {"streams": [described("boats")]}).name == "quay"
 
 
 def test_the_config_is_private_masked_and_removed(site, monkeypatch, caplog):

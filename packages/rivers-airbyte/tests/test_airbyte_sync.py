@@ -116,6 +116,27 @@ def test_a_start_that_did_not_arrive_is_sent_again_and_an_old_job_is_not_taken_f
     assert len(server.seen(START)) == 3 + 4
 
 
+@pytest.mark.parametrize("refusals", [1, 100])
+def test_a_lost_start_is_an_error_if_the_jobs_before_and_after_it_are_not_known(server, airbyte, refusals):
+    key = server.add_connection()
+    server.add_job(key)
+    server.fail(LIST, 404, times=refusals)
+    server.fail(START, None, handled=True)
+    with pytest.raises(AirbyteError, match="may have started"):
+        airbyte.sync(key)
+    assert len(server.seen(START)) == 1
+    assert airbyte.sync(key).job_id == 43
+
+
+def test_a_job_that_appears_after_a_failed_start_is_not_cancelled(server, make_airbyte):
+    key = server.add_connection()
+    server.fail(START)
+    server.after(START, lambda: server.add_job(key, seconds=600))
+    with pytest.raises(AirbyteTimeout):
+        make_airbyte(poll_timeout=0.1).sync(key)
+    assert [job.status for job in server.jobs] == ["running"]
+
+
 def test_a_running_sync_is_joined_and_never_cancelled(server, make_airbyte):
     key = server.add_connection()
     theirs = server.add_job(key, seconds=600)

@@ -105,13 +105,14 @@ class Api:
         """Call the public API. `content` is httpx's `params` or `json`."""
         return self._request(method, f"{self.server.api_url}/{path}", reply, retry, content)
 
-    def every(self, path: str, item: type[R], key: Callable[[R], str], **params: str) -> dict[str, R]:
+    def every(self, path: str, item: type[R], key: Callable[[R], str], workspace_id: str | None) -> dict[str, R]:
         """All the items of a listing, each once."""
         found: dict[str, R] = {}
+        where = {"workspaceIds": workspace_id} if workspace_id else {}
         offset = 0
         while True:
             # `next` can name the wrong host, so it is never followed.
-            query = {**params, "limit": PAGE_SIZE, "offset": offset}
+            query = {**where, "limit": PAGE_SIZE, "offset": offset}
             page = self.call("GET", path, Page[item], params=query)  # type: ignore[valid-type]
             known = len(found)
             found |= {key(each): each for each in page.data}

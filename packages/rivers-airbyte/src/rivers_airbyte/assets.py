@@ -9,15 +9,13 @@ import rivers as rs
 
 import rivers_integration_kit as kit
 from rivers_airbyte.catalog import columns_of
-from rivers_airbyte.connection import AirbyteConnection, AirbyteDestination, AirbyteStream, snake_case, table_of
+from rivers_airbyte.connection import AirbyteConnection, AirbyteDestination, AirbyteStream, snake_case, step_name
 from rivers_airbyte.job import AirbyteJob
 from rivers_airbyte.plan import MEMORY_KEY, Definition, Target
+from rivers_airbyte.tables import table_of
 
 AssetDefFn = Callable[[AirbyteConnection, AirbyteStream], rs.AssetDef]
 Columns = Mapping[str, Any] | Sequence[kit.Column]
-
-# rivers runs two steps of one name as one step, without a word. This is the connection that has each default name.
-_step_owners: dict[str, str] = {}
 
 
 def connection_assets(
@@ -74,7 +72,7 @@ def connection_assets(
     return functools.partial(
         kit.multi_asset,
         outputs=[output for output, _ in outputs],
-        name=name or _unclaimed_name(connection, name_prefix),
+        name=name or name_prefix + step_name(connection),
         memory={MEMORY_KEY: definition},
         **options,
     )
@@ -148,15 +146,6 @@ def sync_task(
 
     task = _taking(body, rs.TaskExecutionContext, resource_key, *_list(after))
     return rs.Task(task, name=name or f"airbyte_sync_{snake_case(connection_id)}", **options)
-
-
-def step_name(connection: AirbyteConnection, name_prefix: str = "") -> str:
-    return f"{name_prefix}airbyte_{snake_case(connection.name)}"
-
-
-def _unclaimed_name(connection: AirbyteConnection, name_prefix: str) -> str:
-    name, owner = step_name(connection, name_prefix), connection.connection_id
-    return name if _step_owners.setdefault(name, owner) == owner else f"{name}_{snake_case(owner)}"
 
 
 def _taking(body: Callable[..., Any], context_type: Any, *names: str) -> Callable[..., Any]:

@@ -46,14 +46,14 @@ def fetch_columns(api: Api, connection_id: str) -> dict[StreamKey, list[kit.Colu
     return found
 
 
-def columns_of(properties: Mapping[str, Any]) -> list[kit.Column]:
-    """The top-level fields of a stream. One that can hold values of several types is `json`."""
+def columns_of(properties: Mapping[str, Any], mixed: str = "json") -> list[kit.Column]:
+    """The top-level fields of a stream. `mixed` is the type of one that has several types, or none."""
     columns = []
     for name, schema in properties.items():
         schema = schema if isinstance(schema, Mapping) else {}  # `true` is a schema too
         types, description = _types(schema), schema.get("description")
-        kind = "double" if types == {"bigint", "double"} else types.pop() if len(types) == 1 else "json"
-        columns.append(kit.Column(name, kind, description if isinstance(description, str) else None))
+        kind = "double" if types == {"bigint", "double"} else types.pop() if len(types) == 1 else ""
+        columns.append(kit.Column(name, kind or mixed, description if isinstance(description, str) else None))
     return columns
 
 
@@ -75,4 +75,4 @@ def _sql_type(name: str, schema: Mapping[str, Any]) -> str:
             return "timestamptz"
         case ("string", "date", _) | ("string", "time", "time_without_timezone"):
             return str(schema["format"])
-    return _BY_TYPE.get(name, "json")
+    return _BY_TYPE.get(name, "")

@@ -36,19 +36,19 @@ class Claim:
 
     def _find(self, api: Api) -> AirbyteJob | None:
         if self.job_id is None:
-            return first_sync_after(latest_jobs(api, self.connection_id), self.first_after)
+            return first_sync_after(latest_jobs(api, self.connection_id) or [], self.first_after)
         return api.call("GET", f"jobs/{self.job_id}", AirbyteJob)
 
 
-def latest_jobs(api: Api, connection_id: str, *, retry: bool = True) -> list[AirbyteJob]:
-    """The connection's last few jobs, the oldest first."""
+def latest_jobs(api: Api, connection_id: str, *, retry: bool = True) -> list[AirbyteJob] | None:
+    """The connection's last few jobs, the oldest first. None if they may not be listed."""
     query = {"connectionId": connection_id, "orderBy": "createdAt|DESC", "limit": 5}
     try:
         jobs = api.call("GET", "jobs", _Jobs, retry=retry, params=query).data
     except RequestFailed as error:
         if error.status not in (403, 404, 405):  # a gateway may let only a few kinds of request through
             raise
-        return []
+        return None
     return sorted(jobs, key=lambda job: job.job_id)
 
 

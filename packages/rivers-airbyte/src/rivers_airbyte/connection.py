@@ -2,20 +2,18 @@
 
 import collections
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import rivers as rs
 from pydantic import AliasPath, Field, model_validator
 
-import rivers_integration_kit as kit
 from rivers_airbyte.api import Reply
 
 StreamKey = tuple[str | None, str]
 
-# These destinations write `_` for each character that is not a letter or a digit.
-_PLAIN_NAMES_ONLY = {"postgres", "redshift", "bigquery", "mysql"}
 _DATABASE_IS_SCHEMA = {"mysql", "clickhouse"}
-_DUCKDB = {"duckdb", "motherduck"}
+_DEFAULT_SCHEMAS = {"postgres": "public", "duckdb": "main", "motherduck": "main"}
 
 
 class AirbyteStream(Reply):
@@ -69,14 +67,12 @@ class AirbyteDestination(Reply):
         def first(*keys: str) -> str | None:
             return next((value for key in keys if isinstance(value := configuration.get(key), str) and value), None)
 
-        kind, database, schema = data.get("destinationType"), first("database", "project_id"), first("schema")
+        kind, database, schema = data.get("destinationType", ""), first("database", "project_id"), first("schema")
         if kind in _DATABASE_IS_SCHEMA:
             database, schema = None, database
         elif kind == "bigquery":
             schema = (first("dataset_id") or "").rpartition(":")[2] or None
-        elif kind in _DUCKDB:
-            schema = schema or "main"
-        return data | {"database": database, "defaultSchema": schema}
+        return data | {"database": database, "defaultSchema": schema or _DEFAULT_SCHEMAS.get(kind)}
 
 
 class _Tag(Reply):
@@ -98,6 +94,7 @@ class AirbyteConnection(Reply):
         namespace_definition: Which schema a stream goes to: `"destination"`, `"source"` or `"custom_format"`.
         namespace_format: The schema under `"custom_format"`.
         tags: Its tags in Airbyte. Each has a `name`.
+        step_suffix: Ends its step's name, if another connection of the workspace would have the same.
     """
 
     connection_id: str
@@ -111,6 +108,7 @@ class AirbyteConnection(Reply):
     namespace_definition: str | None = None
     namespace_format: str | None = None
     tags: list[_Tag] = []  # noqa: RUF012
+    step_suffix: str = ""
 
     def output_def(self, stream: AirbyteStream, **fields: Any) -> rs.AssetDef:
         """The default output of a stream. `fields` go to `rivers.AssetDef`, and may replace the name.
@@ -131,26 +129,17 @@ class AirbyteConnection(Reply):
         return int(counts.get(name, 0))
 
 
-def table_of(connection: AirbyteConnection, stream: AirbyteStream, derived: str | None = None) -> dict[str, str]:
-    """The metadata that says where the stream's table is, or a table derived from it."""
-    destination = connection.destination or AirbyteDestination()
-    schema = None
-    if connection.namespace_definition == "source":
-        schema = stream.namespace
-    elif connection.namespace_definition == "custom_format":
-        schema = (connection.namespace_format or "").replace("${SOURCE_NAMESPACE}", stream.namespace or "").strip()
-    schema = schema or destination.default_schema or ""
-    table = derived or f"{connection.prefix or ''}{stream.name}"
-    if destination.destination_type == "duckdb" and not derived:  # it has raw tables only, and no namespaces
-        schema, table = destination.default_schema or "", f"_airbyte_raw_{table}"
-    if destination.destination_type in _PLAIN_NAMES_ONLY:
-        schema, table = plain(schema), plain(table)
-    duckdb = destination.destination_type in _DUCKDB
-    return kit.table_metadata(schema, table, database=destination.database, duckdb=duckdb)
+def step_name(connection: AirbyteConnection) -> str:
+    return f"airbyte_{snake_case(connection.name)}{connection.step_suffix}"
 
 
-def plain(name: str) -> str:
-    return re.sub(r"\W", "_", name)
+def tell_apart(workspace: Sequence[AirbyteConnection]) -> None:
+    """rivers merges steps of one name. All that share one get the start of their id, or all of it if that is needed."""
+    for length in (8, None):
+        users = collections.Counter(map(step_name, workspace))
+        for connection in workspace:
+            if users[step_name(connection)] > 1:
+                connection.step_suffix = f"_{snake_case(connection.connection_id[:length])}"
 
 
 def snake_case(name: str) -> str:

@@ -1,11 +1,13 @@
 """Matches a step's outputs to the streams that the connection syncs now."""
 
 import collections
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import rivers_integration_kit as kit
-from rivers_airbyte.connection import AirbyteConnection, AirbyteStream, plain
+from rivers_airbyte.connection import AirbyteConnection, AirbyteStream
+from rivers_airbyte.tables import unaccented
 
 MEMORY_KEY = "airbyte"
 RELOAD = "Reload the code location."
@@ -70,4 +72,5 @@ def _placement(connection: AirbyteConnection) -> tuple[str | None, ...]:
 
 
 def _loosely(prefix: str | None, name: str) -> str:
-    return plain(f"{prefix or ''}{name}").casefold()
+    """The same for a stream and for its table, in any destination."""
+    return re.sub(r"^_(?=\d)", "", re.sub(r"\W", "_", unaccented(f"{prefix or ''}{name}"))).casefold()

@@ -10,14 +10,13 @@ import rivers as rs
 
 import rivers_integration_kit as kit
 from rivers_airbyte import assets, run, workspace
-from rivers_airbyte.api import LOG, Api, segment
-from rivers_airbyte.connection import AirbyteConnection, AirbyteDestination, AirbyteStream
-from rivers_airbyte.errors import RequestFailed
+from rivers_airbyte.api import LOG, Api
+from rivers_airbyte.connection import AirbyteConnection, AirbyteStream
 from rivers_airbyte.health import check_server
 from rivers_airbyte.job import AirbyteJob
 from rivers_airbyte.plan import MEMORY_KEY
 from rivers_airbyte.server import Settings, server_of
-from rivers_airbyte.snapshot import NO_DESTINATION, load_connections
+from rivers_airbyte.snapshot import load_connection, load_connections
 
 
 class AirbyteResource(Settings):
@@ -59,16 +58,7 @@ class AirbyteResource(Settings):
     def get_connection(self, connection_id: str) -> AirbyteConnection:
         """Fetch a connection, with its enabled streams and its destination."""
         with self._api() as api:
-            connection = run.fetch_connection(api, connection_id)
-            try:
-                if connection.destination_id:
-                    path = f"destinations/{segment(connection.destination_id)}"
-                    connection.destination = api.call("GET", path, AirbyteDestination)
-            except RequestFailed as error:
-                if error.transient:
-                    raise
-                LOG.warning(NO_DESTINATION, error)
-            return connection
+            return load_connection(api, connection_id)
 
     def sync(self, connection_id: str, *, log: logging.Logger | None = None) -> AirbyteJob:
         """Sync a connection, or wait for the sync that it is already running.

@@ -10,7 +10,7 @@ import rivers as rs
 import rivers_integration_kit as kit
 from rivers_airbyte.api import Api, segment
 from rivers_airbyte.catalog import fetch_columns
-from rivers_airbyte.connection import AirbyteConnection, AirbyteStream, StreamKey
+from rivers_airbyte.connection import AirbyteConnection, StreamKey
 from rivers_airbyte.errors import AirbyteError, RequestFailed
 from rivers_airbyte.job import AirbyteJob, StreamCounts
 from rivers_airbyte.plan import RELOAD, Definition, plan
@@ -64,8 +64,8 @@ def _sync(api: Api, settings: Settings, ledger: kit.Ledger, definition: Definiti
     try:
         job = sync.run(link)
     except AirbyteError:
-        if sync.job:
-            _forbid_doubling(ledger, planned.streams, sync)
+        if sync.job or sync.unconfirmed:
+            _forbid_doubling(ledger, live, sync)
         raise
 
     # The job's own list counts: it may have started before the connection was last edited.
@@ -106,14 +106,15 @@ def _note_other_streams(
     return note
 
 
-def _forbid_doubling(ledger: kit.Ledger, streams: dict[str, AirbyteStream], sync: Sync) -> None:
+def _forbid_doubling(ledger: kit.Ledger, live: AirbyteConnection, sync: Sync) -> None:
     """A stream that appends all its rows in each sync has no cursor that would keep a retry from adding them again."""
-    counts = _counts(sync)
-    for output, stream in streams.items():
-        known = sync.details and sync.details.counts is not None
-        committed = stream.key in counts and counts[stream.key].records_committed
-        if stream.sync_mode == "full_refresh_append" and (committed or not known):
-            ledger.failed(output, "the job may have appended some of its rows.", retry=False)
+    known = sync.details and sync.details.counts is not None
+    committed = {key for key, counts in _counts(sync).items() if counts.records_committed}
+    # Not only the selected streams: a retry syncs them all.
+    appending = [stream for stream in live.streams if stream.sync_mode == "full_refresh_append"]
+    if labels := ", ".join(stream.label for stream in appending if stream.key in committed or not known):
+        for output in ledger.pending:
+            ledger.failed(output, f"the job may have appended rows of {labels}.", retry=False)
 
 
 def _counts(sync: Sync) -> dict[StreamKey, StreamCounts]:

@@ -1,24 +1,45 @@
-"""A workspace's connections: from Airbyte, from the main process, or from a saved file."""
+"""Connections at load time: from Airbyte, from the main process, or from a saved file."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 from pydantic import ValidationError
 
 import rivers_integration_kit as kit
-from rivers_airbyte.api import LOG, Api, Reply
-from rivers_airbyte.connection import AirbyteConnection, AirbyteDestination
+from rivers_airbyte.api import LOG, Api, Reply, segment
+from rivers_airbyte.connection import AirbyteConnection, AirbyteDestination, tell_apart
 from rivers_airbyte.errors import AirbyteError, RequestFailed
+from rivers_airbyte.run import fetch_connection
 from rivers_airbyte.server import Settings, server_of
 from rivers_airbyte.workers import fetch_once, write_whole
 
-NO_DESTINATION = "Outputs may lack table/schema, because Airbyte did not show their destination: %s"
+_NO_DESTINATION = "Outputs may lack table/schema, because Airbyte did not show their destination: %s"
+
+# By server, connection id and name. One listing serves all the calls of `load_connection` that it covers.
+_step_suffixes: dict[tuple[str, str, str], str] = {}
 
 
 class Snapshot(Reply):
     version: Literal[1]
     workspace_id: str | None
     connections: list[AirbyteConnection]
+
+
+def load_connection(api: Api, connection_id: str) -> AirbyteConnection:
+    connection = fetch_connection(api, connection_id)
+    if connection.destination_id:
+        with _unless_refused(_NO_DESTINATION):
+            path = f"destinations/{segment(connection.destination_id)}"
+            connection.destination = api.call("GET", path, AirbyteDestination)
+    key = (api.server.api_url, connection.connection_id, connection.name)
+    if key not in _step_suffixes:
+        with _unless_refused("Connections that share a name need a name=, because Airbyte did not list them: %s"):
+            tell_apart(workspace := _list_connections(api, connection.workspace_id))
+            _step_suffixes.update({(key[0], each.connection_id, each.name): each.step_suffix for each in workspace})
+    connection.step_suffix = _step_suffixes.get(key, "")
+    return connection
 
 
 def load_connections(
@@ -48,20 +69,29 @@ def load_connections(
     return Snapshot.model_validate_json(fetch_once(key, fetch)).connections
 
 
+@contextlib.contextmanager
+def _unless_refused(warning: str) -> Iterator[None]:
+    try:
+        yield
+    except RequestFailed as error:
+        if error.transient:  # names and lineage must not come and go with the network
+            raise
+        LOG.warning(warning, error)
+
+
+def _list_connections(api: Api, workspace_id: str | None) -> list[AirbyteConnection]:
+    listed = api.every("connections", AirbyteConnection, lambda each: each.connection_id, workspace_id)
+    return [listed[key] for key in sorted(listed) if listed[key].status != "deprecated"]
+
+
 def _fetch(api: Api, workspace_id: str | None) -> Snapshot:
-    where = {"workspaceIds": workspace_id} if workspace_id else {}
-    listed = api.every("connections", AirbyteConnection, lambda each: each.connection_id, **where)
-    connections = [listed[key] for key in sorted(listed) if listed[key].status != "deprecated"]
+    connections = _list_connections(api, workspace_id)
     workspaces = sorted({connection.workspace_id for connection in connections if connection.workspace_id})
     if len(workspaces) > 1:
         raise AirbyteError(f"There are several Airbyte workspaces. Give one as workspace_id: {', '.join(workspaces)}")
-    try:
-        destinations = api.every("destinations", AirbyteDestination, lambda each: each.destination_id, **where)
-    except RequestFailed as error:
-        if error.transient:  # lineage must not come and go with the network
-            raise
-        LOG.warning(NO_DESTINATION, error)
-        destinations = {}
+    destinations = {}
+    with _unless_refused(_NO_DESTINATION):
+        destinations = api.every("destinations", AirbyteDestination, lambda each: each.destination_id, workspace_id)
     for connection in connections:
         connection.destination = destinations.get(connection.destination_id or "")
         connection.streams.sort(key=lambda stream: stream.label)

@@ -27,12 +27,13 @@ class Sync:
         job: The job, once there is one.
         details: What the configuration API says about it, once it has ended.
         joined: Someone else started the job.
+        unconfirmed: A request to start a job got no clear answer, so it may have started one.
     """
 
     def __init__(self, api: Api, settings: Settings, connection_id: str) -> None:
         self.job: AirbyteJob | None = None
         self.details: JobDetails | None = None
-        self.joined = False
+        self.joined = self.unconfirmed = False
         self._api, self._settings, self._connection_id = api, settings, connection_id
         self._deadline = time.monotonic() + _or_never(settings.poll_timeout)
         self._guard = contextlib.ExitStack()
@@ -43,8 +44,7 @@ class Sync:
         with self._guard:
             try:
                 job = self.job = self._start()
-                self._claim(None if self.joined else Claim(self._api.server, self._connection_id, job.job_id))
-                verb = "Waiting for the running" if self.joined else "Started"
+                verb = "Waiting for the running" if self.joined else "Found the new" if self.unconfirmed else "Started"
                 self._api.log.info(f"{verb} Airbyte job {job.job_id} of connection {self._connection_id}.")
                 reporter = self._reporter(job)
                 job = self.job = self._wait(job, reporter.while_running)
@@ -69,38 +69,43 @@ class Sync:
     def _start(self) -> AirbyteJob:
         api, server, connection_id = self._api, self._api.server, self._connection_id
         jobs = latest_jobs(api, connection_id)
-        failures, reply_lost = 0, False
+        failures = 0
         while True:
             before = jobs[-1].job_id if jobs else -1
-            if all(job.ended for job in jobs):
+            if jobs is not None and all(job.ended for job in jobs):
                 self._claim(Claim(server, connection_id, first_after=before))
             try:
                 body = {"connectionId": connection_id, "jobType": "sync"}
-                return api.call("POST", "jobs", AirbyteJob, retry=False, json=body)
+                started = api.call("POST", "jobs", AirbyteJob, retry=False, json=body)
             except RequestFailed as error:
                 failure = error
+            else:
+                self._claim(Claim(server, connection_id, started.job_id))
+                self.unconfirmed = False
+                return started
+            # A job that appears from now on could be a scheduled one, so it is never cancelled.
+            self._claim(None)
             busy = failure.status == 409 and any(sign in str(failure) for sign in ("already running", "try-again"))
             if not (busy or failure.transient):
                 raise failure
             failures += 1
-            reply_lost |= failure.maybe_done
-            if not reply_lost:
-                self._claim(None)
+            self.unconfirmed |= failure.maybe_done
             if not busy:
                 kit.sleep(max(failure.retry_after, server.request_retry_delay))
-            if busy or reply_lost:
-                jobs = self._patiently(lambda: latest_jobs(api, connection_id, retry=False))
-                if reply_lost and (ours := first_sync_after(jobs, before)):
-                    return ours
-            if busy and (running := next((job for job in jobs if not job.ended), None)):
-                self._claim(None)
+            if busy or self.unconfirmed:
+                earlier, jobs = jobs, self._patiently(lambda: latest_jobs(api, connection_id, retry=False))
+                if self.unconfirmed and (earlier is None or jobs is None):
+                    raise AirbyteError(f"A job may have started, but Airbyte refused to list the jobs. {failure}")
+                if self.unconfirmed and (new := first_sync_after(jobs or [], before)):
+                    return new
+            if busy and (running := next((job for job in jobs or () if not job.ended), None)):
                 if running.job_type == "sync":
                     self.joined = True
                     return running
                 # A reset empties tables, and a refresh covers only some. Neither is the sync that was asked for.
                 api.log.info(f"Waiting for Airbyte job {running.job_id}, a {running.job_type}, before the sync.")
                 self._wait(running, lambda: None)
-                jobs, failures, reply_lost = latest_jobs(api, connection_id), 0, False
+                jobs, failures, self.unconfirmed = latest_jobs(api, connection_id), 0, False
             elif failures > server.request_max_retries + busy:  # the job in the way may just have ended
                 raise failure
             elif busy:

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -60,7 +61,9 @@ def connector_source(
     connector = Connector(words, config, env or {}, timeout, idle_timeout, on_config)
     key = (words, kit.resolve([config, connector.env], kit.Masker()))
     found = json.loads(fetch_once(key, lambda: json.dumps(_discover(connector))))
-    name = name or snake_case(Path(words[-1]).stem).removeprefix("source_").strip("_")
+    # Without a version: under a new name, an upgraded connector would lose its state and append all rows again.
+    program = Path(re.split("[:@=]", Path(words[-1]).name)[0]).stem
+    name = name or snake_case(program).removeprefix("source_").strip("_")
     chosen = choose(found["streams"], [streams] if isinstance(streams, str) else streams)
     return build_source(name, dataclasses.replace(connector, secret_keys=found["secret_keys"]), chosen)
 

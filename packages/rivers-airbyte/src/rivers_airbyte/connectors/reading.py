@@ -52,7 +52,7 @@ def read(
             if message["type"] == "RECORD":
                 record = message["record"]
                 key = record.get("namespace") or None, record["stream"]
-                if chosen := by_key.get(key) or _only_one_named(key, by_key):
+                if chosen := _find(key, by_key):
                     counts[chosen.resource] += 1
                     if chosen.resource in merged:
                         record["data"][POSITION] = counts[chosen.resource]
@@ -66,11 +66,13 @@ def read(
                 states |= {each.resource: state for each in resuming}
                 heard |= by_key.keys()
             elif message["type"] == "STATE":
-                heard.add(key := _key(message["state"]["stream"]))
-                if key in by_key and by_key[key].incremental:
-                    states[by_key[key].resource] = message["state"]
+                if chosen := _find(_key(message["state"]["stream"]), by_key):
+                    heard.add(chosen.stream.key)
+                    if chosen.incremental:
+                        states[chosen.resource] = message["state"]
             elif message["type"] == "TRACE" and (status := message["trace"].get("stream_status")):
-                statuses[_key(status)] = status["status"]
+                chosen = _find(_key(status), by_key)
+                statuses[chosen.stream.key if chosen else _key(status)] = status["status"]
     yield from (Rows(*batch) for batch in batches.items())
 
     # Exit code 0 is not a connector's word for a stream. An old one sends no statuses, so its records and states are.
@@ -81,11 +83,13 @@ def read(
     yield Done(counts, states)
 
 
-def _only_one_named(key: StreamKey, streams: Mapping[StreamKey, Chosen]) -> Chosen | None:
-    """Some connectors put a namespace on their records and not in their catalog, or the other way round."""
+def _find(key: StreamKey, streams: Mapping[StreamKey, Chosen]) -> Chosen | None:
+    """Some connectors put a namespace on their messages and not in their catalog, or the other way round."""
+    if key in streams:
+        return streams[key]
     named = [each for (namespace, name), each in streams.items() if name == key[1] and None in (namespace, key[0])]
     if len(named) > 1:
-        raise AirbyteError(f"The connector sent a record of {key[1]} without saying in which namespace.")
+        raise AirbyteError(f"The connector sent a message about {key[1]} without saying in which namespace.")
     return next(iter(named), None)
 
 
@@ -118,6 +122,16 @@ def _state_file(streams: Sequence[Chosen], saved: Mapping[str, Json]) -> Json:
             'runs. Load once with refresh="drop_resources".'
         )
     if shared.get("type") != "GLOBAL":
-        return {"state": shared["data"]} if len(states) == len(streams) else {}
+        if len(states) == len(streams):
+            return {"state": shared["data"]}
+        # This kind of state cannot be taken apart, so every stream starts again.
+        if doubled := [
+            each.stream.label for each in streams if each.resource in saved and each.disposition == "append"
+        ]:
+            raise AirbyteError(
+                "The connector keeps one state for all its streams, and one of them is new or was dropped. Starting "
+                f'again would repeat the rows of {", ".join(doubled)}. Load once with refresh="drop_resources".'
+            )
+        return {}
     kept = [state for state in shared["global"].get("stream_states", ()) if _key(state) in states]
     return {"state": [shared | {"global": shared["global"] | {"stream_states": kept}}]}

@@ -53,7 +53,8 @@ def _resource(chosen: Chosen, parent: DltResource, schema: dlt.Schema) -> DltRes
         if name in item.states:
             dlt.current.resource_state(name)[_STATE_KEY] = {"version": _STATE_VERSION, "message": item.states[name]}
 
-    fields = columns_of((chosen.described.get("json_schema") or {}).get("properties") or {})
+    # dlt would leave a JSON column empty for a plain string or number.
+    fields = columns_of((chosen.described.get("json_schema") or {}).get("properties") or {}, mixed="text")
     _check_distinct(f"fields of {name}", [field.name for field in fields], schema)
     columns = {field.name: dict(_HINTS.get(field.type, {"data_type": field.type})) for field in fields}
     hints: Json = {"write_disposition": chosen.disposition, "columns": columns}

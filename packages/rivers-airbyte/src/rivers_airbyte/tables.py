@@ -1,0 +1,58 @@
+"""The table that a stream lands in, by the naming rules in the source of Airbyte's destinations."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+
+import rivers_integration_kit as kit
+from rivers_airbyte.connection import AirbyteConnection, AirbyteDestination, AirbyteStream
+
+
+def unaccented(name: str) -> str:
+    return "".join(each for each in unicodedata.normalize("NFKD", name) if unicodedata.category(each)[0] != "M")
+
+
+def _ascii(name: str) -> str:
+    return re.sub(r"\s+|\W", "_", unaccented(name), flags=re.ASCII)
+
+
+def _no_digit_first(name: str) -> str:
+    return re.sub(r"^(?=\d)", "_", name)
+
+
+def _identifier(name: str) -> str:
+    return _no_digit_first(_ascii(name))
+
+
+Rule = Callable[[str], str]
+
+_TABLE_RULES: dict[str, Rule] = {
+    "bigquery": _identifier,
+    "clickhouse": _identifier,
+    "databricks": lambda name: _ascii(name).lower(),
+    "duckdb": lambda name: f"_airbyte_raw_{name}",
+    "motherduck": lambda name: _no_digit_first(re.sub(r"[^a-z0-9]", "_", name.lower())),
+    "mysql": _ascii,
+    "postgres": _identifier,
+    "redshift": lambda name: _identifier(name).lower(),
+    "snowflake": str.upper,
+}
+# BigQuery hides a dataset that starts with `_`.
+_SCHEMA_RULES = _TABLE_RULES | {"bigquery": lambda name: re.sub("^_", "n_", _ascii(name))}
+
+
+def table_of(connection: AirbyteConnection, stream: AirbyteStream, derived: str | None = None) -> dict[str, str]:
+    """The metadata that says where the stream's table is, or a table derived from it, which keeps its given name."""
+    destination = connection.destination or AirbyteDestination()
+    kind = destination.destination_type
+    table = derived or _TABLE_RULES.get(kind, str)(f"{connection.prefix or ''}{stream.name}")
+    if kind in ("duckdb", "motherduck"):  # these ignore namespaces
+        return kit.table_metadata(destination.default_schema, table, database=destination.database, duckdb=True)
+    schema = _namespace(connection, stream) or destination.default_schema or ""
+    return kit.table_metadata(_SCHEMA_RULES.get(kind, str)(schema), table, database=destination.database)
+
+
+def _namespace(connection: AirbyteConnection, stream: AirbyteStream) -> str | None:
+    if connection.namespace_definition == "custom_format":
+        return (connection.namespace_format or "").replace("${SOURCE_NAMESPACE}", stream.namespace or "").strip()
+    return stream.namespace if connection.namespace_definition == "source" else None
