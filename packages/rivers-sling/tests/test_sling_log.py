@@ -7,7 +7,7 @@ from rivers_sling.log import LogReader, message_of
 
 
 def recorded(name):
-    return (Path(__file__).parent / "logs" / f"{name}.log").read_text().splitlines()
+    return (Path(__file__).parent / "recorded" / f"{name}.txt").read_text().splitlines()
 
 
 def made_up(*texts):
