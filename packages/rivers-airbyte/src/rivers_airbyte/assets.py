@@ -1,7 +1,6 @@
 """A connection as a multi-asset, or as a task."""
 
 import functools
-import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -84,7 +83,7 @@ def connection_asset(connection: AirbyteConnection, *, resource_key: str = "airb
         async for result in resource.sync_outputs(context):
             yield result
 
-    return connection_assets(connection, **options)(_taking(body, rs.AssetExecutionContext, resource_key))
+    return connection_assets(connection, **options)(kit.taking(body, resource_key))
 
 
 def table_assets(
@@ -144,17 +143,8 @@ def sync_task(
         job: AirbyteJob = await resource.model_copy(update=changes).async_sync(connection_id, log=context.log)
         return job
 
-    task = _taking(body, rs.TaskExecutionContext, resource_key, *_list(after))
+    task = kit.taking(body, resource_key, *_list(after), context=rs.TaskExecutionContext)
     return rs.Task(task, name=name or f"airbyte_sync_{snake_case(connection_id)}", **options)
-
-
-def _taking(body: Callable[..., Any], context_type: Any, *names: str) -> Callable[..., Any]:
-    """rivers fills a parameter by its name."""
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    context = inspect.Parameter("context", kind, annotation=context_type)
-    vars(body)["__signature__"] = inspect.Signature([context, *(inspect.Parameter(name, kind) for name in names)])
-    body.__annotations__ = {"context": context_type}
-    return body
 
 
 def _list(values: Any) -> list[Any]:

@@ -14,8 +14,8 @@ from rivers_integration_kit.partitions import Partition, partition_of, partition
 from rivers_integration_kit.process import Child, Line, Process, interleave, spawn_command
 from rivers_integration_kit.resources import ToolResource
 from rivers_integration_kit.secrets import Masker
-from rivers_integration_kit.step_state import Gate, masker_of, memory_of
-from rivers_integration_kit.steps import asset_per_output, multi_asset, with_resource
+from rivers_integration_kit.step_state import Gate, memory_of
+from rivers_integration_kit.steps import asset_per_output, multi_asset, taking
 from rivers_integration_kit.variables import resolve
 
 __all__ = [
@@ -44,7 +44,6 @@ __all__ = [
     "if_orphaned",
     "interleave",
     "locked",
-    "masker_of",
     "memory_of",
     "multi_asset",
     "partition_of",
@@ -54,5 +53,5 @@ __all__ = [
     "sleep",
     "spawn_command",
     "table_metadata",
-    "with_resource",
+    "taking",
 ]

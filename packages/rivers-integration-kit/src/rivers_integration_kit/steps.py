@@ -65,19 +65,18 @@ def asset_per_output(
     """
     if "name" in options:
         raise ValueError("Each step is named after its output, so name= has no meaning here. Use an asset_def_fn.")
-    return [
-        multi_asset(with_resource(run_for(output.name or ""), resource_key), [output], name=output.name, **options)
-        for output in outputs
-    ]
+
+    def step(output: rs.AssetDef) -> rs.MultiAsset:
+        run = run_for(output.name or "")
+        body = taking(lambda context, resource: run(context, resource), resource_key)
+        return multi_asset(body, [output], name=output.name, **options)
+
+    return [step(output) for output in outputs]
 
 
-def with_resource(run: Body, resource_key: str) -> Body:
-    """Turn the function `(context, resource)` into a body that asks rivers for the resource of that name."""
-
-    def body(context: host.Context, resource: Any) -> Any:
-        return run(context, resource)
-
-    _declare(body, [_positional("context"), _positional(resource_key)])
+def taking(body: Body, *names: str, context: type = rs.AssetExecutionContext) -> Body:
+    """Make rivers call `body` with a context, and then the resources or inputs of these names. Changes it in place."""
+    _declare(body, [_positional("context", context), *map(_positional, names)])
     return body
 
 
