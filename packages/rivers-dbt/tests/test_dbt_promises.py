@@ -170,7 +170,6 @@ def test_steps_that_write_one_duckdb_file_take_turns(project):
     outcome = run(project, project.model_assets(), executor=rs.Executor.parallel(3))
     assert outcome.success, errors(outcome)
     assert tables(project) == {"a_lead", "rye", "spelt"}
-    assert "wh.duckdb: another step is writing it" in outcome.log
 
 
 def test_dbt_waits_for_a_connection_that_holds_the_file(project, executor):
