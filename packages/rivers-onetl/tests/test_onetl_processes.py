@@ -45,7 +45,8 @@ def test_after_a_kill_at_any_point_of_an_incremental_run_no_row_is_missing(postg
     with started(command, stdin=subprocess.PIPE) as victim:
         wait_until(lambda: all(map(Path.exists, waiting)) and postgres.sql(f"SELECT pid {stalled}"), 300)
         spark = victim.children(recursive=True)
-        command_lines = " ".join(word for process in spark for word in process.cmdline())
+        # as_dict() passes over a short-lived helper that is already a zombie.
+        command_lines = str([process.as_dict(["cmdline"]) for process in still_running(spark)])
         victim.kill()
     wait_until(lambda: not still_running(spark), 30)
     assert "SparkSubmit" in command_lines

@@ -1,11 +1,18 @@
 """A pytest plugin with the fixtures `executor` and `postgres`."""
 
+import signal
 from collections.abc import Iterator
 
 import pytest
 import rivers as rs
 
 from rivers_integration_kit.testing.servers import Postgres, postgres_programs, postgres_server
+
+
+def pytest_configure() -> None:
+    # A shell starts background jobs with SIGINT ignored. The steps that tests send Ctrl-C to would inherit that.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["in_process", "parallel"])
