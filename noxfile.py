@@ -109,6 +109,8 @@ def dbt_versions(session: nox.Session, dbt: str) -> None:
 def bench(session: nox.Session) -> None:
     """Time the plugins beside their peers: `-- sling` runs one benchmark, and `-- sling ROW...` some of its rows."""
     install(session, *editable(*list(PACKAGES)[1:]), *groups("pytest", *PACKAGES))
+    # An editable install is not compiled, and the peers are.
+    session.run("python", "-m", "compileall", "-q", *(f"packages/{name}/src" for name in PACKAGES))
     peers = Path(session.virtualenv.location, "peers")
     if not peers.exists():
         session.run("python", "-m", "venv", "--without-pip", str(peers))
