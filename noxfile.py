@@ -143,14 +143,14 @@ def release(session: nox.Session) -> None:
         session.error(f"Name one package or its tag. The packages are: {', '.join(PACKAGES)}")
     version = project(package)["version"]
     if tagged and tagged != version:
-        session.error(f"The tag says {tagged}, but {package}'s pyproject.toml says {version}.")
+        session.error(f"The tag says {tagged}, but {package}'s pyproject.toml says {version}")
     if not re.search(
         rf"^## {re.escape(version)}(?!\S)", Path("packages", package, "CHANGELOG.md").read_text("utf-8"), re.M
     ):
         session.error(f"{package}'s CHANGELOG.md has no section '## {version}'.")
     if package != KIT and not kit_is_released_for(package):
         (session.error if tagged else session.warn)(
-            f"No tag releases a {KIT} that {package} accepts. Release that first."
+            f"No tag releases a {KIT} that {package} accepts. Release that first"
         )
     shutil.rmtree("dist", ignore_errors=True)
     install_wheel(session, package, Path("dist"), "highest")

@@ -23,13 +23,10 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           activate-environment: true
+      - run: uv python install 3.11 # Airbyte's file connector runs on no newer one
       - run: bash .ci/run
 
-  versions:
-    strategy:
-      fail-fast: false
-      matrix:
-        session: [dbt_versions]
+  dbt-versions:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
@@ -39,6 +36,4 @@ jobs:
         with:
           python-version: "3.11"
       - run: bash .ci/system-packages
-      - run: uvx nox -s "$SESSION"
-        env:
-          SESSION: ${{ matrix.session }}
+      - run: uvx nox -s dbt_versions
