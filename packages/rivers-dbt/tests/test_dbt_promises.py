@@ -340,7 +340,7 @@ def test_a_password_in_the_profile_is_hidden_when_the_connection_fails(project, 
 def test_a_secret_in_the_dotenv_file_that_dbt_may_load_is_hidden(project):
     files = {".env": f"DBT_ENV_SECRET_CODE={PASSWORD}", "models/rye.sql": TABLE + f"select '{PASSWORD}'::int as id"}
     write(project.project_dir, files)
-    with pytest.raises(DbtError, match=r"Could not convert string '\*\*\*'"):
+    with pytest.raises(DbtError, match=r"Could not convert string '(\*{3}|\*{5})'"):  # dbt 1.12 masks it too
         DbtResource(project).cli(["run"]).wait()
 
 
