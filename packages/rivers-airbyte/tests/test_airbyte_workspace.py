@@ -35,7 +35,9 @@ def test_a_listing_that_shifts_between_pages_gives_each_connection_once(server, 
         server.connections = {new: server.connections.pop(new), **server.connections}
 
     server.after("GET .*/connections$", add_at_the_front)
-    assert len(airbyte.workspace_assets()) == len(keys)
+    # Whether the newcomer is seen does not matter.
+    steps = [asset.name for asset in airbyte.workspace_assets() if asset.name != "airbyte_new"]
+    assert sorted(steps) == sorted(f"airbyte_line_{number}" for number in range(len(keys)))
 
 
 def test_shared_names_are_told_apart_whatever_the_order(server, airbyte):
