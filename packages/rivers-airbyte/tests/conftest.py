@@ -4,7 +4,13 @@ import pytest
 from airbyte_openapi import violations
 from airbyte_stand_in import StandIn
 
-from rivers_airbyte import AirbyteResource
+from rivers_airbyte import AirbyteResource, api
+
+
+@pytest.fixture(autouse=True)
+def no_old_token(monkeypatch):
+    """An earlier test's server may have had the same port. Its token would cost this test a 401."""
+    monkeypatch.setattr(api, "_tokens", {})
 
 
 @pytest.fixture

@@ -27,16 +27,18 @@ def test_hundreds_of_connections_load_in_a_few_requests(server, airbyte, count, 
     assert assets[0].output_defs[0].metadata["table/schema"] == "landing"
 
 
-def test_a_listing_that_shifts_between_pages_gives_each_connection_once(server, airbyte):
-    keys = {server.add_connection(f"Line {number}", prefix=f"l{number}_") for number in range(150)}
+@pytest.mark.parametrize("change", ["add", "delete"])
+def test_a_listing_that_shifts_between_pages_gives_each_connection_once(server, airbyte, change):
+    keys = [server.add_connection(f"Line {number}", prefix=f"l{number}_") for number in range(150)]
 
     def add_at_the_front():
         new = server.add_connection("New")
         server.connections = {new: server.connections.pop(new), **server.connections}
 
-    server.after("GET .*/connections$", add_at_the_front)
-    # Whether the newcomer is seen does not matter.
-    steps = [asset.name for asset in airbyte.workspace_assets() if asset.name != "airbyte_new"]
+    server.after(
+        "GET .*/connections$", add_at_the_front if change == "add" else lambda: server.connections.pop(keys[0])
+    )
+    steps = [asset.name for asset in airbyte.workspace_assets()]
     assert sorted(steps) == sorted(f"airbyte_line_{number}" for number in range(len(keys)))
 
 

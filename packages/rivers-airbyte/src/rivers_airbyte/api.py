@@ -116,7 +116,8 @@ class Api:
             page = self.call("GET", path, Page[item], params=query)  # type: ignore[valid-type]
             known = len(found)
             found |= {key(each): each for each in page.data}
-            offset += len(page.data)
+            # Pages overlap, or deleting an item of this one would move another out of sight.
+            offset += len(page.data) - len(page.data) // 10
             if len(found) == known or (len(page.data) < PAGE_SIZE and not page.next):
                 return found
 
