@@ -20,7 +20,7 @@ from rivers_dbt.worker.wanted import Wanted
 PARTIAL_PARSE = "partial_parse.msgpack"
 _GRACE = 25.0
 _LONGEST_EVENT = 64 << 20  # one event lists every selected test
-_NO_TARGET_PATH = ("deps", "debug", "init")
+_NO_TARGET_PATH = ("clean", "debug", "deps", "init")
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,12 +73,7 @@ def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
             max_line=_LONGEST_EVENT,
             spawn=functools.partial(warm.spawn, str(settings.get("type"))) if forks else kit.spawn_command,
         )
-        try:
-            yield process
-        except kit.ToolError as error:
-            if isinstance(error.__cause__, kit.ToolTimeout):  # the kit wraps what `spawn` raises
-                raise error.__cause__ from None
-            raise
+        yield process
     # `prepare` puts its parse in the place of the saved one.
     if process.returncode in (0, 1) and not (request.keep_artifacts and request.args.command == "parse"):
         parse.keep()

@@ -21,9 +21,8 @@ def main() -> None:
         for last, path, action in pending.values():
             if last == phase:
                 sys.path[:] = path
-                with contextlib.suppress(
-                    Exception
-                ):  # one action that cannot load must not keep the others from running
+                # One action that cannot load must not keep the others from running.
+                with contextlib.suppress(Exception):
                     threads.append(threading.Thread(target=pickle.loads(action)))
                     threads[-1].start()
         for thread in threads:

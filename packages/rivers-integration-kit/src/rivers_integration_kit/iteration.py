@@ -24,10 +24,10 @@ class Stopped(BaseException):
 def sleep(seconds: float) -> None:
     """Wait, but raise `Stopped` as soon as the async caller is cancelled. `sleep(0)` only checks."""
     stop = _stop.get()
-    if stop is None:
-        time.sleep(seconds)
-    elif stop.wait(seconds):
+    if stop is not None and stop.wait(seconds):
         raise Stopped
+    if stop is None and seconds:  # even a sleep of 0 gives up the processor
+        time.sleep(seconds)
 
 
 def current_stopper() -> Stopper | None:

@@ -153,6 +153,8 @@ class _Running:
         self.stopper: threading.Thread | None = None
         try:
             self.child = process.spawn(process)
+        except ToolTimeout:  # an OSError too
+            raise
         except OSError as error:
             raise ToolError(process.masker.mask(f"Cannot start {process.name}: {error}")) from error
         self.started = self.heard = time.monotonic()
@@ -212,28 +214,36 @@ def _batches(processes: Sequence[Process]) -> Generator[list[Line], None, None]:
         try:
             tools.extend(_Running(process, inbox, cleanup) for process in processes)
             while not all(tool.finished() for tool in tools):
-                sleep(0)
                 if not late and (late := next(((why, t.process) for t in tools if (why := t.overdue())), None)):
                     for tool in tools:
                         tool.begin_stop()
-                asked = time.monotonic()
-                try:
-                    # With the pipes closed, only the exit code is still to come.
-                    tool, lines = inbox.get(timeout=_TICK if any(tool.open_pipes for tool in tools) else 0.002)
-                except queue.Empty:
-                    continue
-                finally:
-                    for ended in (tool for tool in tools if tool.process.returncode is not None):
-                        ended.awaited += time.monotonic() - asked
-                if lines is None:
-                    tool.open_pipes -= 1
-                elif lines:
-                    tool.process._last_lines.extend(lines[-_TAIL_LINES:])
-                    yield lines
+                yield from _one_tick(tools, inbox)
         finally:
             _stop_all(tools)
     if late:
         raise ToolTimeout(f"{late[0]} Its last lines:\n{late[1].tail() or '(none)'}")
+
+
+def _one_tick(tools: list[_Running], inbox: _Inbox) -> Iterator[list[Line]]:
+    """The lines that come in the next moment, or until a pipe closes. Asking after the tools for each costs more."""
+    ended = [tool for tool in tools if tool.process.returncode is not None]
+    # With the pipes closed, only the exit code is still to come.
+    until = time.monotonic() + (_TICK if any(tool.open_pipes for tool in tools) else 0.002)
+    while (asked := time.monotonic()) < until:
+        sleep(0)
+        try:
+            sender, lines = inbox.get(timeout=until - asked)
+        except queue.Empty:
+            return
+        finally:
+            for tool in ended:
+                tool.awaited += time.monotonic() - asked
+        if lines is None:
+            sender.open_pipes -= 1
+            return
+        if lines:
+            sender.process._last_lines.extend(lines[-_TAIL_LINES:])
+            yield lines
 
 
 def _stop_all(tools: list[_Running]) -> None:
