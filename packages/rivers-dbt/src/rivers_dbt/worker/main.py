@@ -2,8 +2,6 @@
 
 import atexit
 import gc
-import importlib
-import inspect
 import json
 import os
 import sys
@@ -12,25 +10,21 @@ from pathlib import Path
 from typing import NoReturn
 
 from . import patches
+from .loading import without_recorder
+from .wanted import Wanted
 
-patches.apply()
+with without_recorder():
+    patches.apply()
 
-from dbt.cli.main import dbtRunner  # noqa: E402
+    from dbt.cli.main import dbtRunner
 
-from .report import Reporter  # noqa: E402
-from .wanted import Wanted  # noqa: E402
+    from .report import Reporter
 
 _DEBUG_EVENTS_REPORTED = ("NodeFinished", "EndRunResult", "GenericExceptionOnRun")
-_IMPORTED_LATE = ("dbt.task.build", "dbt.task.list", "dbt_common.clients.agate_helper")
 # Python's own thresholds make it walk through a large manifest again and again, for half of a short run.
 _GC_THRESHOLDS = (100_000, 20, 100)
-
-
-def preload(adapter: str) -> None:
-    """Import what dbt would import during a run."""
-    for module in (*_IMPORTED_LATE, f"dbt.adapters.{adapter}"):
-        importlib.import_module(module)
-    inspect.getmodule(preload.__code__)  # an adapter inspects its stack, which first indexes the files of all modules
+# dbt's threads share one interpreter. Each runs until its next query, rather than take turns every 5 ms.
+_SWITCH_INTERVAL = 0.05
 
 
 def main(job_file: Path) -> NoReturn:
@@ -45,6 +39,7 @@ def main(job_file: Path) -> NoReturn:
     gc.freeze()
     gc.set_threshold(*_GC_THRESHOLDS)
     gc.enable()
+    sys.setswitchinterval(_SWITCH_INTERVAL)
     _exit(reporter.finish(dbtRunner(manifest, callbacks=[reporter]).invoke(job["args"])))
 
 

@@ -38,6 +38,8 @@ class Reporter:
         info = event.info
         if info.name == "ConcurrencyLine":  # the selection is final, and nothing has run yet
             self._start()
+        elif info.name == "LogStartLine":
+            self._send(info.name, {"node_info": {"unique_id": event.data.node_info.unique_id}})
         elif info.name == "NodeFinished":
             self._send(info.name, msg_to_dict(event)["data"])
             self._finished(event.data.node_info.unique_id, event.data.run_result.status)

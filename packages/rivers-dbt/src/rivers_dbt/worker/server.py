@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from . import lessons
+from .loading import preload
 
 REQUEST_SIZE = 64
 _DESCRIPTORS = 5
@@ -66,7 +67,7 @@ def serve(idle_seconds: float) -> NoReturn:
 def _preload(adapter: str, variables: set[str]) -> None:
     # A child repeats an import that fails here, and its step hears why.
     with _noting_reads(variables), contextlib.suppress(Exception):
-        importlib.import_module(".main", __package__).preload(adapter)
+        preload(adapter)
     gc.freeze()  # a collection in a child would write to every page that it shares with the server
 
 
