@@ -4,8 +4,10 @@ They share a process because Spark takes long to start. The write itself is held
 """
 
 import json
+import os
 import sys
 import threading
+import traceback
 from pathlib import Path
 
 import rivers as rs
@@ -40,6 +42,7 @@ def main(folder, postgres):
         original = getattr(owner, method)
         setattr(owner, method, lambda *arguments: reach(point, nth) or original(*arguments))
 
+    threading.excepthook = lambda failure: traceback.print_exception(failure.exc_value) or os._exit(1)
     before(Mark, "check", "before_read", 1)
     before(Mark, "write", "after_write", 2)
     before(DBReader, "run", "after_save", 2)

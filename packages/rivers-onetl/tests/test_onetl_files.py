@@ -3,8 +3,10 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import rivers as rs
@@ -204,6 +206,37 @@ def test_what_would_lose_files_is_refused_before_anything_is_written(onetl, ftp,
     assert contents(tmp_path / "in") == {"earlier.csv": "kept"}
 
 
+def test_a_move_that_would_delete_its_own_source_is_refused(onetl, ftp):
+    fill(ftp.root, {"up/in/a.csv": "1"})
+    for source, files, target, if_exists in [
+        ("/up/in", None, "/up", "replace_entire_directory"),
+        ("/up/in", None, "/up/in", "replace_file"),
+        (None, ["/up/in/a.csv"], "/up/in", "replace_file"),
+    ]:
+        options = {"if_exists": if_exists}
+        move = FileMover(connection=ftp.connection(), source_path=source, target_path=target, options=options)
+        with pytest.raises(ValueError, match="also the source or holds it"):
+            onetl.transfer_files(rs.AssetExecutionContext("copy"), move, files=files)
+    assert contents(ftp.root) == {"up/in/a.csv": "1"}
+
+
+def test_a_folder_that_an_empty_source_did_not_replace_gets_no_materialization(onetl, ftp, tmp_path, executor):
+    (ftp.root / "empty").mkdir()
+    fill(tmp_path / "in", {"old.csv": "1"})
+
+    def replace(folder):
+        def body(context):
+            options = {"if_exists": "replace_entire_directory"}
+            settings = {"source_path": "/empty", "local_path": tmp_path / folder, "options": options}
+            return onetl.transfer_files(context, FileDownloader(connection=ftp.connection(), **settings))
+
+        return as_asset(body, folder)
+
+    outcome = materialize([replace("in"), replace("bare")], {"onetl": onetl}, executor=executor)
+    assert list(outcome.materialized) == ["bare"]
+    assert "the source has no files" in outcome.failed["in"]
+
+
 def test_a_multi_asset_must_name_a_selected_output(onetl, ftp, tmp_path):
     context = rs.AssetExecutionContext("step", is_multi_asset=True, output_selection=["a"])
     with pytest.raises(ValueError, match="output='a'"):
@@ -221,6 +254,19 @@ def test_a_timeout_ends_a_file_transfer(ftp, tmp_path):
     patient = resource(tmp_path, timeout=600)
     facts(run(patient, lambda context: patient.transfer_files(context, downloader(ftp, tmp_path / "in"))))
     assert contents(tmp_path / "in") == TEN
+
+
+def test_the_files_that_came_before_a_timeout_are_in_the_mark(ftp, tmp_path, monkeypatch):
+    fill(ftp.root, TEN)
+    onetl, clock = resource(tmp_path, timeout=600), time.monotonic
+    operation = downloader(ftp, tmp_path / "in", hwm=FileListHWM(name="drop"))
+    with monkeypatch.context() as patch:  # each file takes 250 s
+        late = SimpleNamespace(monotonic=lambda: clock() + 250 * len(list(tmp_path.glob("in/*.csv"))))
+        patch.setattr("rivers_onetl.step.time", late)
+        assert "took longer than 600 s" in fetch_new(onetl, operation).failed["copy"]
+    assert len(onetl.read_mark("drop").value) == 3
+    rest = facts(fetch_new(onetl, operation))
+    assert (rest["onetl/files_transferred"], rest["onetl/files_skipped"]) == (7, 0)
 
 
 def test_file_transfers_need_neither_spark_nor_java(ftp, tmp_path):

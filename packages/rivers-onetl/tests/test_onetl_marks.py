@@ -46,6 +46,7 @@ def test_marks_that_the_first_release_stored_open_and_go_on(tmp_path):
     assert onetl.read_mark("gone") is None
     with onetl._store().open("sales", LOG) as mark:
         assert mark.saved.owner == Owner("sales_copy", "db.example.com:5432/shop/public.copy")
+        mark.check(number(None), Owner("sales_copy", "elsewhere", source="postgres://db.example.com:5432/shop"))
         mark.advance(number(1300), OWNER)
     assert onetl.read_mark("sales").value == 1300
 
@@ -65,6 +66,14 @@ def test_a_reset_forgets_one_mark_and_ten_revisions_are_kept(onetl, tmp_path):
     onetl.reset_mark("sales")
     assert (onetl.read_mark("sales"), onetl.mark_names()) == (None, ["sales@north"])
     assert len(list(tmp_path.glob("marks/marks/sales-*/*"))) == 10
+    with pytest.raises(ValueError, match="There is no mark 'sales@south'"):
+        onetl.reset_mark("sales", partition="south")
+
+
+def test_the_mark_of_a_partition_can_be_read_rewound_and_set(onetl):
+    onetl.set_mark(number(9), partition="north")
+    onetl.set_mark(onetl.read_mark("sales", partition="north").set_value(3), partition="north")
+    assert (onetl.mark_names(), onetl.read_mark("sales@north").value) == (["sales@north"], 3)
 
 
 @pytest.mark.parametrize(

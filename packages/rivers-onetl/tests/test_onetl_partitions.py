@@ -9,6 +9,9 @@ from onetl.file.format import CSV
 from onetl.strategy import IncrementalStrategy
 from onetl_site import connect, facts, fill, ids, needs_jdbc, run
 
+from rivers_integration_kit import Partition
+from rivers_onetl.windows import Limit
+
 pytestmark = needs_jdbc
 
 DAILY = rs.PartitionsDefinition.daily(start=datetime(2024, 3, 1))
@@ -87,6 +90,22 @@ def test_a_key_stays_text_and_dimensions_and_backfills_read_exactly_their_rows(d
         onetl.transfer(rs.AssetExecutionContext("copy"), reader, writer, partition_column="seen")
 
 
+@pytest.mark.parametrize(
+    ("key", "target", "named"),
+    [
+        ("us", "raw.customers", False),
+        ("us", "raw.customers_US", True),
+        ("2024-01-01", "/lake/2024/01", False),
+        ("2024-01-01", "/lake/year=2024/month=01/day=01", True),
+        ("2024-01-01", "raw.sales20240101", True),
+        ("2024-01-01T05:00", "/lake/2024-01-01T05:00", True),
+        ("-", "raw.sales", False),
+    ],
+)
+def test_only_whole_words_name_a_partition(key, target, named):
+    assert Limit("any", Partition(key), [key]).is_named_in(target) == named
+
+
 def test_a_partition_of_files_replaces_only_a_target_of_its_own(onetl, tmp_path):
     fill(tmp_path, {"csv/visits.csv": "".join(f"{id},{seen}\n" for id, seen, _ in VISITS)})
     files = SparkLocalFS(spark=onetl.spark)
@@ -99,6 +118,9 @@ def test_a_partition_of_files_replaces_only_a_target_of_its_own(onetl, tmp_path)
     for if_exists in ("replace_entire_directory", "replace_overlapping_partitions"):
         with pytest.raises(ValueError, match="would delete the others"):
             write(tmp_path / "lake", if_exists)
+    for folder in ("lake/2024/01/03", "lake/2024/03/011"):
+        with pytest.raises(ValueError, match="would delete the others"):
+            write(tmp_path / folder, "replace_entire_directory")
     write(tmp_path / "lake/2024/03/01", "replace_entire_directory")
     [part] = tmp_path.glob("lake/2024/03/01/part-*")
     assert [line[0] for line in part.read_text().splitlines()] == ["1", "2"]

@@ -43,9 +43,14 @@ def test_after_a_kill_at_any_point_of_an_incremental_run_no_row_is_missing(postg
     waiting = [tmp_path / point for point in onetl_victim.POINTS if point != "in_write"]
     command = [sys.executable, onetl_victim.__file__, tmp_path, json.dumps(dataclasses.asdict(postgres))]
     with started(command, stdin=subprocess.PIPE) as victim:
-        wait_until(lambda: all(map(Path.exists, waiting)) and postgres.sql(f"SELECT pid {stalled}"), 300)
+
+        def stands_at_every_point():
+            assert victim.poll() is None, "a transfer failed before its point: see stderr"
+            return all(map(Path.exists, waiting)) and postgres.sql(f"SELECT pid {stalled}")
+
+        wait_until(stands_at_every_point, 300)
         spark = victim.children(recursive=True)
-        # as_dict() passes over a short-lived helper that is already a zombie.
+        # Spark's launch script often leaves the JVM a zombie child, whose command line cannot be read.
         command_lines = str([process.as_dict(["cmdline"]) for process in still_running(spark)])
         victim.kill()
     wait_until(lambda: not still_running(spark), 30)

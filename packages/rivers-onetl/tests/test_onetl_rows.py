@@ -1,7 +1,10 @@
 import asyncio
 import logging
 import re
+import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date, timedelta
 
 import pytest
@@ -154,6 +157,52 @@ def test_a_parallel_append_that_failed_half_way_is_not_retried(shop, onetl):
     assert 0 < len(shop.copied()) == len(set(shop.copied()))
 
 
+@pytest.mark.parametrize("in_batches", [True, False])
+def test_the_retry_of_a_plain_asset_does_not_append_rows_again(shop, onetl, tmp_path, in_batches):
+    options = Postgres.ReadOptions(numPartitions=3, partitionColumn="id", partitioningMode="mod")
+    reader, strategy = (shop.reader(), SnapshotBatchStrategy(step=2)) if in_batches else (None, None)
+
+    def body(context):
+        try:
+            return onetl.transfer(
+                context, reader or shop.reader(None, options=options), shop.writer(), strategy=strategy
+            )
+        finally:
+            shop.sql("ALTER TABLE copy DROP CONSTRAINT IF EXISTS picky")
+
+    shop.refuse(5)
+    failure = run(onetl, body, retry=rs.RetryPolicy(max_retries=2)).failed["copy"]
+    assert "an earlier attempt of this run broke off, and may have left rows in" in failure
+    assert 0 < len(shop.copied()) == len(set(shop.copied()))
+    shop.sql("TRUNCATE copy")
+    assert facts(run(onetl, body))["onetl/rows_written"] == 6
+    [note] = tmp_path.glob("marks/onetl-append-*.json")  # only the failed run's
+    assert '"format": 1' in note.read_text()
+
+
+def test_a_mark_of_one_database_is_not_used_for_another(shop, onetl, postgres):
+    facts(shop.run(IncrementalStrategy()))
+    other = postgres.new_database()
+    other.sql("CREATE TABLE sales AS SELECT id, localtimestamp AS sold FROM generate_series(6, 7) id")
+    reader = shop.reader(connection=connect(other, onetl))
+    assert f"is of {shop.db.instance_url}, not of" in shop.run(IncrementalStrategy(), reader).failed["copy"]
+    onetl.set_mark(onetl.read_mark("sales"))
+    facts(shop.run(IncrementalStrategy(), reader))
+    assert shop.copied() == [1, 2, 3, 4, 5, 6, 7]
+
+
+def test_a_mark_on_a_timestamp_is_refused_when_spark_has_another_time_zone(shop, onetl):
+    zones = onetl.spark._jvm.java.util.TimeZone
+    usual = zones.getDefault()
+    zones.setDefault(zones.getTimeZone("GMT-11:07"))
+    try:
+        failure = shop.run(IncrementalStrategy(), shop.reader("sold")).failed["copy"]
+    finally:
+        zones.setDefault(usual)
+    assert "user.timezone is GMT-11:07" in failure
+    assert (shop.copied(), shop.mark()) == ([], None)
+
+
 def test_a_failed_batch_run_resumes_after_its_last_whole_batch(shop):
     shop.refuse(4)
     assert "The mark sales is at 3." in shop.run(IncrementalBatchStrategy(step=2)).failed["copy"]
@@ -183,10 +232,11 @@ def test_snapshot_batches_replace_the_table_once_and_keep_no_mark(shop):
     assert shop.copied() == [4]
 
 
-def test_a_target_that_is_left_alone_returns_and_does_not_move_the_mark(shop, onetl, tmp_path):
-    ignored = facts(shop.run(IncrementalStrategy(), writer=shop.writer("ignore")))
-    assert (ignored["onetl/rows_written"], shop.mark(), shop.copied()) == (0, None, [])
-    assert "leaves an existing target alone" in ignored["reason"]
+def test_a_target_that_is_left_alone_gets_no_materialization_and_does_not_move_the_mark(shop, onetl, tmp_path):
+    ignored = shop.run(IncrementalStrategy(), writer=shop.writer("ignore"))
+    assert (ignored.materialized, shop.mark(), shop.copied()) == ({}, None, [])
+    assert "leaves an existing target alone" in ignored.failed["copy"]
+    assert "half written" not in ignored.failed["copy"]
 
     options = {"if_exists": "skip_entire_directory"}
     skip = FileDFWriter(connection=SparkLocalFS(spark=onetl.spark), format=CSV(), target_path=tmp_path, options=options)
@@ -211,6 +261,12 @@ def test_what_would_lose_rows_is_refused_before_anything_is_written(shop, onetl,
         assert message in shop.run(strategy, writer=writer).failed["copy"]
     assert (shop.copied(), len(ids(shop.postgres, "sales")), (tmp_path / "lake").exists()) == ([99], 6, False)
 
+    fill(tmp_path, {"lake/in/a.csv": "1"})
+    for source, files in [(tmp_path / "lake/in", None), (tmp_path, ["lake/in/a.csv"]), (None, tmp_path.glob("lake/*"))]:
+        reader = FileDFReader(connection=SparkLocalFS(spark=onetl.spark), format=CSV(), source_path=source)
+        assert "or holds it" in shop.run(None, reader, lake("replace_entire_directory"), files=files).failed["copy"]
+    assert (tmp_path / "lake/in/a.csv").exists()
+
 
 def test_files_partitioned_by_the_mark_can_replace_their_partitions(shop, onetl, tmp_path):
     shop.sql("CREATE VIEW days AS SELECT id, sold::date AS day FROM sales")
@@ -227,7 +283,8 @@ def test_a_writer_whose_tasks_report_no_rows_is_counted_too(shop, onetl, tmp_pat
     onetl.spark.sql(f"CREATE DATABASE store LOCATION '{tmp_path}/store'")
     hive = Hive(cluster="lab", spark=onetl.spark)
     writer = DBWriter(connection=hive, target="store.sales", options={"format": "parquet", "if_exists": "ignore"})
-    assert [facts(shop.run(writer=writer))["onetl/rows_written"] for _ in range(2)] == [6, 0]
+    assert facts(shop.run(writer=writer))["onetl/rows_written"] == 6
+    assert "leaves an existing target alone" in shop.run(writer=writer).failed["copy"]
     assert onetl.spark.table("store.sales").count() == 6
 
 
@@ -280,6 +337,24 @@ def test_resources_share_one_spark_and_keep_their_own_sql_settings(onetl, tmp_pa
     assert onetl.spark.conf.get("spark.driver.bindAddress") == "127.0.0.1"
     with pytest.raises(OnetlError, match=r"already runs in this process with another spark\.master"):
         _ = resource(tmp_path, master="local[1]").spark
+
+
+def test_transfers_in_several_threads_leave_stdout_as_it_was(shop, onetl, monkeypatch):
+    both_reading, pauses, stdout = threading.Barrier(2, timeout=60), [0.6, 0.3], sys.stdout
+    # onETL redirects stdout around this call. The thread that begins first ends first.
+    monkeypatch.setattr(type(onetl.spark.range(1)), "printSchema", lambda frame: time.sleep(pauses.pop()))
+
+    def meet(frame):
+        both_reading.wait()
+        return frame
+
+    def copy(name):
+        writer = shop.writer(target=f"public.{name}")
+        onetl.transfer(rs.AssetExecutionContext(name), shop.reader(None), writer, transform=meet)
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(copy, ["one", "two"]))
+    assert (pauses, sys.stdout) == ([], stdout)
 
 
 def test_an_async_body_runs_two_incremental_transfers_at_once(shop, onetl):

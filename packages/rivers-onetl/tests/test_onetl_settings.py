@@ -2,6 +2,7 @@ import pickle
 
 import pydantic
 import pytest
+from etl_entities.hwm import ColumnIntHWM
 from onetl.connection import FTP
 from onetl.file import FileDownloader
 from onetl_site import run
@@ -59,7 +60,7 @@ def test_the_store_takes_variables(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="not set: ONETL_TEST_MARKS"):
         onetl.mark_names()
     monkeypatch.setenv("ONETL_TEST_MARKS", str(tmp_path))
-    onetl.reset_mark("any")
+    onetl.set_mark(ColumnIntHWM(name="any", source="public.sales", expression="id", value=1))
     assert (tmp_path / "marks/marks").is_dir()
 
 

@@ -5,7 +5,7 @@ import filecmp
 import os
 import shutil
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from etl_entities.hwm import FileListHWM
@@ -17,7 +17,7 @@ import rivers_integration_kit as kit
 from rivers_onetl import strategies
 from rivers_onetl.errors import OnetlError, reason
 from rivers_onetl.marks import Owner
-from rivers_onetl.step import Result, Step, folder_address
+from rivers_onetl.step import Result, Step, folder_address, is_within
 
 Operation = FileDownloader | FileUploader | FileMover
 _MOST_NAMED = 50
@@ -39,16 +39,22 @@ class FileTransfer:
             self._target = folder_address(None, operation.local_path)
         else:
             self._target = folder_address(operation.connection, operation.target_path)
-        if self._hwm and (objection := self._objection()):
+        self._replaces_all = operation.options.if_exists == "replace_entire_directory"
+        if objection := self._objection():
             raise ValueError(f"Nothing was written to {self._target}: {objection}")
 
     def run(self) -> Result:
         return self._step.run(self._target, [self._operation], self._work)
 
     def _objection(self) -> str | None:
+        if isinstance(self._operation, FileMover) and self._deletes_its_source():
+            mode = self._operation.options.if_exists.value
+            return f"it is also the source or holds it, and if_exists={mode!r} would delete the files."
+        if not self._hwm:
+            return None
         if isinstance(self._strategy, BatchHWMStrategy):
             return f"files do not come in batches. Use IncrementalStrategy, not {type(self._strategy).__name__}."
-        if self._operation.options.if_exists == "replace_entire_directory":
+        if self._replaces_all:
             return "only new files are fetched, and if_exists='replace_entire_directory' would delete the earlier ones."
         if not isinstance(self._hwm, FileListHWM) and (self._operation.limits or self._files is not None):
             return (
@@ -56,13 +62,27 @@ class FileTransfer:
             )
         return None
 
+    def _deletes_its_source(self) -> bool:
+        mover = self._operation
+        folders = [mover.source_path] if mover.source_path else [PurePosixPath(f).parent for f in self._files or []]
+        sources = {folder_address(mover.connection, folder) for folder in folders}
+        if self._replaces_all:
+            return any(is_within(source, self._target) for source in sources)
+        return self._target in sources and mover.options.if_exists == "replace_file"
+
     def _work(self, ledger: kit.Ledger) -> Result:
         step = self._step
-        owner = Owner(step.output, self._target)
+        owner = Owner(step.output, self._target, source=self._operation.connection.instance_url)
         with step.holding(self._hwm, owner) as start, self._staged() as operation:
             try:
                 with strategies.in_force(self._strategy, start):
                     result = operation.run(self._files)
+            except Exception:
+                # The files that did arrive are kept, or a folder that outlasts `timeout` would never be finished.
+                if step.mark and isinstance(self._hwm, FileListHWM) and isinstance(start, FileListHWM | None):
+                    step.mark.advance(self._strategy.hwm, owner)
+                step.check_deadline()  # onETL can turn a timeout into an UnboundLocalError
+                raise
             finally:
                 step.bad_data = operation._connection_checked  # onETL sets it just before the first file
             arrived = self._arrived_earlier(result, operation.temp_path) if step.mark else set()
@@ -78,6 +98,9 @@ class FileTransfer:
             more = [f"The step's log names the other {len(lines) - _MOST_NAMED}."] if lines[_MOST_NAMED:] else []
             title = f"{len(lines)} of {result.total_count} files failed:"
             raise OnetlError("\n".join([title, *lines[:_MOST_NAMED], *more]))
+        if self._replaces_all and not result.total_count and self._holds_files():
+            why = "the source has no files, and onETL then keeps the old ones in spite of 'replace_entire_directory'"
+            return step.not_written(ledger, f"Nothing was written to {self._target}: {why}")
         skipped = sorted(map(os.fspath, arrived | set(result.skipped)))
         metadata = {
             "onetl/files_transferred": result.successful_count,
@@ -87,6 +110,11 @@ class FileTransfer:
             "onetl/target": self._target,
         }
         return ledger.written(step.output, metadata | step.mark_metadata())
+
+    def _holds_files(self) -> bool:
+        if isinstance(self._operation, FileDownloader):
+            return bool(os.listdir(self._target))
+        return bool(self._operation.connection.list_dir(self._operation.target_path))
 
     @contextlib.contextmanager
     def _staged(self) -> Iterator[Any]:

@@ -14,6 +14,7 @@ from typing import Any
 from urllib.request import url2pathname
 
 from etl_entities.hwm import HWM, ColumnHWM, HWMTypeRegistry
+from obstore.exceptions import AlreadyExistsError
 from obstore.store import LocalStore, from_url
 
 import rivers_integration_kit as kit
@@ -29,12 +30,13 @@ _OF_THE_CLIENT = re.compile(r"(allow|default|http[12]|pool|proxy|randomize)_\w+|
 
 @dataclasses.dataclass(frozen=True)
 class Owner:
-    """The transfer that a mark belongs to. `filter` is a hash of the reader's `where`."""
+    """The transfer that a mark belongs to. `filter` is a hash of the reader's `where`, and `source` its server."""
 
     asset: str
     target: str
     partition: str | None = None
     filter: str | None = None
+    source: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,10 @@ class Saved:
 
 def mark_name(name: str, partition: str | None) -> str:
     return name if partition is None else f"{name}@{partition}"
+
+
+def _note_name(attempt: Mapping[str, str]) -> str:
+    return f"onetl-append-{hashlib.sha256(json.dumps(attempt).encode()).hexdigest()[:32]}.json"
 
 
 def _utc_offsets() -> list[int]:
@@ -74,6 +80,21 @@ class MarkStore:
     def read(self, name: str) -> Saved:
         revisions = self._series("marks", name, _REVISIONS_KEPT)
         return self._saved(revisions, revisions.newest())
+
+    def was_ever_set(self, name: str) -> bool:
+        return bool(self._series("marks", name, _REVISIONS_KEPT).newest())
+
+    def begin(self, attempt: Mapping[str, str]) -> bool:
+        """Note that an append is under way. False when the note is there already."""
+        try:
+            self._store.put(_note_name(attempt), json.dumps({"format": FORMAT, **attempt}).encode(), mode="create")
+        except AlreadyExistsError:
+            return False
+        return True
+
+    def end(self, attempt: Mapping[str, str]) -> None:
+        with contextlib.suppress(Exception):  # a note that stays costs its own run a retry, and no other run anything
+            self._store.delete(_note_name(attempt))
 
     def overwrite(self, name: str, hwm: HWM[Any] | None, log: logging.Logger) -> None:
         """Set the mark without reading it, so that this also repairs a damaged one."""
@@ -175,6 +196,11 @@ class Mark:
             return f"is of the source {hwm.entity}, not of {wanted.entity}"
         if hwm.expression != wanted.expression:
             return f"follows {hwm.expression}, not {wanted.expression}"
+        if previous and previous.source not in (None, owner.source):
+            return (
+                f"is of {previous.source}, not of {owner.source} (if that has only moved, keep the mark with "
+                f"set_mark(read_mark({self.name!r})))"
+            )
         # Either may change alone: an asset is renamed, or a download goes to a folder for each day.
         if previous and previous.asset != owner.asset and previous.target != owner.target:
             return f"belongs to the asset {previous.asset}, which writes {previous.target}"

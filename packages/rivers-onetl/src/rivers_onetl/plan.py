@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any
 
 from onetl.db import DBReader, DBWriter
@@ -12,7 +13,7 @@ from onetl.strategy.batch_hwm_strategy import BatchHWMStrategy
 
 import rivers_integration_kit as kit
 from rivers_onetl import strategies, windows
-from rivers_onetl.step import folder_address
+from rivers_onetl.step import folder_address, is_within
 from rivers_onetl.tables import table_address
 
 Reader = DBReader | FileDFReader
@@ -26,6 +27,7 @@ class Plan:
     reader: Any
     writer: Any
     strategy: Any
+    files: list[Any] | None
     limits: list[windows.Limit]
     per_partition: bool
     target: str
@@ -60,12 +62,15 @@ def plan(
     writer: Writer,
     strategy: BaseStrategy | None,
     partition_column: str | Mapping[str, str] | None,
+    files: list[Any] | None,
 ) -> Plan:
     if not isinstance(reader, Reader) or not isinstance(writer, Writer):
         raise TypeError(
             "transfer() takes a DBReader or a FileDFReader, then a DBWriter or a FileDFWriter, not "
             f"{type(reader).__name__} and {type(writer).__name__}. File operations go to transfer_files()."
         )
+    if files is not None and isinstance(reader, DBReader):
+        raise ValueError("files= is for a FileDFReader, and this is a DBReader.")
     own_strategy, own_reader = strategies.fresh(strategy, reader)
     limits = windows.limits_of(context, partition_column)
     own_reader, left = windows.limited(own_reader, limits)
@@ -77,7 +82,7 @@ def plan(
         target = table_address(writer.connection, writer.target)
     else:
         target = folder_address(writer.connection, writer.target_path)
-    found = Plan(own_reader, writer, own_strategy, left, bool(limits), target, _options(writer).if_exists.value)
+    found = Plan(own_reader, writer, own_strategy, files, left, bool(limits), target, _options(writer).if_exists.value)
     if objection := _objection(found, limits):
         raise ValueError(f"Nothing was written to {target}: {objection}")
     return found
@@ -98,10 +103,11 @@ def _objection(plan: Plan, limits: list[windows.Limit]) -> str | None:
     if (replaces_all or unpartitioned) and not all(limit.is_named_in(own_name) for limit in limits):
         return (
             f"this run reads one partition, and {mode} would delete the others. Put the partition's key into the "
-            "target's name, or use 'replace_overlapping_partitions' with partition_by, or 'append'."
+            "target's name, or use 'append', or 'replace_overlapping_partitions' with a partition_by that no two "
+            "partitions share."
         )
-    if replaces_all and _source(plan.reader) == plan.target.casefold():
-        return f"it is also the source, and {mode} would delete it before it is read."
+    if replaces_all and any(is_within(source.casefold(), plan.target.casefold()) for source in _sources(plan)):
+        return f"it is also the source or holds it, and {mode} would delete it before it is read."
     return None
 
 
@@ -113,10 +119,12 @@ def _writes_whole_partitions(plan: Plan) -> bool:
     return plan.reader.hwm.expression in ([columns] if isinstance(columns, str) else columns)
 
 
-def _source(reader: Reader) -> str | None:
+def _sources(plan: Plan) -> list[str]:
+    reader = plan.reader
     if isinstance(reader, DBReader):
-        return table_address(reader.connection, reader.source).casefold()
-    return folder_address(reader.connection, reader.source_path).casefold() if reader.source_path else None
+        return [table_address(reader.connection, reader.source)]
+    paths = [PurePosixPath(reader.source_path or "", file) for file in plan.files or [""]]
+    return [folder_address(reader.connection, path) for path in paths if path.parts]
 
 
 def _options(writer: Any) -> Any:

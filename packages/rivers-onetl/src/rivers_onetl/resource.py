@@ -2,6 +2,7 @@
 
 import logging
 import os
+import tempfile
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -105,14 +106,15 @@ class OnetlResource(kit.ToolResource):
 
         Raises:
             ValueError: The combination would destroy or skip rows. Nothing was written.
-            OnetlError: The transfer failed. The mark is no further than what was written.
+            OnetlError: The transfer failed. The mark is no further than what was written. In a plain asset, also when
+                `if_exists` left the target alone.
         """
         # Imported on use: onETL's readers and writers take a third of a second to load.
         from rivers_onetl.plan import plan
         from rivers_onetl.rows import RowTransfer
 
-        planned = plan(context, reader, writer, strategy, partition_column)
-        return RowTransfer(self._step(context, output), planned, transform, _listed(files)).run()
+        planned = plan(context, reader, writer, strategy, partition_column, _listed(files))
+        return RowTransfer(self._step(context, output), planned, transform).run()
 
     def transfer_files(
         self,
@@ -159,20 +161,34 @@ class OnetlResource(kit.ToolResource):
 
     def read_mark(self, name: str, *, partition: str | None = None) -> HWM[Any] | None:
         """The stored mark as onETL's HWM object, or None when it is not set."""
-        return self._store().read(mark_name(name, partition)).hwm
+        hwm = self._store().read(mark_name(name, partition)).hwm
+        return hwm and hwm.model_copy(update={"name": name})  # so that `set_mark` does not add the partition twice
 
     def reset_mark(self, name: str, *, partition: str | None = None) -> None:
-        """Make the next run read everything. It waits for a run that has the mark, and leaves the target as it is."""
-        self._store().overwrite(mark_name(name, partition), None, _log)
+        """Make the next run read everything. It waits for a run that has the mark, and leaves the target as it is.
+
+        Raises:
+            ValueError: The store never had this mark.
+        """
+        store, name = self._store(), mark_name(name, partition)
+        if not store.was_ever_set(name):
+            raise ValueError(f"There is no mark {name!r} in {hiding.masker.mask(store.url)}. See mark_names().")
+        store.overwrite(name, None, _log)
 
     def set_mark(self, hwm: HWM[Any], *, partition: str | None = None) -> None:
         """Store this mark under its name, to rewind or to take one over from another store."""
+        if not isinstance(hwm, HWM):
+            raise TypeError(f"set_mark() takes one of onETL's HWM objects, such as read_mark() gives, not {hwm!r}.")
         if hwm.entity is None:
             raise ValueError("Say what the mark is of: give the HWM its source=, directory= or topic=.")
         self._store().overwrite(mark_name(hwm.name, partition), hwm, _log)
 
     def _step(self, context: kit.Context, output: str | None) -> Step:
-        return Step(context, output_of(context, output), self._store, self.timeout)
+        return Step(context, output_of(context, output), self._store, self._notes, self.timeout)
+
+    def _notes(self) -> MarkStore:
+        # A transfer without a mark must not need the default folder, which a pod refuses.
+        return self._store() if self.hwm_store_url else MarkStore(tempfile.gettempdir(), {}, self.hwm_lease)
 
     def _store(self) -> MarkStore:
         if self.hwm_store_url is None and "KUBERNETES_SERVICE_HOST" in os.environ:

@@ -1,15 +1,17 @@
 """Runs a transfer of rows: read, transform, write, and only then move the mark."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from onetl.connection.db_connection.jdbc_connection import JDBCConnection
-from onetl.db import DBReader
 from onetl.file import FileDFWriter
 
 import rivers_integration_kit as kit
-from rivers_onetl import strategies
+from rivers_onetl import strategies, threads
+from rivers_onetl.errors import OnetlError
 from rivers_onetl.jobs import Jobs, RowCounter
 from rivers_onetl.marks import Owner
 from rivers_onetl.plan import Plan
@@ -23,10 +25,8 @@ Transform = Callable[["DataFrame"], "DataFrame"]
 
 
 class RowTransfer:
-    def __init__(self, step: Step, plan: Plan, transform: Transform | None, files: list[Any] | None) -> None:
-        if files is not None and isinstance(plan.reader, DBReader):
-            raise ValueError("files= is for a FileDFReader, and this is a DBReader.")
-        self._step, self._plan, self._transform, self._files = step, plan, transform, files
+    def __init__(self, step: Step, plan: Plan, transform: Transform | None) -> None:
+        self._step, self._plan, self._transform = step, plan, transform
 
     def run(self) -> Result:
         return self._step.run(self._plan.target, [self._plan.reader, self._plan.writer], self._work)
@@ -35,17 +35,24 @@ class RowTransfer:
         step, plan = self._step, self._plan
         partition = ", ".join(partition.key for partition in kit.partitions_of(step.context)) or None
         where = getattr(plan.reader, "where", None)
-        owner = Owner(step.output, plan.target, partition, kit.code_version(str(where)) if where else None)
+        condition = kit.code_version(str(where)) if where else None
+        source = plan.reader.connection.instance_url if plan.incremental else None
+        owner = Owner(step.output, plan.target, partition, condition, source)
         own_partition = partition if plan.per_partition else None
         counts: list[int | None] = []
         writer = plan.writer
-        with step.holding(plan.reader.hwm if plan.incremental else None, owner, own_partition) as start:
+        threads.prepare(writer.connection.spark)
+        with (
+            step.holding(plan.reader.hwm if plan.incremental else None, owner, own_partition) as start,
+            step.appending(plan.target) if plan.mode == "append" else contextlib.nullcontext(),
+        ):
             for batch in self._batches():
                 with self._jobs():
                     frame = self._read(start)
                 counts.append(self._write(writer, frame))
                 if plan.may_skip and not counts[0]:
-                    return self._not_written(ledger)
+                    why = f"if_exists={plan.mode!r} leaves an existing target alone, or there were no rows"
+                    return step.not_written(ledger, f"Nothing was written to {plan.target}: {why}")
                 step.bad_data = plan.batched and not plan.incremental  # a part of a snapshot, until the loop ends
                 step.may_repeat = plan.replaces
                 if step.mark:
@@ -83,9 +90,11 @@ class RowTransfer:
     def _read(self, start: Any) -> "DataFrame":
         from pyspark.sql import DataFrame
 
-        reader = self._plan.reader
+        reader, files = self._plan.reader, self._plan.files
         with strategies.in_force(self._plan.strategy, start):
-            frame: DataFrame = reader.run() if self._files is None else reader.run(self._files)
+            frame: DataFrame = reader.run() if files is None else reader.run(files)
+        if isinstance(getattr(getattr(self._plan.strategy, "hwm", None), "value", None), datetime):
+            _check_time_zone(reader.connection)
         for limit in self._plan.limits:
             frame = limit.filter(frame)
         if self._transform:
@@ -131,10 +140,18 @@ class RowTransfer:
             self._step.check_deadline()
             raise
 
-    def _not_written(self, ledger: kit.Ledger) -> Result:
-        why = f"no row went to {self._plan.target}: if_exists={self._plan.mode!r} leaves an existing target alone"
-        metadata = {"onetl/rows_written": 0, **self._step.mark_metadata()}
-        if self._step.context.is_multi_asset:
-            return ledger.untouched(self._step.output, why, metadata)
-        # rivers' workers crash on an Observation from a plain asset, and it has no other way to succeed.
-        return ledger.written(self._step.output, metadata | {"reason": why})
+
+def _check_time_zone(connection: Any) -> None:
+    """onETL gets a timestamp in Python's time zone, and puts it into a query that is read in Spark's."""
+    java = connection.spark._jvm
+    if isinstance(connection, JDBCConnection):
+        setting, zone = "the JVM's user.timezone", java.java.util.TimeZone.getDefault()
+    else:
+        setting = "spark.sql.session.timeZone"
+        zone = java.org.apache.spark.sql.catalyst.util.DateTimeUtils.getTimeZone(connection.spark.conf.get(setting))
+    seasons = (int(time.time()) + days * 86_400 for days in (0, 182))
+    if any(zone.getOffset(moment * 1000) != time.localtime(moment).tm_gmtoff * 1000 for moment in seasons):
+        raise OnetlError(
+            f"A mark on a timestamp would skip or repeat rows, because {setting} is {zone.getID()} and this "
+            f"process's time zone is {time.tzname[0]}. Give them the same, such as with TZ={zone.getID()}."
+        )

@@ -25,6 +25,8 @@ class Step:
     """One transfer for one output.
 
     Attributes:
+        store: Opens the store of marks.
+        notes: Opens the store in which an append tells its retries that it has begun.
         bad_data: If the work failed now, the target would be half written.
         may_repeat: If the work failed now, running it again would write nothing twice.
     """
@@ -32,6 +34,7 @@ class Step:
     context: kit.Context
     output: str
     store: Callable[[], MarkStore]
+    notes: Callable[[], MarkStore]
     timeout: float | None
     bad_data: bool = False
     may_repeat: bool = True
@@ -61,6 +64,38 @@ class Step:
             mark.check(hwm, owner)
             self.mark = mark
             yield mark.saved.hwm
+
+    @contextlib.contextmanager
+    def appending(self, target: str) -> Iterator[None]:
+        """Refuse to follow an attempt of this run that may have left rows. rivers retries a plain asset regardless."""
+        if not self.context.run_id:
+            yield
+            return
+        notes, attempt = self.notes(), {"run": self.context.run_id, "asset": self.output, "target": target}
+        if not notes.begin(attempt):
+            self.may_repeat = False
+            raise OnetlError(
+                f"Not retried: an earlier attempt of this run broke off, and may have left rows in {target}. "
+                "The run's events have its error."
+            )
+        try:
+            yield
+        except Exception:
+            if self.may_repeat:
+                notes.end(attempt)
+            raise
+        notes.end(attempt)
+
+    def not_written(self, ledger: kit.Ledger, why: str) -> Result:
+        """The result when onETL has left the target alone."""
+        if self.context.is_multi_asset:
+            return ledger.untouched(self.output, why, self.mark_metadata())
+        # rivers' workers crash on an Observation from a plain asset, and record any other result as written.
+        self.bad_data, self.may_repeat = False, True
+        raise OnetlError(
+            f"{why}. A plain asset cannot succeed without a materialization. "
+            "In rivers_integration_kit.multi_asset() this is an observation."
+        )
 
     def check_deadline(self) -> None:
         if self.deadline and time.monotonic() > self.deadline:
@@ -101,6 +136,10 @@ def folder_address(connection: Any, path: "os.PathLike[str]") -> str:
     """The name under which a folder is locked. No connection means the local file system."""
     local = connection is None or type(connection).__name__ == "SparkLocalFS"
     return os.path.realpath(path) if local else f"{connection.instance_url}/{os.fspath(path).lstrip('/')}"
+
+
+def is_within(address: str, folder: str) -> bool:
+    return f"{address}/".startswith(f"{folder.rstrip('/')}/")
 
 
 def _shown(hwm: HWM[Any] | None) -> Any:

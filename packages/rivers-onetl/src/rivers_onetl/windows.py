@@ -25,7 +25,10 @@ class Limit:
     keys: list[str]
 
     def is_named_in(self, target: str) -> bool:
-        return all(word in target.lower() for word in re.findall(r"[^\W_]+", self.partition.key.lower()))
+        """As whole words: `2024/03/01` and `t_20240301` name a day, but `customers` does not name `us`."""
+        key, words = (re.findall(r"\d+|[^\W\d_]+", text.lower()) for text in (self.partition.key, target))
+        ahead = iter(words)
+        return bool(key) and ("".join(key) in words or all(word in ahead for word in key))
 
     def filter(self, frame: "DataFrame") -> "DataFrame":
         """Spark passes the values as literals, and pushes the filter down to the source."""
