@@ -11,6 +11,7 @@ from pydantic import BaseModel, SecretStr
 from test_kit_steps import Vault, leave_alone, outputs, reader_of, tool
 
 import rivers_integration_kit as kit
+from rivers_integration_kit.iteration import Stopped
 from rivers_integration_kit.testing import materialize
 
 
@@ -83,7 +84,7 @@ def test_a_run_that_the_body_abandons_ends_before_the_step_does(shape):
 
     async def async_sibling(context):
         async def sibling():
-            with contextlib.suppress(kit.Stopped):
+            with contextlib.suppress(Stopped):
                 async for _ in kit.Iteration(run(context)):
                     pass
 

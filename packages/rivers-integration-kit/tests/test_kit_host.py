@@ -86,3 +86,23 @@ def test_two_steps_of_one_name_are_refused_because_rivers_merges_them():
     outcome = materialize([kit.multi_asset(body, [rs.AssetDef(name)]) for name in "ab"])
     assert outcome.materialized == {}
     assert "Two steps are named 'body'" in outcome.failed["a"]
+
+
+def test_rivers_runs_an_asset_between_two_outputs_of_a_step_out_of_order():
+    ran = []
+
+    def body():
+        for name in "ab":
+            ran.append(name)
+            yield rs.Materialization(output_name=name)
+
+    @rs.Asset(deps=[rs.AssetDef.dep("a")])
+    def between() -> rs.Materialization:
+        ran.append("between")
+        return rs.Materialization()
+
+    step = rs.Asset.from_multi(
+        body, output_defs=[rs.AssetDef("a"), rs.AssetDef("b", deps=[rs.AssetDef.dep("between")])]
+    )
+    assert materialize([step, between]).success
+    assert ran != ["a", "between", "b"]

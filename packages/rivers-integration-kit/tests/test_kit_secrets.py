@@ -203,3 +203,9 @@ def test_the_password_of_a_whole_login_is_hidden_alone_too():
     masker = kit.Masker()
     kit.resolve("pg://${LOGIN}@db", masker, {"LOGIN": f"etl:{PASSWORD}"})
     assert masker.mask(f"sent {PASSWORD}") == "sent ***"
+
+
+def test_a_name_tells_a_secret_from_a_setting_about_one():
+    secret = "PGPASSWORD DB_PASS pwd clientSecret secret_access_key sasl.jaas.config fs.azure.account.key.lake api-key"
+    plain = "token_url private_key_path MAX_TOKENS TOKENIZERS_PARALLELISM OLDPWD bypass primary_key PASSWORD_STORE_DIR"
+    assert list(filter(kit.is_secret_name, f"{secret} {plain}".split())) == secret.split()

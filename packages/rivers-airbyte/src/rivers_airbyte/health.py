@@ -1,6 +1,5 @@
 """What `rivers-integrations doctor` says about the installation, and `AirbyteResource.check` about a server."""
 
-import importlib.metadata
 from collections.abc import Iterator
 
 import rivers_integration_kit as kit
@@ -13,8 +12,8 @@ from rivers_airbyte.server import Settings, server_of
 
 def doctor() -> Iterator[kit.Finding]:
     """Check the libraries, and the `AIRBYTE_*` variables. This makes no request."""
-    yield _library("httpx", "pip install httpx", optional=False)
-    yield _library("dlt", f"{INSTALL_DLT} (only connector_source needs it)", optional=True)
+    yield kit.Finding.of_package("httpx", "pip install httpx")
+    yield kit.Finding.of_package("dlt", f"{INSTALL_DLT} (only connector_source needs it)", optional=True)
     masker = kit.Masker()
     try:
         server = server_of(Settings(), masker)
@@ -40,10 +39,3 @@ def check_server(api: Api) -> Iterator[kit.Finding]:
         why = api.configuration_failure or ("there is no connection to try it on" if address else "it has no address")
         fix = "Set configuration_api_url. Without it, syncs have no counts, schemas, logs or failure reasons."
         yield kit.Finding("configuration API", False, str(why), fix, optional=True)
-
-
-def _library(name: str, fix: str, *, optional: bool) -> kit.Finding:
-    try:
-        return kit.Finding(name, True, importlib.metadata.version(name))
-    except importlib.metadata.PackageNotFoundError:
-        return kit.Finding(name, False, "not installed", fix, optional)

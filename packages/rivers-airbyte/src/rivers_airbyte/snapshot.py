@@ -13,7 +13,7 @@ from rivers_airbyte.connection import AirbyteConnection, AirbyteDestination, tel
 from rivers_airbyte.errors import AirbyteError, RequestFailed
 from rivers_airbyte.run import fetch_connection
 from rivers_airbyte.server import Settings, server_of
-from rivers_airbyte.workers import fetch_once, write_whole
+from rivers_airbyte.workers import fetch_once
 
 _NO_DESTINATION = "Outputs may lack table/schema, because Airbyte did not show their destination: %s"
 
@@ -106,8 +106,8 @@ def _save(path: Path, text: str) -> None:
     try:
         # Writing the same text again would wake whatever watches the project's files.
         if not path.exists() or path.read_text("utf-8", "replace") != text:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(path, text)
+            with kit.replacing(path) as draft:
+                draft.write_text(text, "utf-8")
     except OSError as error:
         LOG.warning(f"Cannot save the snapshot of the Airbyte workspace: {error}")
 

@@ -1,11 +1,8 @@
 """Hands what a module fetched at load time to rivers' workers, which import that module again."""
 
-import atexit
 import contextlib
-import functools
 import multiprocessing
 import os
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,23 +20,7 @@ def fetch_once(key: object, fetch: Callable[[], str]) -> str:
         return fetch()
     text = fetch()
     with contextlib.suppress(OSError):  # without a temporary folder, workers fetch
-        os.environ[_VARIABLE] = str(_folder())
-        write_whole(_folder() / name, text)
+        os.environ[_VARIABLE] = str(kit.process_dir())
+        with kit.replacing(kit.process_dir() / name) as draft:
+            draft.write_text(text, "utf-8")
     return text
-
-
-def write_whole(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        draft.write_text(text, "utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-@functools.cache
-def _folder() -> Path:
-    until_exit = contextlib.ExitStack()
-    atexit.register(until_exit.close)
-    return until_exit.enter_context(kit.private_dir())

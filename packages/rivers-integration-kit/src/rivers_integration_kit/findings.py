@@ -1,6 +1,7 @@
 """What a plugin's `doctor()` reports."""
 
 from dataclasses import dataclass
+from typing import Self
 
 
 @dataclass(frozen=True)
@@ -20,3 +21,13 @@ class Finding:
     detail: str
     fix: str = ""
     optional: bool = False
+
+    @classmethod
+    def of_package(cls, name: str, fix: str, *, subject: str = "", optional: bool = False) -> Self:
+        """Whether a distribution is installed, and its version. It is not imported."""
+        import importlib_metadata
+
+        try:
+            return cls(subject or name, True, f"{name} {importlib_metadata.version(name)}")
+        except importlib_metadata.PackageNotFoundError:
+            return cls(subject or name, False, f"{name} is not installed", fix, optional)

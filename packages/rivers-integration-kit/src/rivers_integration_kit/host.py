@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import rivers as rs
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     Context = rs.AssetExecutionContext[Any]
 else:
     Context = rs.AssetExecutionContext  # rivers would take `Any` for the class of the asset's config
+
+_plain_init: Any = rs.CodeRepository.__init__
 
 
 def lead_output(context: Context) -> str:
@@ -71,3 +73,27 @@ def injected_parameters(body: Callable[..., Any]) -> list[inspect.Parameter]:
 
 def is_context(parameter: inspect.Parameter) -> bool:
     return parameter.name == "context" or "AssetExecutionContext" in str(parameter.annotation)
+
+
+def function_of(step: rs.Asset) -> Any:
+    return step._asset_fn  # a property, although the stub has a method
+
+
+def output_names(step: rs.Asset) -> list[str]:
+    return [output.name or "" for output in step.output_defs] if isinstance(step, rs.MultiAsset) else [step.name]
+
+
+def shared_deps(step: rs.Asset) -> list[str]:
+    """The names that all of a step's outputs wait for. Its parameters may also name resources."""
+    return [*(dep.name for dep in step.deps or ()), *inspect.signature(function_of(step)).parameters]
+
+
+def check_each_repository(check: Callable[[Sequence[rs.Asset]], None]) -> None:
+    """Call `check` with the steps of each new `CodeRepository`. A step cannot see the graph, and rivers has no hook."""
+
+    def initialize(repository: rs.CodeRepository, assets: Any = (), *args: Any, **options: Any) -> None:
+        if _plain_init is not object.__init__:
+            _plain_init(repository, assets, *args, **options)
+        check([asset for asset in assets or () if isinstance(asset, rs.Asset) and not asset.is_external])
+
+    rs.CodeRepository.__init__ = initialize  # type: ignore[method-assign, assignment]

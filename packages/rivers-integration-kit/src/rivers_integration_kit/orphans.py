@@ -5,14 +5,11 @@ one, and acts when the pipe closes.
 """
 
 import contextlib
-import functools
 import itertools
 import os
 import pickle
-import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -36,16 +33,6 @@ def if_orphaned(action: Callable[[], object], *, last: bool = False) -> Iterator
         yield
     finally:
         _send((token, None))
-
-
-@contextlib.contextmanager
-def private_dir() -> Iterator[Path]:
-    """A temporary directory that only this user can read. It is removed even if the process is killed."""
-    with (
-        tempfile.TemporaryDirectory(prefix="rivers-", ignore_cleanup_errors=True) as path,
-        if_orphaned(functools.partial(shutil.rmtree, path, ignore_errors=True), last=True),
-    ):
-        yield Path(path)
 
 
 def start_guard() -> subprocess.Popen[bytes]:

@@ -19,6 +19,19 @@ COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LONGEST_WORD_ONLY = 3
 _BASIC_AUTH = re.compile(r"Basic ((?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==)?)(?![A-Za-z0-9+/])")
 _GO_MISFORMAT = re.compile(r"%!.?\(")
+_SECRET_NAME = re.compile(
+    r"pass(word|wd|phrase)|(?<![a-z])pass$|(?<!old)pwd|(secret|token)(?!s|iz)|credential|jaas|authorization"
+    r"|(api|access|account|encryption|keystore|private)[._-]?key",
+    re.IGNORECASE,
+)
+_ABOUT_A_SECRET = re.compile(
+    r"(class|dir|enabled|endpoint|file|location|method|path|provider|timeout|ttl|type|ur[il])$", re.IGNORECASE
+)
+
+
+def is_secret_name(name: str) -> bool:
+    """Whether a setting of this name holds a secret, as `client_secret` does and `token_url` does not."""
+    return bool(_SECRET_NAME.search(name)) and not _ABOUT_A_SECRET.search(name)
 
 
 class Masker(logging.Filter):

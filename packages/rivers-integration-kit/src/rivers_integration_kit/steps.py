@@ -11,6 +11,7 @@ import rivers as rs
 
 from rivers_integration_kit import host
 from rivers_integration_kit.metadata import RESULTS, replaced
+from rivers_integration_kit.ordering import watch
 from rivers_integration_kit.step_state import Gate, StepState
 
 Body = Callable[..., Any]
@@ -24,6 +25,7 @@ def multi_asset(
     retry: rs.RetryPolicy | None = None,
     bind: Callable[[Any], Any] | None = None,
     memory: Mapping[str, Any] | None = None,
+    how_to_split: str = "Split the step in two.",
     **options: Any,
 ) -> rs.MultiAsset:
     """Build one step with these outputs.
@@ -35,6 +37,7 @@ def multi_asset(
         retry: Runs the body again after an error, with only the unfinished outputs selected.
         bind: Replaces each of the body's arguments but the context, for example with a resource that knows the outputs.
         memory: What `memory_of(context)` holds when the step starts.
+        how_to_split: Ends the error that a repository raises when another asset comes between two of the outputs.
         options: Go to `rivers.Asset.from_multi`.
     """
     if gate not in get_args(Gate):
@@ -48,7 +51,8 @@ def multi_asset(
         host.refuse_merged_step(context, names)
         return StepState(context, gate, policy, memory or {})
 
-    return rs.Asset.from_multi(_wrap(body, new_state, bind), output_defs=list(outputs), **options)
+    step = rs.Asset.from_multi(_wrap(body, new_state, bind), output_defs=list(outputs), **options)
+    return watch(step, outputs, how_to_split)
 
 
 def asset_per_output(

@@ -1,0 +1,43 @@
+"""Files that are replaced whole, and temporary directories that no crash leaves behind."""
+
+import atexit
+import contextlib
+import functools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from rivers_integration_kit.orphans import if_orphaned
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft to write. It takes the place of `path` when the block ends well, so a reader never sees a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".draft-", dir=path.parent) as folder:
+        yield (draft := Path(folder, path.name))
+        draft.replace(path)
+
+
+@contextlib.contextmanager
+def private_dir() -> Iterator[Path]:
+    """A temporary directory that only this user can read. It is removed even if the process is killed."""
+    with (
+        tempfile.TemporaryDirectory(prefix="rivers-", ignore_cleanup_errors=True) as path,
+        if_orphaned(functools.partial(shutil.rmtree, path, ignore_errors=True), last=True),
+    ):
+        yield Path(path)
+
+
+@functools.cache
+def process_dir() -> Path:
+    """One `private_dir` that lasts as long as this process."""
+    owner, path = os.getpid(), tempfile.mkdtemp(prefix="rivers-")
+    remove = functools.partial(shutil.rmtree, path, ignore_errors=True)
+    until_exit = contextlib.ExitStack()
+    until_exit.enter_context(if_orphaned(remove, last=True))
+    until_exit.callback(remove)
+    atexit.register(lambda: until_exit.close() if os.getpid() == owner else None)  # a fork inherits this handler
+    return Path(path)
