@@ -12,8 +12,8 @@ def sling_surroundings(tmp_path_factory):
             "SLING_DISABLE_TELEMETRY": "true",
             "DO_NOT_TRACK": "1",
             "SLING_HOME_DIR": str(tmp_path_factory.mktemp("sling_home")),
-            # Sling now and then asks GitHub for its newest release, and has no switch for that.
-            "HTTPS_PROXY": f"http://127.0.0.1:{closed.getsockname()[1]}",
+            # Sling asks for its newest release, and has no switch for that. DuckDB fetches extensions over plain HTTP.
+            **dict.fromkeys(("HTTPS_PROXY", "HTTP_PROXY"), f"http://127.0.0.1:{closed.getsockname()[1]}"),
         }
 
 

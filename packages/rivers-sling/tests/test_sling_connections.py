@@ -16,6 +16,7 @@ from sling_site import replication, rows_written, step
 import rivers_sling
 from rivers_integration_kit.testing import materialize
 from rivers_sling import SlingConnection, SlingError, SlingReplication, SlingResource, binaries
+from rivers_sling.connections import Endpoint
 
 PASSWORD = "s3cr@t/x!"
 
@@ -126,6 +127,45 @@ def test_sling_finds_connections_of_its_own_and_they_get_the_same_care(site, mon
     outcome = site.run(replication("main.loans", "DUCK"), resource=SlingResource())
     assert rows_written(outcome) == {"main.loans": 0}
     assert site.in_duck("from raw.loans") == []
+
+
+@pytest.mark.parametrize(
+    "given", [{"url": "duckdb://far%20side/a.duckdb"}, {"instance": "far side/a.duckdb"}, {"instance": "~/a.duckdb"}]
+)
+def test_a_relative_duckdb_path_is_the_file_that_it_names(site, monkeypatch, given):
+    site.duck = site.folder / "far side/a.duckdb"
+    site.duck.parent.mkdir()
+    monkeypatch.chdir(site.folder)
+    monkeypatch.setenv("HOME", str(site.duck.parent))
+    resource = site.resource(None, SlingConnection(name="NEAR", type="duckdb", **given))
+    # Sling opens the file itself for a snapshot. The URL stands in the replication, in place of a name.
+    config = replication({"main.books": {"mode": "snapshot"}}, given.get("url", "NEAR"))
+    assert rows_written(site.run(config, resource=resource)) == {"main.books": 3}
+    assert site.in_duck("select count(*) from raw.books") == [(3,)]
+    assert Endpoint("NEAR", {"type": "duckdb", **given}).file == str(site.duck.resolve())
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [({"path": "a.duckdb"}, "in memory"), ({"instance": ":memory:"}, "in memory"), ({"instance": "no/a.db"}, "folder")],
+)
+def test_a_duckdb_target_that_could_keep_no_rows_is_refused(site, given, cause):
+    resource = site.resource(None, SlingConnection(name="VOID", type="duckdb", **given))
+    outcome = site.run(replication("main.books", "VOID"), resource=resource)
+    assert (outcome.materialized, cause in outcome.failed["main.books"]) == ({}, True)
+
+
+def test_a_missing_sqlite_source_is_named_and_not_created(site):
+    site.library.unlink()
+    assert f"{site.library.name} does not exist" in site.run(replication("main.*")).failed["main._"]
+    assert not site.library.exists()
+
+
+def test_a_secret_in_the_query_of_a_url_in_the_replication_is_masked(site, refused_port):
+    url = f"postgresql://127.0.0.1:{refused_port}/d?user=me&password=hush-hush"
+    everything = site.run(replication("main.books", url)).everything
+    assert "password=***" in everything
+    assert "hush" not in everything
 
 
 def test_settings_come_from_the_environment_except_slings_own_timeout(monkeypatch):

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from rivers_sling.log import LogReader, message_of
+from rivers_sling.log import LogReader, Outcome, message_of
 
 
 def recorded(name):
@@ -100,6 +100,17 @@ def test_only_a_race_that_is_lost_before_the_write_may_go_second():
     assert lost_race("inserted in temp table but table count (0) != stream count (1).", "streaming data")
     assert not lost_race("database is locked", "streaming data")
     assert not lost_race("no such table: a")
+
+
+def test_a_failure_spares_the_target_only_where_the_error_shows_it():
+    def broke_off(error, streamed=True):
+        return Outcome("a", error, streamed=streamed).broke_off
+
+    assert broke_off("Error writing dataflow to disk: /tmp/a\ndriver: bad connection\n\nCould not WriteToDb")
+    assert broke_off('Conversion Error\nFor query => \n\tdelete from "raw"."a" tgt\n\t;\n\tinsert into "raw"."a"')
+    assert not broke_off('Conversion Error\nFor query => insert into "main"."a_sling_duckdb_tmp"')
+    assert not broke_off("Error writing dataflow to disk: /tmp/a\ncontext canceled\n\nExecution interrupted")
+    assert not broke_off("Could not get source columns", streamed=False)
 
 
 def test_a_flood_of_errors_is_kept_within_bounds():

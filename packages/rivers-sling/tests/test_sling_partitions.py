@@ -125,6 +125,7 @@ def test_one_run_for_many_partitions_is_refused_when_a_stream_names_one(site):
         ("main.visits", {"mode": "incremental", "update_key": "at", "where": WINDOW}, {}, "needs a primary_key"),
         ("q", {**MERGED, "sql": "select * from visits", "where": WINDOW}, {}, "ignores `where`"),
         ("file://a.csv", {**MERGED, "where": WINDOW}, {"source": "LOCAL"}, "ignores `where`"),
+        ("q", {"mode": "backfill", "update_key": "at", "sql": "select {incremental_value}"}, {}, "load all rows"),
     ],
 )
 def test_a_stream_that_would_harm_other_partitions_is_refused_before_sling_starts(site, stream, own, ends, why):

@@ -254,6 +254,23 @@ def test_streams_that_meet_in_one_object_by_accident_are_refused(site, streams, 
     assert site.copied_tables() == set()
 
 
+@pytest.mark.parametrize(("target", "mode"), [("x_{stream_tabel}", "snapshot"), ("x_{table}", "full-refresh")])
+def test_streams_that_meet_in_one_object_through_an_unknown_variable_are_refused(site, target, mode):
+    outcome = site.run(replication("main.books main.loans", defaults={"object": f"main.{target}", "mode": mode}))
+    assert f"would both write main.{target}" in outcome.failed["main.books"]
+    assert site.copied_tables() == set()
+
+
+def test_names_that_postgres_cuts_short_lose_no_table(site, postgres):
+    long = "é" * 29 + "_name"  # 63 bytes
+    config = replication({"main.books": {"object": f'raw."{long}"', "mode": "snapshot"}}, "PG")
+    assert [site.run(config, postgres).success for _ in range(2)] == [True, True]
+    assert postgres.sql(f'select count(*) from raw."{long}"') == [("6",)]
+
+    config = replication("main.books main.loans", "PG", defaults={"object": f'raw."{long}_{{stream_table}}"'})
+    assert "would both write" in site.run(config, postgres).failed["main.books"]
+
+
 def test_a_table_named_like_slings_staging_table_survives(site):
     site.change("create table books_tmp (id integer); insert into books_tmp values (9)")
     assert site.run(replication("main.books_tmp main.books")).success
@@ -313,6 +330,47 @@ def test_the_gate_closes_on_a_duckdb_table_that_a_failed_load_left_empty(site):
     outcome = materialize([load, report], {"sling": site.resource()})
     assert site.in_duck("from raw.books") == []
     assert "bad data in main.books" in outcome.failed["main.books"]
+    assert "report" not in outcome.materialized
+
+
+BREAKS_OFF = {"sql": "select id, 1 / (3000 - id) as x from generate_series(1, 4000) id where {incremental_where_cond}"}
+
+
+def retried_with_a_report(site, postgres, streams, target):
+    """The outcome of a step that may be retried once, and of an asset that depends on it."""
+    defined = SlingReplication(replication(streams, target, "PG"), lambda stream: stream.output_def(name=stream.name))
+    report = rs.Asset(name="report", deps=list(map(rs.AssetDef.dep, streams)))(lambda: rs.Materialization())
+    load = step(defined, retry=rs.RetryPolicy(max_retries=1))
+    return materialize([load, report], {"sling": site.resource(postgres)})
+
+
+def test_a_source_that_breaks_off_leaves_a_duckdb_mirror_as_it_was(site, postgres):
+    site.in_duck("create schema raw; create table raw.half as select 7 as id")
+    outcome = site.run(replication({"half": BREAKS_OFF}, "DUCK", "PG"), postgres)
+    assert "division by zero" in outcome.failed["half"]
+    assert site.in_duck("from raw.half") == [(7,)]
+
+
+@pytest.mark.parametrize(
+    "own", [{"mode": "snapshot"}, {"mode": "incremental", "update_key": "id"}], ids=lambda own: own["mode"]
+)
+def test_half_a_load_in_duckdb_is_bad_data_and_no_retry_doubles_or_hides_it(site, postgres, own):
+    site.in_duck("create schema raw; create table raw.half as select 0 as id, 0 as x")
+    streams = {"a": {"sql": "select 1 as id", "mode": "truncate"}, "half": {**BREAKS_OFF, **own}}
+    outcome = retried_with_a_report(site, postgres, streams, "DUCK")
+    assert site.in_duck("select count(*) from raw.half") == [(3000,)]
+    assert outcome.log.count("Sling CLI |") == 1
+    assert "bad data in half" in outcome.failed["half"]
+    assert ('mode="full-refresh"' in outcome.failed["half"]) == ("update_key" in own)
+    assert "report" not in outcome.materialized
+
+
+def test_half_a_file_is_bad_data(site, postgres):
+    whole = {"sql": "select 1 as id", "object": f"file://{site.folder}/a.csv"}
+    half = {**BREAKS_OFF, "object": f"file://{site.folder}/half.csv"}
+    outcome = retried_with_a_report(site, postgres, {"a": whole, "half": half}, "LOCAL")
+    assert (site.folder / "half.csv").read_text().count("\n") == 3000
+    assert "bad data in half" in outcome.failed["half"]
     assert "report" not in outcome.materialized
 
 

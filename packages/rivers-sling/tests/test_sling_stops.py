@@ -151,7 +151,9 @@ def test_a_retry_keeps_to_its_policy_and_does_not_append_twice(site, executor, r
 
 
 def test_steps_that_write_one_duckdb_file_take_turns(site):
-    steps = SlingReplication(replication("main.books main.loans", "DUCK")).stream_assets()
+    steps = SlingReplication(
+        replication("main.books main.loans", "DUCK", defaults={"mode": "truncate"})
+    ).stream_assets()
     both = step(SlingReplication(replication("main.log_north main.log_south", "DUCK")))
     outcome = materialize([*steps, both], {"sling": site.resource()}, executor=rs.Executor.parallel(4))
     assert outcome.failed == {}

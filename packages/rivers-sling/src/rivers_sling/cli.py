@@ -39,7 +39,7 @@ class Cli:
 
     def supply_helpers(self, source: Endpoint, target: Endpoint) -> None:
         """Point Sling at the DuckDB and SQLite programs that are here, so that it need not download them."""
-        pinned = "DUCKDB_VERSION" in self._settings or "duckdb_version" in {**source.properties, **target.properties}
+        pinned = "DUCKDB_VERSION" in self._settings or "duckdb_version" in {**source.options, **target.options}
         self.duckdb = self._settings.get("DUCKDB_PATH") or (None if pinned else binaries.duckdb_cli())
         if self.duckdb:
             self.env["DUCKDB_PATH"] = self.duckdb
@@ -88,5 +88,5 @@ class Cli:
 
 def _needs_extensions(endpoint: Endpoint) -> bool:
     if endpoint.type == "duckdb":
-        return endpoint.file is None or "http" in endpoint.properties.get("copy_method", "")
+        return endpoint.file is None or "http" in endpoint.options.get("copy_method", "")
     return endpoint.type in ("motherduck", "ducklake", "iceberg") or (endpoint.is_files and endpoint.type != "file")

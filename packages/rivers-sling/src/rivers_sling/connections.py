@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qs, unquote
+from urllib.parse import parse_qsl, unquote
 
 from pydantic import BaseModel, ConfigDict, SecretStr, field_validator, model_validator
 
@@ -28,6 +28,7 @@ _SECRET_GROUPS = ("secrets", "sas_svc_url")
 _URL = re.compile(r"(?P<scheme>[\w+]+)://(?P<rest>[^?]*)\??(?P<query>.*)", re.DOTALL)
 _TYPE_OF_SCHEME = {"postgresql": "postgres", "mongodb+srv": "mongodb", "local": "file", "https": "http"}
 _FILE_TYPES = ("file", "s3", "r2", "gs", "gdrive", "azure", "abfs", "hdfs", "ftp", "sftp", "http")
+_EMBEDDED = ("duckdb", "sqlite")
 _PORTS = {"postgres": 5432, "mysql": 3306, "mariadb": 3306, "sqlserver": 1433}
 
 
@@ -98,16 +99,24 @@ class Endpoint:
         return self.type not in ("", "api") and not self.is_files
 
     @property
+    def in_memory(self) -> bool:
+        return self.type in _EMBEDDED and (not self._instance or self._instance.startswith(":memory:"))
+
+    @property
     def file(self) -> str | None:
         """The path of a DuckDB or SQLite database on this machine."""
-        path = str(unquote(self._url["rest"]) if self._url else self.properties.get("instance", ""))
-        is_local = self.type in ("duckdb", "sqlite") and path and not re.match(r"md:|:memory:|\w+://", path)
-        return os.path.realpath(path) if is_local else None
+        is_local = self.type in _EMBEDDED and not self.in_memory and not re.match(r"md:|\w+://", self._instance)
+        return os.path.realpath(self._instance) if is_local else None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The properties, with the query of the URL in place of the URL."""
+        query = dict(parse_qsl(self._url["query"])) if self._url else {}
+        return query | {key: value for key, value in self.properties.items() if key != "url"}
 
     @property
     def schema(self) -> str | None:
-        in_url = parse_qs(self._url["query"]).get("schema", [None])[0] if self._url else None
-        return self.properties.get("schema") or in_url or ("main" if self.file else None)
+        return self.options.get("schema") or ("main" if self.file else None)
 
     @property
     def address(self) -> str:
@@ -123,6 +132,23 @@ class Endpoint:
         server = server.removesuffix(f":{_PORTS.get(self.type)}").rstrip(":").replace("localhost", "127.0.0.1")
         return self.file or f"{self.type or self.name}://{server}/{database}"
 
+    def for_sling(self) -> dict[str, Any]:
+        """The properties, spelled so that Sling opens the database that they name."""
+        if not self.type:
+            raise ValueError(f"The connection {self.name} needs a `type`, or a `url` that starts with one.")
+        properties = dict(self.properties)
+        if self.file and (self.type == "duckdb" or not self._url):
+            # Sling takes the start of a relative path for a host. It drops that from a DuckDB URL, and so writes to
+            # memory or to the root folder. In `instance` it refuses a space there.
+            properties = {**self.options, "instance": os.path.join(".", self._instance)}
+        if self.type == "duckdb":
+            properties.setdefault("copy_method", "csv_files")  # Sling's default needs an extension that is a download
+        return {**properties, "type": self.type}  # Sling before 1.4.18 passes over a connection without `type`
+
+    @property
+    def _instance(self) -> str:
+        return os.path.expanduser(unquote(self._url["rest"]) if self._url else str(self.properties.get("instance", "")))
+
     @property
     def _url(self) -> re.Match[str] | None:
         return _URL.fullmatch(str(self.properties.get("url", "")))
@@ -130,15 +156,7 @@ class Endpoint:
 
 def with_connections(env: Mapping[str, str], endpoints: Iterable[Endpoint]) -> dict[str, str]:
     """The environment in which Sling finds these connections."""
-    given = {}
-    for endpoint in endpoints:
-        if not endpoint.type:
-            raise ValueError(f"The connection {endpoint.name} needs a `type`, or a `url` that starts with one.")
-        # Sling before 1.4.18 passes over a connection without `type`.
-        properties = {**endpoint.properties, "type": endpoint.type}
-        if endpoint.type == "duckdb":
-            properties.setdefault("copy_method", "csv_files")  # Sling's default needs an extension that is a download
-        given[endpoint.name.upper()] = json.dumps(properties, ensure_ascii=False, default=str)
+    given = {end.name.upper(): json.dumps(end.for_sling(), ensure_ascii=False, default=str) for end in endpoints}
     return {name: value for name, value in env.items() if name.upper() not in given} | given
 
 

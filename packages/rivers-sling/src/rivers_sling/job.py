@@ -61,19 +61,20 @@ def prepare(
     own = {**variables.with_braces(config.get("env") or {}), **env}
     # A file's own `partition_key` is for running Sling by hand.
     own = connections.with_secrets_marked({name: item for name, item in own.items() if f"{{{name}}}" not in values})
-    names = [_end_name(config, end, own, masker) for end in ("source", "target")]
+    names = {end: _end_name(config, end, own, masker) for end in ("source", "target")}
     by_name = {connection.name.upper(): connection._properties() for connection in defined}
-    used = {name.upper(): by_name[name.upper()] for name in names if name.upper() in by_name}
+    used = {name.upper(): by_name[name.upper()] for name in names.values() if name.upper() in by_name}
     own, used = kit.resolve([own, used], masker)
 
     in_file = connections.env_yaml()
     known = variables.by_name(own)
     known |= {name: variables.Text(known[name]) for name in env if isinstance(known.get(name), str)}
     settings = {name: document.as_text(item) for name, item in {**in_file["variables"], **os.environ, **known}.items()}
-    route = Route(*(endpoint(name, used, in_file["connections"], masker) for name in names))
+    route = Route(*(_endpoint(end, name, used, in_file["connections"], masker) for end, name in names.items()))
+    _check_files(route)
 
     rest = {key: variables.fill(item, known) for key, item in config.items() if key not in ("streams", "env") and item}
-    rest |= {"source": names[0], "target": names[1], "env": own}
+    rest |= {"source": route.source.name, "target": route.target.name, "env": own}
     loads = []
     for stream, keys in config["streams"].items():
         name = variables.fill(document.as_text(stream), known)
@@ -96,7 +97,7 @@ def prepare(
     if values and rest.get("hooks"):
         rest["hooks"] = variables.in_settings(rest["hooks"], values, to_files=route.target.is_files)
 
-    exported = [end for end in (route.source, route.target) if end.name.upper() in used or _needs_copy_method(end)]
+    exported = [end for end in (route.source, route.target) if end.name.upper() in used or end.type == "duckdb"]
     if rest.get("hooks") or "SLING_STATE" in settings or any(load.settings.get("hooks") for load in loads):
         for name in by_name.keys() - used.keys():  # these may name any connection
             with contextlib.suppress(ValueError):
@@ -104,14 +105,28 @@ def prepare(
     return Job(route, rest, loads, with_connections(os.environ, exported), settings)
 
 
-def endpoint(name: str, defined: Mapping[str, Any], in_file: Mapping[str, Any], masker: kit.Masker) -> Endpoint:
+def _endpoint(
+    end: str, name: str, defined: Mapping[str, Any], in_file: Mapping[str, Any], masker: kit.Masker
+) -> Endpoint:
     properties = defined.get(name.upper())
     if properties is None:
         properties = connections.found_by_sling(name, os.environ, in_file)
-        masker.add_from(connections.with_secrets_marked(properties))
+        masker.add_from(connections.with_secrets_marked(Endpoint(name, properties).options))
         if "@" in (url := str(properties.get("url"))):
             masker.add(url)
-    return Endpoint(name, properties)
+    # A DuckDB connection is respelled for Sling, and so needs a name.
+    return Endpoint(f"RIVERS_SLING_{end.upper()}" if name.startswith("duckdb://") else name, properties)
+
+
+def _check_files(route: Route) -> None:
+    if route.target.in_memory:
+        raise ValueError("The target is a database in memory, which ends with Sling. Give its file as `instance`.")
+    if route.source.type == "sqlite" and route.source.file and not os.path.exists(route.source.file):
+        raise ValueError(f"The source {route.source.file} does not exist.")  # Sling would create it, empty
+    for end in (route.source, route.target):
+        # Sling can wait for ever for a DuckDB that could not start.
+        if end.file and not os.path.isdir(os.path.dirname(end.file)):
+            raise ValueError(f"The folder of {end.file} does not exist.")
 
 
 def _end_name(config: Mapping[str, Any], end: str, env: Mapping[str, Any], masker: kit.Masker) -> str:
@@ -120,10 +135,6 @@ def _end_name(config: Mapping[str, Any], end: str, env: Mapping[str, Any], maske
     needed = {key: item for key, item in variables.by_name(env).items() if key in str(name)}
     name, needed = kit.resolve([name, needed], masker)
     return str(variables.fill(name, needed))
-
-
-def _needs_copy_method(end: Endpoint) -> bool:
-    return end.type == "duckdb" and "://" not in end.name
 
 
 def _with_sql(load: Load, known: Mapping[str, Any]) -> Load:

@@ -20,6 +20,10 @@ _ROWS = re.compile(
 _SUMMARY = re.compile(r"Sling Replication Completed .*\| (\d+) Failures")
 _SECTION = re.compile(r"^-{27} (.*?) -{27}$", re.MULTILINE | re.DOTALL)
 _LOST_RACE = re.compile(r"create (schema|database) .*\n.*(exists|duplicate key|already an object)|database is locked")
+_NO_ROW_CHANGED = re.compile(
+    r"For query =>\s*(insert into|drop table)|in temp table but|writing dataflow to disk.*Execution interrupted",
+    re.DOTALL,
+)
 _NOTHING_WRITTEN = {
     "no data or records found in stream. nothing to do": "the source had no rows, so the target was left as it was",
     "no new files found": "there are no new files",
@@ -45,6 +49,7 @@ class Outcome:
         touched: Rows reached the target, even if the stream then failed.
         in_doubt: It ended at a point where nobody knows whether they did.
         emptied: Sling got as far as truncating the table, or creating it anew.
+        streamed: Sling began to write, to a file or to its staging table.
     """
 
     name: str
@@ -71,6 +76,11 @@ class Outcome:
         """
         error = self.error or ""
         return "temp table but table count (0)" in error or (not self.streamed and bool(_LOST_RACE.search(error)))
+
+    @property
+    def broke_off(self) -> bool:
+        """Whether it failed while writing, and its error does not show that the target was spared."""
+        return self.streamed and self.error is not None and not _NO_ROW_CHANGED.search(self.error)
 
 
 def message_of(line: str) -> Message:
@@ -131,7 +141,7 @@ class LogReader:
             if rows["size"]:
                 size = float(rows["size"]) * 1000 ** " kMGTP".index(rows["unit"] or " ")
                 current.size = (current.size or 0) + round(size)
-        elif text.startswith("streaming data"):
+        elif text.startswith(("streaming data", "writing to target file system")):
             current.streamed, current.touched = True, current.touched or text.endswith("(direct insert)")
         elif text.startswith(("truncated table", "created table")):
             current.emptied = current.streamed  # before that, it is the staging table

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,10 @@ from rivers_sling.variables import partition_variables
 _WHERE_IN_SQL = re.compile(r"\{where_(cond|and|clause)\}")
 _SLINGS_WINDOW = "{incremental_where_cond}"
 _BEFORE_END = " < '{partition_end}'"
+# Any other variable that is left in an object has one value for all streams. One that Sling does not know is empty.
+_OWN_VALUE = re.compile(r"\{stream[_.](full_name|run_id|description)\}")
+_LAST_WORD = re.compile(r'("[^"]*"|`[^`]*`|[^."`]+)$')
+_POSTGRES_NAME_BYTES = 63
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,11 @@ class Route:
             "target_name": self.target.name.lower(),
             "target_schema": self.target.schema or "",
         }
+
+    def stored(self, name: str) -> str:
+        """A table's name as the target keeps it. PostgreSQL cuts a long one short, with no error."""
+        cuts = self.target.type == "postgres" and "{" not in name
+        return name.encode()[:_POSTGRES_NAME_BYTES].decode(errors="ignore") if cuts else name
 
 
 @dataclass(frozen=True)
@@ -62,6 +72,11 @@ class Load:
         return self.mode == "snapshot"
 
     @property
+    def resumes(self) -> bool:
+        """Whether it reads only the rows beyond the highest `update_key` in its table."""
+        return self.mode == "incremental" and bool(self.settings.get("update_key"))
+
+    @property
     def ends_late(self) -> bool:
         """Whether it can still fail after Sling first says that it succeeded."""
         return bool(self.settings.get("hooks")) or any(key.startswith("chunk_") for key in self.source_options)
@@ -85,12 +100,13 @@ class Load:
         """The table that it writes, in lower case. None for a file."""
         target = resolve_object(self.template, self.name, route.variables).lower()
         table = None if route.target.is_files else table_of(target)
-        return table and table._replace(schema=table.schema or (route.target.schema or "").lower() or None)
+        default_schema = (route.target.schema or "").lower() or None
+        return table and Table(table.database, table.schema or default_schema, route.stored(table.name))
 
     def destination(self, route: Route) -> str:
         """A name that is the same for all loads that write one table or file."""
         target = str(self.table(route) or resolve_object(self.template, self.name, route.variables))
-        return f"{target} of {self.name}" if "{stream" in target else target
+        return f"{target} of {self.name}" if _OWN_VALUE.search(target) else target
 
 
 def for_partition(load: Load, values: Mapping[str, str], route: Route, *, several: bool = False) -> Load:
@@ -128,6 +144,8 @@ def _half_open(load: Load) -> Load:
     if not str(window).rstrip().endswith("{partition_end}"):
         return load
     if sql := load.settings.get("sql"):  # where Sling does not fill in `{update_key}`
+        if _SLINGS_WINDOW not in sql and not partition_variables(sql):
+            raise ValueError(f"its `sql` has no {_SLINGS_WINDOW}, so every partition would load all rows")
         condition = f"({_SLINGS_WINDOW} and {load.settings.get('update_key')}{_BEFORE_END})"
         return load.having(sql=sql.replace(_SLINGS_WINDOW, condition))
     where, condition = load.settings.get("where"), "{update_key}" + _BEFORE_END
@@ -151,7 +169,7 @@ def _one_slice(load: Load, key: str, route: Route) -> Load:
             f"it reads one partition, and mode {load.mode} would replace {load.template}, which holds the others too. "
             "Put {partition_key} into `object`, or load a table in mode incremental with a primary_key"
         )
-    if shared and load.mode == "incremental" and load.settings.get("update_key"):
+    if shared and load.resumes:
         # Sling would skip all rows up to the table's highest key, and so every partition but the latest.
         if not load.settings.get("primary_key"):
             raise ValueError("it reads one partition in mode incremental, which needs a primary_key to merge on")
@@ -163,14 +181,16 @@ def refuse_collisions(loads: Iterable[Load], selected: set[str], route: Route) -
     """Raise if variables give two streams one object by accident. One that is spelled out is shared on purpose."""
     first: dict[str, Load] = {}
     for load in loads:
-        other = first.setdefault(load.destination(route), load)
+        destination = load.destination(route)
+        other = first.setdefault(destination, load)
         if other is load or selected.isdisjoint((load.stream, other.stream)):
             continue
         derived = [_derived_from(one) for one in (load, other)]
         replaces = load.replaces or other.replaces or route.target.is_files
-        if any(derived) and (replaces or (all(derived) and derived[0] != derived[1])):
+        meant_apart = "{stream" in destination or (all(derived) and derived[0] != derived[1])
+        if meant_apart or (replaces and (any(derived) or "{" in destination)):
             raise ValueError(
-                f"The streams {other.name} and {load.name} would both write {load.destination(route)}. "
+                f"The streams {other.name} and {load.name} would both write {destination}. "
                 "Give each an `object` of its own."
             )
 
@@ -182,13 +202,20 @@ def _derived_from(load: Load) -> list[str]:
 
 
 def with_safe_staging(loads: Sequence[Load], everything: Iterable[Load], route: Route) -> list[Load]:
-    """Sling drops `<table>_tmp` to stage rows there. Stage elsewhere when another stream writes that table."""
+    """Sling drops `<table>_tmp` to stage rows there. Stage elsewhere when that name can be a real table's.
+
+    Another stream may write it. And when the target cuts it short, it can be the name of the table itself.
+    """
     taken = {load.destination(route) for load in everything}
 
     def safe(load: Load) -> Load:
-        if f"{load.destination(route)}_tmp" not in taken or load.target_options.get("table_tmp"):
+        table, destination = load.table(route), load.destination(route)
+        if table is None or load.target_options.get("table_tmp"):
             return load
-        elsewhere = re.sub(r'["`]?$', r"_sling_tmp\g<0>", load.template, count=1)
+        if f"{destination}_tmp" not in taken and route.stored(f"{table.name}_tmp") == f"{table.name}_tmp":
+            return load
+        name = f"sling_tmp_{hashlib.sha256(destination.encode()).hexdigest()[:16]}"
+        elsewhere = _LAST_WORD.sub(name, resolve_object(load.template, load.name, route.variables))
         return load.having(target_options={**load.target_options, "table_tmp": elsewhere})
 
     return [safe(load) for load in loads]

@@ -91,22 +91,21 @@ class Run:
         why = self._why_one_process(loads)
         if why is None and target.type == "duckdb" and target.file and self.cli.duckdb:
             staged = [load for load in loads if staging.can_stage(load, self.route)]
-            if len(staged) > 1:
+            if staged:
                 with self._locked(staged):
                     yield from self._staged(staged, target.file)
                 loads = [load for load in loads if not staging.can_stage(load, self.route)]
         if not loads:
             return
-        why = why or probes.why_target_needs_order(loads, self.job, self.cli)
-        if why and len(loads) > 1:
+        why = (why or probes.why_target_needs_order(loads, self.job, self.cli)) if len(loads) > 1 else None
+        if why:
             self.ledger.log.info(f"Running the streams one after another: {why}.")
-        keeps_order = self.job.config.get("hooks") or (why and len(loads) > 1)
         with self._locked(loads, source, target):
-            run = self._follow if keeps_order else self._load
+            run = self._follow if why or self.job.config.get("hooks") else self._load
             yield from run([(lane, {}) for lane in plan.deal(loads, 1 if why else self.max_processes)])
 
     def _why_one_process(self, loads: Sequence[Load]) -> str | None:
-        if self.max_processes == 1 or len(loads) == 1:
+        if self.max_processes == 1:
             return "max_processes is 1"
         if self.job.config.get("hooks"):
             return "the replication has hooks"
@@ -129,7 +128,7 @@ class Run:
         try:
             for outcome in self._load(lanes):
                 if outcome.error or outcome.skipped:
-                    yield dataclasses.replace(outcome, touched=False, emptied=False)
+                    yield Outcome(outcome.name, outcome.error, outcome.skipped)  # the target saw none of it
                 else:
                     done[outcome.name] = outcome
         except kit.ToolTimeout as error:

@@ -1,8 +1,9 @@
-"""Loads many tables into one DuckDB file at once.
+"""Replaces tables of a DuckDB file, each whole or not at all, and many at once.
 
 Sling talks to the DuckDB program through a pipe, and after each statement waits 25 ms in case an error follows. A
 stream takes about 30 statements, so a small table is a second of waiting. Only one process can have the file open, so
-each Sling process gets a scratch database, and DuckDB then copies the finished tables over.
+each Sling process gets a scratch database, and DuckDB then copies the finished tables over. This also keeps
+the old rows when a source breaks off: Sling itself would put what it had read in their place.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ _PLAIN_OPTIONS = {
     *("column_casing", "column_typing", "add_new_columns", "adjust_column_type"),
     *("batch_limit", "datetime_format", "max_decimals", "use_bulk"),
 }
-_PLAIN_PROPERTIES = {"type", "url", "instance", "schema", "copy_method"}
+_PLAIN_PROPERTIES = {"type", "instance", "schema", "copy_method"}
 _COPIED = "copied "
 _APOSTROPHE = "'"
 
@@ -30,8 +31,7 @@ def can_stage(load: Load, route: Route) -> bool:
         load.mode == "full-refresh"
         and not load.settings.get("columns")
         and load.target_options.keys() <= _PLAIN_OPTIONS
-        and target.properties.keys() <= _PLAIN_PROPERTIES
-        and "://" not in target.name
+        and target.options.keys() <= _PLAIN_PROPERTIES
         and table is not None
         and table.database is None
     )
@@ -54,9 +54,7 @@ def copy_tables(staged: Sequence[tuple[Path, Outcome]], target: str, cli: Cli) -
                 errors.append(line.raw)
         failed, remaining = (remaining[:1], remaining[1:]) if attached else (remaining, [])
         for _, outcome in failed:
-            outcome.error = "\n".join(errors[:20]) or f"DuckDB ended with exit code {process.returncode}"
-            outcome.touched = outcome.emptied = False
-            yield outcome
+            yield Outcome(outcome.name, "\n".join(errors[:20]) or f"DuckDB ended with exit code {process.returncode}")
 
 
 def _statements(staged: Sequence[tuple[Path, Outcome]], target: str) -> Iterator[str]:
