@@ -1,19 +1,15 @@
-"""Small real dbt projects, and ways to run them."""
+"""Small real dbt projects."""
 
 import functools
-import json
 import os
 import sys
 import tempfile
 from pathlib import Path
 
 import duckdb
-import pyarrow
-import rivers as rs
 import yaml
 
 from rivers_dbt import DbtProject, DbtResource
-from rivers_integration_kit import testing
 
 os.environ.setdefault("DO_NOT_TRACK", "1")
 os.environ.setdefault("DBT_SEND_ANONYMOUS_USAGE_STATS", "false")
@@ -21,6 +17,8 @@ os.environ.setdefault("DBT_SEND_ANONYMOUS_USAGE_STATS", "false")
 DBT = str(Path(sys.executable).with_name("dbt"))
 DUCKDB = {"type": "duckdb", "path": "wh.duckdb", "threads": 2}
 TABLE = "{{ config(materialized='table') }} "
+APPEND = "{{ config(materialized='incremental') }} "
+ONE = TABLE + "select 1 as id"
 BROKEN = "select * from no_such_table"
 SLOW = TABLE + "select max(hash(range)) as n from range(1000000000000)"
 
@@ -86,49 +84,10 @@ def step(project, *commands, **options):
     return models
 
 
-def run(project, assets, resource=None, **options):
-    assets = assets if isinstance(assets, list) else [assets]
-    return testing.materialize(assets, {"dbt": resource or DbtResource(project_dir=project)}, **options)
-
-
 def query(project, sql, file="wh.duckdb"):
     with duckdb.connect(project.project_dir / file) as connection:
         return connection.execute(sql).fetchall()
 
 
-def tables(project, file="wh.duckdb"):
-    return {name for (name,) in query(project, "select table_name from information_schema.tables", file)}
-
-
 def outputs(asset):
     return {output.name: output for output in asset.output_defs}
-
-
-def deps(outcome):
-    """Each asset's deps, as rivers resolved them."""
-    found = {}
-    for child, parent in json.loads(outcome.repo.storage.kv_get("graph_topology:default"))["edges"]:
-        found.setdefault(child, set()).add(parent)
-    return found
-
-
-def value(metadata, key):
-    """A metadata value, from the form in which rivers stores it."""
-    ((kind, fields),) = json.loads(metadata[key]).items()
-    if kind == "Schema":
-        schema = pyarrow.schema(rs.Schema.from_ipc(bytes(fields["ipc_bytes"])))
-        return {field.name: {k.decode(): v.decode() for k, v in field.metadata.items()} for field in schema}
-    return json.loads(fields["value"]) if kind == "Json" else next(iter(fields.values()))
-
-
-def errors(outcome):
-    return "\n".join(sorted(set(outcome.failed.values())))
-
-
-def publisher(name, *upstream):
-    """A Python asset downstream of these."""
-
-    def publish():
-        return rs.Materialization()
-
-    return rs.Asset(name=name, deps=[rs.AssetDef.dep(each) for each in upstream])(publish)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import rivers as rs
-from dbt_projects import run
+from dbt_runs import run
 
 from rivers_dbt import DbtProject, DbtResource
 

@@ -5,37 +5,31 @@ import json
 import logging
 import os
 import pickle
-import shutil
 from pathlib import Path
 
 import pydantic
 import pytest
 import rivers as rs
 from dbt_projects import (
+    APPEND,
     BROKEN,
     DBT,
     DUCKDB,
     TABLE,
-    deps,
-    errors,
     outputs,
     profiles,
     project_of,
     query,
-    run,
     step,
-    tables,
     unparsed,
-    value,
     with_tests,
     write,
 )
+from dbt_runs import deps, errors, run, tables, value
 
 import rivers_dbt
 from rivers_dbt import DbtError, DbtProject, DbtResource
 from rivers_integration_kit.testing import PluginContract, Scenario
-
-APPEND = "{{ config(materialized='incremental') }} "
 
 
 class TestDbt(PluginContract):
@@ -75,25 +69,17 @@ models:
 """
 
 
-@pytest.fixture(scope="module")
-def parsed(tmp_path_factory):
-    files = {
-        "seeds/flour.csv": "id,kind\n1,rye\n2,spelt\n",
-        "snapshots/flour_history.sql": SNAPSHOT,
-        "models/dough.sql": "{{ config(materialized='ephemeral') }}\n"
-        "-- {{ source('till', 'sales') }}\nfrom {{ ref('flour') }}",
-        "models/loaves.sql": TABLE + "select id, 1.5::decimal(4, 2) as kilos from {{ ref('dough') }}",
-        "models/prices_v1.sql": "select 1 as id",
-        "models/prices_v2.sql": "select id from {{ ref('loaves') }}",
-        "models/properties.yml": PROPERTIES,
-        "selectors.yml": {"selectors": [{"name": "daily", "definition": "tag:daily"}]},
-    }
-    return project_of(tmp_path_factory.mktemp("bakery"), files)
-
-
-@pytest.fixture
-def project(parsed, tmp_path):
-    return DbtProject(shutil.copytree(parsed.project_dir, tmp_path / "bakery"))
+FILES = {
+    "seeds/flour.csv": "id,kind\n1,rye\n2,spelt\n",
+    "snapshots/flour_history.sql": SNAPSHOT,
+    "models/dough.sql": "{{ config(materialized='ephemeral') }}\n"
+    "-- {{ source('till', 'sales') }}\nfrom {{ ref('flour') }}",
+    "models/loaves.sql": TABLE + "select id, 1.5::decimal(4, 2) as kilos from {{ ref('dough') }}",
+    "models/prices_v1.sql": "select 1 as id",
+    "models/prices_v2.sql": "select id from {{ ref('loaves') }}",
+    "models/properties.yml": PROPERTIES,
+    "selectors.yml": {"selectors": [{"name": "daily", "definition": "tag:daily"}]},
+}
 
 
 ALL = {"flour", "flour_history", "loaves", "prices_v1", "prices_v2"}
@@ -201,6 +187,8 @@ def test_a_wrong_definition_says_what_is_wrong(project, tmp_path):
         DbtProject(folder, target_path="elsewhere").assets()
     with pytest.raises(ValueError, match="selector= cannot be combined"):
         project.assets(selector="daily", exclude="x")
+    with pytest.raises(TypeError, match="select= must be one string"):
+        project.assets(select=["loaves"])
     with pytest.raises(ValueError, match="selects no model"):
         project.assets(select="dough")
     with pytest.raises(DbtError, match="Could not find profile named 'other'"):
@@ -275,6 +263,7 @@ def test_what_is_missing_is_named_with_its_fix(project, tmp_path, monkeypatch):
     fails("Cannot start dbt.*no-such-dbt", executable="no-such-dbt")
     fails("not set: NO_SUCH_TARGET", target="${NO_SUCH_TARGET}")
     fails("list of words", args="build")
+    fails(r"not a dict.*json\.dumps", args=["build", "--vars", {"oven": None}])
     fails(r"(?s)exit code 2.*No such option.*--bake", args=["build", "--bake"])
     write(project.project_dir, {"profiles.yml": profiles(dev={**DUCKDB, "path": "{{ env_var('NO_SUCH_PATH') }}"})})
     fails(r"(?s)exit code 2.*Env var required but not provided: 'NO_SUCH_PATH'")

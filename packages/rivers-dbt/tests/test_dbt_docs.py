@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from dbt_projects import outputs, profiles, project_of, query, run, step, with_tests, write
+from dbt_projects import outputs, profiles, project_of, query, step, with_tests, write
+from dbt_runs import run
 
 from rivers_dbt import DbtProject, DbtResource, DbtResult
 

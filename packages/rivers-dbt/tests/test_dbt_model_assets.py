@@ -3,26 +3,11 @@
 import cloudpickle
 import pytest
 import rivers as rs
-from dbt_projects import (
-    BROKEN,
-    TABLE,
-    deps,
-    errors,
-    outputs,
-    project_of,
-    query,
-    refers_to,
-    run,
-    tables,
-    value,
-    with_tests,
-    write,
-)
+from dbt_projects import BROKEN, ONE, TABLE, outputs, project_of, query, refers_to, with_tests, write
+from dbt_runs import deps, errors, run, tables, value
 
 from rivers_dbt import DbtResource
 from rivers_integration_kit import testing
-
-ONE = TABLE + "select 1 as id"
 
 
 def test_python_can_sit_between_models_and_nothing_is_stale_after_a_clean_build(tmp_path):
@@ -94,6 +79,16 @@ def test_no_test_goes_unrun_for_want_of_a_model_of_its_own(tmp_path):
     )
 
 
+def test_two_definitions_agree_on_which_runs_a_test_that_reads_both(tmp_path, caplog):
+    files = {"models/orders.sql": ONE, "models/shops.sql": ONE}
+    project = project_of(tmp_path, {**files, "models/properties.yml": with_tests(orders=[refers_to("shops")])})
+    outcome = run(project, [*project.model_assets(select="orders"), *project.model_assets(select="shops shosp")])
+    assert outcome.success, errors(outcome)
+    assert deps(outcome) == {"orders": {"shops"}}
+    assert outcome.log.count("PASS relationships_orders_id") == 1
+    assert "'shosp' does not match any" in caplog.text
+
+
 def test_options_and_args_apply_to_each_step(tmp_path):
     project = project_of(tmp_path, {"models/rye.sql": "select {{ var('n', 0) }} as n", "models/spelt.sql": BROKEN})
     steps = project.model_assets(exclude="spelt", args=["run", "--vars", "n: 5"])
@@ -101,6 +96,8 @@ def test_options_and_args_apply_to_each_step(tmp_path):
     assert query(project, "from rye") == [(5,)]
     with pytest.raises(ValueError, match="every step would build all of it"):
         project.model_assets(args=["build", "-s", "rye"])
+    with pytest.raises(TypeError, match="list of words"):
+        project.model_assets(args="build")
     outcome = testing.materialize(steps, {"dbt": rs.Resource()})
     assert "is a Resource, not a DbtResource" in errors(outcome)
 

@@ -1,13 +1,13 @@
 """A run builds its partition, and only that."""
 
-import shutil
 from datetime import date, datetime
 
 import pytest
 import rivers as rs
-from dbt_projects import DBT, TABLE, errors, project_of, publisher, query, run, step, write
+from dbt_projects import DBT, TABLE, query, step, write
+from dbt_runs import errors, publisher, run
 
-from rivers_dbt import DbtProject, DbtResource
+from rivers_dbt import DbtResource
 
 DAILY = rs.PartitionsDefinition.daily(start=datetime(2024, 3, 1))
 MICROBATCH = """{{ config(materialized='incremental', incremental_strategy='microbatch', event_time='day',
@@ -17,20 +17,12 @@ WINDOW = """select '{{ env_var("RIVERS_PARTITION_KEY") }}' as key,
     '{{ env_var("RIVERS_PARTITION_END", "none") }}' as after"""
 
 
-@pytest.fixture(scope="module")
-def parsed(tmp_path_factory):
-    files = {
-        "models/sales.sql": "{{ config(materialized='table', event_time='day') }} "
-        "select range as day from range(timestamp '2024-03-01', timestamp '2024-03-09', interval 1 day)",
-        "models/daily.sql": MICROBATCH + "select day from {{ ref('sales') }}",
-        "models/seen.sql": TABLE + WINDOW,
-    }
-    return project_of(tmp_path_factory.mktemp("partitions"), files)
-
-
-@pytest.fixture
-def project(parsed, tmp_path):
-    return DbtProject(shutil.copytree(parsed.project_dir, tmp_path / "bakery"))
+FILES = {
+    "models/sales.sql": "{{ config(materialized='table', event_time='day') }} "
+    "select range as day from range(timestamp '2024-03-01', timestamp '2024-03-09', interval 1 day)",
+    "models/daily.sql": MICROBATCH + "select day from {{ ref('sales') }}",
+    "models/seen.sql": TABLE + WINDOW,
+}
 
 
 def days(project):

@@ -5,12 +5,11 @@ import contextlib
 from datetime import datetime
 
 import rivers as rs
-from dbt_projects import TABLE, errors, profiles, run, step, unparsed, value, with_tests, write
+from dbt_projects import ONE, TABLE, profiles, step, unparsed, with_tests, write
+from dbt_runs import errors, run, value
 
 from rivers_dbt import DbtResource
 from rivers_integration_kit.testing import wait_until
-
-ONE = TABLE + "select 1 as id"
 
 
 def on_postgres(folder, postgres, files, **changes):

@@ -65,6 +65,12 @@ def test_many_processes_can_prepare_at_once_and_missing_packages_are_installed(t
     write(tmp_path / "mill", {"models/bran.sql": ONE})
     assert parses(project)
 
+    write(tmp_path / "new_mill", {"dbt_project.yml": {"name": "mill"}, "models/flour.sql": ONE})
+    write(project.project_dir, {"packages.yml": {"packages": [{"local": "../new_mill"}]}})
+    project.prepare()
+    assert parses(project)
+    assert set(outputs(step(project))) == {"flour", "rye"}
+
 
 def test_files_saved_on_windows_give_the_same_outputs(tmp_path):
     files = {"dbt_project.yml": settings(vars={"größe": 1, "n": 2}), "models/rye.sql": "select {{ var('n') }}"}

@@ -19,51 +19,40 @@ import pydantic
 import pytest
 import rivers as rs
 from dbt_projects import (
+    APPEND,
     BROKEN,
     DUCKDB,
+    ONE,
     SLOW,
     TABLE,
-    errors,
     profiles,
     project_of,
-    publisher,
     query,
     refers_to,
-    run,
     step,
-    tables,
     with_tests,
     write,
 )
+from dbt_runs import errors, publisher, run, tables
 
 from rivers_dbt import DbtError, DbtProject, DbtResource
 from rivers_integration_kit.testing import still_running, wait_until
 
-ONE = TABLE + "select 1 as id"
-APPEND = "{{ config(materialized='incremental') }} "
 RETRY = rs.RetryPolicy(max_retries=2)
 PASSWORD = "s3cr@t/x!"
 KEY = "line-one-of-key\nline-two-of-key"
 FRAGMENT = re.compile(".{0,80}(?:s3cr|of-key).{0,40}")
+FILES = {
+    "models/a_lead.sql": APPEND + "select 1 as id",
+    "models/rye.sql": ONE,
+    "models/properties.yml": with_tests(rye=["not_null"]),
+}
 
 
 def python_model(*lines):
     return "\n    ".join(
         ["def model(dbt, session):", "import os, subprocess, sys", *lines, "return session.sql('select 1')"]
     )
-
-
-@pytest.fixture(scope="module")
-def parsed(tmp_path_factory):
-    files = {"models/a_lead.sql": APPEND + "select 1 as id", "models/rye.sql": ONE}
-    return project_of(
-        tmp_path_factory.mktemp("promises"), {**files, "models/properties.yml": with_tests(rye=["not_null"])}
-    )
-
-
-@pytest.fixture
-def project(parsed, tmp_path):
-    return DbtProject(shutil.copytree(parsed.project_dir, tmp_path / "bakery"))
 
 
 @pytest.fixture(scope="module")
@@ -143,6 +132,53 @@ def test_a_model_that_appended_bad_rows_is_not_retried(project):
     assert query(project, "from a_lead") == [(1,)]
 
 
+def test_a_model_whose_hook_failed_after_it_had_appended_is_not_retried(project):
+    late = "{{ config(post_hook=after_commit('from no_such_table')) }} "
+    write(project.project_dir, {"models/a_lead.sql": APPEND + late + "select 1 as id"})
+    project.prepare()
+    outcome = run(project, step(project, retry=RETRY))
+    assert "its new rows may be in the table" in outcome.failed["a_lead"]
+    assert query(project, "from a_lead") == [(1,)]
+
+
+def test_a_model_that_was_appending_when_dbt_died_is_not_retried(project):
+    dies = python_model("dbt.config(materialized='incremental')", "os.kill(os.getpid(), 9)")
+    files = {
+        "models/a_lead.sql": None,
+        "models/a_lead.py": dies,
+        "models/later.sql": APPEND + "from {{ ref('a_lead') }}",
+    }
+    write(project.project_dir, files)
+    project.prepare()
+    outcome = run(project, step(project, retry=RETRY))
+    assert "Not retrying: another attempt could write the rows of a_lead twice." in outcome.log
+
+
+def test_a_retry_follows_a_crash_after_the_seeds_and_tests_what_earlier_attempts_built(project):
+    files = {
+        "seeds/flour.csv": "id\n1\n",
+        "models/rye.sql": TABLE + "select null::int as id",
+        "models/a_lead.sql": BROKEN,
+    }
+    write(project.project_dir, files)
+    project.prepare()
+    attempts = []
+
+    @project.assets(retry=RETRY)
+    def models(context, dbt: DbtResource):
+        attempts.append(sorted(context.output_selection))
+        if len(attempts) == 3:
+            write(project.project_dir, {"models/a_lead.sql": ONE})
+        yield from dbt.cli(["seed"], context)
+        yield from dbt.cli(["run", "--crash"] if len(attempts) == 1 else ["run"], context)
+        yield from dbt.cli(["test"], context)
+
+    outcome = run(project, [models, publisher("report", "rye")])
+    assert attempts == [["a_lead", "flour", "rye"], ["a_lead", "rye"], ["a_lead"]]
+    assert "the test not_null_rye_id on rye failed" in errors(outcome)
+    assert "Skipped" in outcome.failed["report"]
+
+
 def test_a_selection_in_args_is_not_retried_when_that_would_append_rows_twice(project):
     write(project.project_dir, {"models/rye.sql": BROKEN})
     outcome = run(project, step(project, ["build", "--select", "a_lead", "rye"], retry=RETRY))
@@ -165,11 +201,24 @@ def test_the_gate_decides_whether_an_error_stops_what_is_downstream(project, gat
 
 
 def test_steps_that_write_one_duckdb_file_take_turns(project):
-    write(project.project_dir, {"models/spelt.sql": ONE})
+    holds = "open('holding', 'w').close()", "while not os.path.exists('queued'): time.sleep(0.02)"
+    write(project.project_dir, {"models/spelt.py": python_model("import time", *holds)})
     project.prepare()
-    outcome = run(project, project.model_assets(), executor=rs.Executor.parallel(3))
+    holding, queued = project.project_dir / "holding", project.project_dir / "queued"
+
+    @project.assets(select="rye")
+    def second(context, dbt: DbtResource):
+        try:
+            wait_until(holding.exists)
+            context.log.addFilter(lambda record: queued.touch() or True)  # at its first line, whatever that says
+            yield from dbt.cli(["build"], context)
+        finally:
+            queued.touch()
+
+    outcome = run(project, [*project.model_assets(select="spelt"), second], executor=rs.Executor.parallel(3))
     assert outcome.success, errors(outcome)
-    assert tables(project) == {"a_lead", "rye", "spelt"}
+    assert "wh.duckdb: another step is writing it" in outcome.log
+    assert tables(project) == {"rye", "spelt"}
 
 
 def test_dbt_waits_for_a_connection_that_holds_the_file(project, executor):
@@ -319,6 +368,42 @@ def test_secrets_in_vars_reach_dbt_but_no_record(project, executor):
     assert "select '***' as a" in outcome.materialized["a_lead"]["dbt/compiled_sql"]
     assert FRAGMENT.findall(outcome.everything) == []
     assert "OK created sql table model" in outcome.log
+
+
+def test_a_variable_stays_text_in_json_vars_and_one_named_like_a_secret_is_hidden_in_the_sql(project, monkeypatch):
+    odd = 's3cr\\t", "dbPassword": "other'
+    for name, setting in {"ODD": odd, "MILL_TOKEN": "s3cr-mill", "USE_TOKEN": "false"}.items():
+        monkeypatch.setenv(name, setting)
+    texts = ("var('odd')", "env_var('MILL_TOKEN')", "var('dbPassword')", "var('secret_key')")
+    sql = "select false, " + ", ".join(f"'{{{{ {text} }}}}'" for text in texts)
+    write(project.project_dir, {"models/rye.sql": TABLE + sql})
+    variables = json.dumps({"dbPassword": "s3cr-db", "secret_key": "s3cr-key", "odd": "${ODD}"})
+    outcome = run(project, step(project, ["run", f"--vars={variables}"]), selection=["rye"])
+    assert query(project, "from rye") == [(False, odd, "s3cr-mill", "s3cr-db", "s3cr-key")]
+    assert "select false, '***', '***', '***', '***'" in outcome.materialized["rye"]["dbt/compiled_sql"]
+
+
+def test_dbt_quotes_no_secret_from_yaml_that_it_cannot_read(project):
+    def error_of(*args):
+        with pytest.raises(DbtError) as raised:
+            DbtResource(project).cli(["run", *args]).wait()
+        assert FRAGMENT.findall(str(raised.value)) == []
+        return str(raised.value)
+
+    assert "YAML" in error_of("--vars", "{password: @s3cr}")
+    write(project.project_dir, {"profiles.yml": "private_key: |\n  line-one-of-key\npassword: @s3cr\nuser: baker\n"})
+    assert "user: baker" in error_of()
+
+
+def test_a_secret_is_never_put_on_the_command_line_of_another_executable(project, monkeypatch):
+    monkeypatch.setenv("OVEN_CODE", "1234")
+    monkeypatch.setenv("DBT_ENV_SECRET_KEY", PASSWORD)
+    resource = DbtResource(project, executable="no-such-dbt")
+    for given in ("code: ${OVEN_CODE}", f"code: {PASSWORD}", "api_token: abc"):
+        with pytest.raises(DbtError, match=r"--vars holds a secret.*env_var"):
+            resource.cli(["run", "--vars", given]).wait()
+    with pytest.raises(Exception, match="Cannot start dbt"):
+        resource.cli(["run", "--vars", "loaves: 1234"]).wait()
 
 
 def test_a_secret_that_the_database_cuts_in_two_leaves_no_fragment(project):

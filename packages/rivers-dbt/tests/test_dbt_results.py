@@ -6,27 +6,12 @@ import shutil
 import pyarrow
 import pytest
 import rivers as rs
-from dbt_projects import (
-    BROKEN,
-    DBT,
-    DUCKDB,
-    TABLE,
-    errors,
-    profiles,
-    project_of,
-    query,
-    run,
-    step,
-    tables,
-    value,
-    with_tests,
-    write,
-)
+from dbt_projects import BROKEN, DBT, DUCKDB, ONE, TABLE, profiles, project_of, query, step, with_tests, write
+from dbt_runs import errors, run, tables, value
 from rivers.integrations.duckdb import DuckDBIOHandler, DuckDBResource
 
-from rivers_dbt import DbtError, DbtProject, DbtResource
+from rivers_dbt import DbtError, DbtResource
 
-ONE = TABLE + "select 1 as id"
 NULLS = TABLE + "select null::int as id from range(3)"
 ALL = {"flour", "rye", "spelt"}
 SOURCES = """
@@ -38,22 +23,14 @@ sources:
 """
 
 
-@pytest.fixture(scope="module")
-def parsed(tmp_path_factory):
-    files = {
-        "seeds/flour.csv": "id\n1\n",
-        "models/rye.sql": ONE + " -- {{ source('mill', 'flour') }}",
-        "models/spelt.sql": ONE,
-        "models/properties.yml": with_tests(rye=["unique"], spelt=["not_null"]),
-        "models/sources.yml": SOURCES,
-        "macros/greet.sql": "{% macro greet() %}{{ log('good morning', info=true) }}{% endmacro %}",
-    }
-    return project_of(tmp_path_factory.mktemp("results"), files)
-
-
-@pytest.fixture
-def project(parsed, tmp_path):
-    return DbtProject(shutil.copytree(parsed.project_dir, tmp_path / "bakery"))
+FILES = {
+    "seeds/flour.csv": "id\n1\n",
+    "models/rye.sql": ONE + " -- {{ source('mill', 'flour') }}",
+    "models/spelt.sql": ONE,
+    "models/properties.yml": with_tests(rye=["unique"], spelt=["not_null"]),
+    "models/sources.yml": SOURCES,
+    "macros/greet.sql": "{% macro greet() %}{{ log('good morning', info=true) }}{% endmacro %}",
+}
 
 
 def test_commands_that_write_no_real_data_record_nothing_and_say_why(project):
@@ -71,8 +48,18 @@ def test_empty_also_counts_when_it_comes_from_the_environment(project, monkeypat
     assert run(project, step(project, ["run"])).materialized == {}
 
 
+def test_a_clone_that_finds_its_table_there_records_nothing(project):
+    assert run(project, step(project), selection=["spelt"]).success
+    shutil.copytree(project.manifest_path.parent, project.project_dir / "state")
+    write(project.project_dir, {"profiles.yml": profiles(dev={**DUCKDB, "schema": "trial"})})
+    asset = step(project, ["clone", "--state", "state"])
+    first, second = (run(project, asset, selection=["spelt"]) for _ in range(2))
+    assert (set(first.materialized), second.materialized) == ({"spelt"}, {})
+    assert "found its table there already" in value(second.observed["spelt"], "reason")
+
+
 def test_one_body_can_run_every_kind_of_command(project):
-    commands = [["deps"], ["seed"], ["source", "freshness"], ["run-operation", "greet"], ["run"], ["test"]]
+    commands = [["deps"], ["seed"], ["source", "freshness"], ["run-operation", "greet"], ["run"], ["test"], ["clean"]]
     outcome = run(project, step(project, *commands))
     assert outcome.success, errors(outcome)
     assert (set(outcome.materialized), outcome.observed) == (ALL, {})

@@ -7,24 +7,8 @@ import shutil
 import psutil
 import pytest
 import rivers as rs
-from dbt_projects import (
-    DBT,
-    DUCKDB,
-    TABLE,
-    errors,
-    outputs,
-    profiles,
-    project_of,
-    publisher,
-    query,
-    refers_to,
-    run,
-    step,
-    tables,
-    value,
-    with_tests,
-    write,
-)
+from dbt_projects import DBT, DUCKDB, TABLE, outputs, profiles, project_of, query, refers_to, step, with_tests, write
+from dbt_runs import errors, publisher, run, tables, value
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -40,27 +24,19 @@ def selectors(**definitions):
     return {"selectors": [{"name": name, "definition": definition} for name, definition in definitions.items()]}
 
 
-@pytest.fixture(scope="module")
-def parsed(tmp_path_factory):
-    always_fails = {"accepted_values": {"values": [0], "config": {"tags": ["strict"]}}}
-    files = {
-        "models/orders.sql": ONE,
-        "models/orders/lines.sql": "from {{ ref('orders') }}",
-        "models/odd, [one] out/rye.sql": ONE,
-        "models/shops.sql": ONE,
-        "models/properties.yml": with_tests(orders=["unique"], lines=[refers_to("orders")], shops=[always_fails]),
-        "selectors.yml": selectors(lenient={"union": ["fqn:*", {"exclude": ["tag:strict"]}]}, few="rye"),
-        "profiles.yml": {
-            **profiles(other={**DUCKDB, "path": "other.duckdb"}),
-            "spare": {"target": "other", "outputs": {"other": {**DUCKDB, "path": "spare.duckdb"}}},
-        },
-    }
-    return project_of(tmp_path_factory.mktemp("selection"), files)
-
-
-@pytest.fixture
-def project(parsed, tmp_path):
-    return DbtProject(shutil.copytree(parsed.project_dir, tmp_path / "bakery"))
+ALWAYS_FAILS = {"accepted_values": {"values": [0], "config": {"tags": ["strict"]}}}
+FILES = {
+    "models/orders.sql": ONE,
+    "models/orders/lines.sql": "from {{ ref('orders') }}",
+    "models/odd, [one] out/rye.sql": ONE,
+    "models/shops.sql": ONE,
+    "models/properties.yml": with_tests(orders=["unique"], lines=[refers_to("orders")], shops=[ALWAYS_FAILS]),
+    "selectors.yml": selectors(lenient={"union": ["fqn:*", {"exclude": ["tag:strict"]}]}, few="rye"),
+    "profiles.yml": {
+        **profiles(other={**DUCKDB, "path": "other.duckdb"}),
+        "spare": {"target": "other", "outputs": {"other": {**DUCKDB, "path": "spare.duckdb"}}},
+    },
+}
 
 
 @pytest.mark.parametrize("executable", [None, DBT], ids=["worker", "executable"])

@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 import rivers as rs
-from dbt_projects import deps, errors, project_of, query, run, step, value
+from dbt_projects import project_of, query, step
+from dbt_runs import deps, errors, run, value
 
 from rivers_dbt import DbtProject, DbtResource, sources_from
 

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
+import yaml
 from dbt_projects import outputs, project_of, query, step, write
 
 from rivers_dbt import DbtError, DbtResource, parses
@@ -52,6 +53,18 @@ def test_each_set_of_vars_is_parsed_once_and_old_parses_do_not_pile_up(project, 
     project.prepare()
     assert parses_fully(*rye), "a new parse of the project voids the others"
     assert len(files(project)) == len(before) + 1
+
+
+def test_a_target_that_the_profile_picks_is_seen_when_only_its_name_differs(tmp_path, monkeypatch):
+    project = project_of(tmp_path, {"models/loaf.sql": "{{ config(alias='for_' ~ target.name) }} select 1 as id"})
+    [(name, profile)] = yaml.safe_load((tmp_path / "profiles.yml").read_text()).items()
+    usual = profile["target"]
+    twins = dict.fromkeys((usual, "night"), profile["outputs"][usual])
+    write(tmp_path, {"profiles.yml": {name: {"target": "{{ env_var('SHIFT') }}", "outputs": twins}}})
+    for shift in (usual, "night"):
+        monkeypatch.setenv("SHIFT", shift)
+        DbtResource(project).cli(["run"]).wait()
+    assert query(project, "show tables") == [(f"for_{usual}",), ("for_night",)]
 
 
 def test_a_parse_with_a_secret_in_its_vars_is_reused_but_not_left_in_the_project(project, parses_fully, monkeypatch):

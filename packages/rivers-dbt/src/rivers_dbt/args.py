@@ -1,8 +1,10 @@
 """Reads a dbt command line the way dbt does, without importing dbt."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import date
 
 # The options that can stand before the command and take a value, which must not be mistaken for the command.
 _VALUED = re.compile(
@@ -12,6 +14,17 @@ _VALUED = re.compile(
 )
 _JOINED = re.compile(r"(--[a-z-]+)=(.*)|(-[mst])(.+)", re.DOTALL)
 _TRUE = ("1", "true", "t", "yes", "y", "on")
+
+
+def words_of(args: Iterable[object]) -> list[str]:
+    """A user's `args`, as text."""
+    if isinstance(args, str):
+        raise TypeError('args must be a list of words, such as ["build", "--full-refresh"], not one string.')
+    words = list(args)
+    for word in words:
+        if not isinstance(word, str | os.PathLike | int | float | date):
+            raise TypeError(f"args must hold words, not a {type(word).__name__}. Give --vars a json.dumps(...).")
+    return [str(word) for word in words]
 
 
 @dataclass(frozen=True, repr=False)

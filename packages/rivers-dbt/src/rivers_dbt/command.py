@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 import os
 from collections.abc import Iterable, Sequence
@@ -14,7 +15,7 @@ from rivers_dbt.artifacts import RUN_RESULTS, read_artifact
 from rivers_dbt.errors import DbtError
 from rivers_dbt.launch import PARTIAL_PARSE, Request
 from rivers_dbt.location import Location
-from rivers_dbt.profile import secrets_of, target_of, with_dotenv
+from rivers_dbt.profile import DATA_OPTIONS, Target, secrets_in_broken_profile, secrets_of, target_of, with_dotenv
 from rivers_dbt.transcript import CONSOLE_FLAGS, console_level
 from rivers_dbt.worker.wanted import Wanted
 
@@ -46,12 +47,16 @@ class Command:
         scratch: Path,
         last_run: bytes,
     ) -> None:
-        self._location, words = _resolved(location, words, masker)
+        self._location, resolved = _resolved(location, words, masker)
         self.project_dir = self._location.project_dir
-        args = plan.in_partition(self._location.args(words), partition)
+        args = plan.in_partition(self._location.args(resolved), partition)
+        if location.executable:
+            _refuse_secrets(Args.parse(words, {}), args)
         views = [(each, target_of(each, self.project_dir)) for each in (args, *with_dotenv(args, self.project_dir))]
         masker.add(*(secret for each, target in views for secret in secrets_of(each, target)))
         self._targets = [target for _, target in views]
+        if not self._targets[0].settings:
+            masker.add(*secrets_in_broken_profile(args, self.project_dir))
         self._kept = args.value("--target-path") if args.has("--target-path") else kept
         self.target_path = self.project_dir / self._kept if self._kept else scratch
         self.target_path.mkdir(parents=True, exist_ok=True)
@@ -90,23 +95,45 @@ class Command:
             names += [f"{target.server()}/{output.table}" for output in outputs for target in targets]
         return kit.locked(tables=names, duckdb_files=files, log=log)
 
-    def why_untouched(self, output: plan.Output) -> str | None:
-        """Why it is right that the command gave no result for this output, if it is."""
-        kind = output.unique_id.partition(".")[0]
-        if kind not in plan.WRITES.get(self.does, ()):
-            return f"dbt {self.does} builds no {kind}"
+    def why_untouched(self, output: plan.Output, *, has_result: bool) -> str | None:
+        """Why it is right that the command did not write this output, if it is."""
+        if output.kind not in plan.WRITES.get(self.does, ()):
+            return f"dbt {self.does} builds no {output.kind}"
         if self.trial:
             return f"dbt {self.does} {self.trial} does not write the real data"
         if output.is_empty:
             return "its file is empty"
-        return "the command's own selection leaves it out" if plan.is_narrowed(self.args) else None
+        if plan.is_narrowed(self.args) and not has_result:
+            return "the command's own selection leaves it out"
+        return "dbt clone found its table there already, or none in the state" if self.does == "clone" else None
 
 
 def _resolved(location: Location, words: Sequence[str], masker: kit.Masker) -> tuple[Location, list[str]]:
     fields = ("project_dir", "profiles_dir", "profile", "target", "executable")
     texts = {name: str(value) for name in fields if (value := getattr(location, name))}
-    texts, resolved = kit.resolve([texts, [str(word) for word in words]], masker)
+    texts, resolved = kit.resolve([texts, [_opened(word) for word in Args.parse(words, {}).words]], masker)
     texts |= {name: Path(texts[name]).absolute() for name in fields[:2] if name in texts}
     if not (texts["project_dir"] / "dbt_project.yml").is_file():
         raise DbtError(f"There is no dbt_project.yml in {texts['project_dir']}. Point project_dir at the dbt project.")
-    return dataclasses.replace(location, **texts), resolved
+    closed = [word if isinstance(word, str) else json.dumps(word, ensure_ascii=False) for word in resolved]
+    return dataclasses.replace(location, **texts), closed
+
+
+def _opened(word: str) -> object:
+    """A JSON object as a dict, so that a variable's value stays one string in it whatever quotes it holds."""
+    with contextlib.suppress(ValueError):
+        if "$" in word and isinstance(data := json.loads(word), dict):
+            return data
+    return word
+
+
+def _refuse_secrets(typed: Args, args: Args) -> None:
+    """Another program can be given its arguments only on its command line, which every user of the machine can read."""
+    masker = kit.Masker(secrets_of(args, Target({}, Path())))
+    kit.resolve([typed.value(option) for option in DATA_OPTIONS], masker)
+    for option in filter(args.has, DATA_OPTIONS):
+        if masker.mask(text := args.value(option) or "") != text:
+            raise DbtError(
+                f"{option} holds a secret, a value that is named like one, or a ${{VAR}}. With executable= it would be "
+                "on dbt's command line, where other users can read it. Read it with env_var() in the project instead."
+            )

@@ -80,6 +80,11 @@ class Planned:
 
 
 @dataclass(frozen=True)
+class Started:
+    unique_id: str
+
+
+@dataclass(frozen=True)
 class Described:
     unique_id: str
     columns: list[kit.Column]
@@ -102,10 +107,10 @@ class Strays:
     unique_ids: list[str]
 
 
-Event = Log | Planned | DbtResult | Described | Raised | Strays
+Progress = Planned | Started | DbtResult | Described | Raised
 
 
-def decode(line: str) -> Iterator[Event]:
+def decode(line: str) -> Iterator[Log | Progress | Strays]:
     """The events of one line. A line that is not of dbt's JSON log, such as a `print()`, has the level `raw`."""
     try:
         parsed = json.loads(line)
@@ -125,6 +130,8 @@ def decode(line: str) -> Iterator[Event]:
         finished = _result(result | more, node["node_name"])
         if finished.failed or node.get("materialized") != "ephemeral":  # its success is only a compilation
             yield finished
+    elif name == "LogStartLine":
+        yield Started(data["node_info"]["unique_id"])
     elif name == "GenericExceptionOnRun":
         yield Raised(data["unique_id"], _whole_words(data["exc"].removeprefix("Exception on worker thread. ")))
     elif name == "RiversPlanned":

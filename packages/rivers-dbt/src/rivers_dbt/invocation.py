@@ -11,6 +11,7 @@ import rivers as rs
 
 import rivers_integration_kit as kit
 from rivers_dbt import plan
+from rivers_dbt.args import Args
 from rivers_dbt.artifacts import RUN_RESULTS, results_of
 from rivers_dbt.command import Command
 from rivers_dbt.errors import REFRESH_MANIFEST, DbtError
@@ -30,9 +31,11 @@ _SCHEMA_RACE = re.compile(r'(?s)pg_namespace_nspname_index.*|schema ".*" already
 
 
 @dataclasses.dataclass
-class _Undone:
+class _Earlier:
     """What a step's earlier commands left for a later one."""
 
+    outputs: dict[str, plan.Output] = dataclasses.field(default_factory=dict)
+    built: set[str] = dataclasses.field(default_factory=set)
     tests: dict[str, str] = dataclasses.field(default_factory=dict)
     run_results: bytes = b""
     unrecorded: dict[str, DbtResult] = dataclasses.field(default_factory=dict)
@@ -57,11 +60,15 @@ class DbtInvocation:
         self._location, self._words, self._target_path = location, list(args), target_path
         self._context, self._definition = context, definition if context else None
         self._outputs: dict[str, plan.Output] = {}
-        self._undone = _Undone()
+        self._earlier = _Earlier()
         if context and definition:
             self._outputs = {name: definition.outputs[name] for name in context.output_selection}
             if (memory := kit.memory_of(context)) is not None:
-                self._undone = memory.setdefault("dbt/undone", self._undone)
+                self._earlier = memory.setdefault("dbt/earlier", self._earlier)
+            self._earlier.outputs |= self._outputs
+            # A retry leaves out what `dbt run` has finished, although the body may never have got to testing it.
+            if Args.parse(args, {}).command == "test":
+                self._outputs = dict(self._earlier.outputs)
         self._started = False
         self._verdicts: Verdicts | None = None
 
@@ -95,7 +102,7 @@ class DbtInvocation:
     def _run(self) -> Generator[Result, None, None]:
         ledger = kit.Ledger(self._context, self._outputs, title="dbt failed", error=DbtError, log=LOG)
         with ledger, kit.private_dir() as scratch:
-            partition, undone = kit.partition_of(self._context), self._undone
+            partition, earlier = kit.partition_of(self._context), self._earlier
             command = Command(
                 self._location,
                 self._words,
@@ -103,7 +110,7 @@ class DbtInvocation:
                 ledger.masker,
                 kept=self._target_path,
                 scratch=scratch,
-                last_run=undone.run_results,
+                last_run=earlier.run_results,
             )
             ledger.title = f"dbt {command.args.command} failed"
             wanted = self._location.wanted if command.writes and self._outputs else Wanted()
@@ -115,7 +122,8 @@ class DbtInvocation:
                 describes=wanted.descriptions,
             )
             if command.args.command == "retry":
-                verdicts.unrecorded |= undone.unrecorded
+                verdicts.unrecorded |= earlier.unrecorded
+            self._spare_other_kinds(command, ledger)
             try:
                 with command.locks(self._outputs.values(), ledger.log):
                     yield from self._follow(command, wanted, ledger, verdicts)
@@ -130,6 +138,12 @@ class DbtInvocation:
                 yield from self._account(command, ledger, completed=final is not None)
             finally:
                 self._remember(command, verdicts)
+
+    def _spare_other_kinds(self, command: Command, ledger: kit.Ledger) -> None:
+        """Whatever becomes of `dbt run`, it does not fail a seed that `dbt seed` has loaded."""
+        for name, output in self._outputs.items() if command.writes else ():
+            if output.unique_id in self._earlier.built and output.kind not in plan.WRITES[command.does]:
+                ledger.untouched(name, "an earlier command built it")
 
     def _follow(
         self, command: Command, wanted: Wanted, ledger: kit.Ledger, verdicts: Verdicts
@@ -168,9 +182,9 @@ class DbtInvocation:
         if plan.can_select_whole(args, definition, names) and not (
             self._location.executable and changed_since(definition.target_dir / "manifest.json", command.project_dir)
         ):
-            only = [output.unique_id for output in self._outputs.values()] if command.writes else None
+            only = [output.unique_id for output in self._outputs.values()] if command.does in plan.WRITES else None
             yield command.request(args.plus(*definition.whole), dataclasses.replace(wanted, only=only))
-        yield command.request(plan.select_each(args, definition, names, self._undone.tests.values()), wanted)
+        yield command.request(plan.select_each(args, definition, names, self._earlier.tests.values()), wanted)
 
     def _account(self, command: Command, ledger: kit.Ledger, *, completed: bool) -> Iterator[rs.Observation]:
         """Say why each remaining output has no result, and why dbt failed if no result says so."""
@@ -181,13 +195,14 @@ class DbtInvocation:
         ledger.unreported = "dbt stopped before it had built this"
         if code and not (completed and any(result.failed for result in self.results)):
             ledger.problem("\n".join(transcript.errors) or transcript.tail())
+        reported = {result.unique_id for result in self.results}
         for name in ledger.pending:
             output = self._outputs[name]
             if output.file and not (command.project_dir / output.file).exists():
                 ledger.failed(name, f"{output.file} is gone. {REFRESH_MANIFEST}")
             elif code and not completed:
                 continue
-            elif reason := command.why_untouched(output):
+            elif reason := command.why_untouched(output, has_result=output.unique_id in reported):
                 yield ledger.untouched(name, reason)
             else:
                 ledger.failed(name, f"dbt found no such node to build. {REFRESH_MANIFEST}")
@@ -205,8 +220,10 @@ class DbtInvocation:
     def _remember(self, command: Command, verdicts: Verdicts) -> None:
         if not verdicts.results:
             return
-        saved, undone = command.target_path / RUN_RESULTS, self._undone
-        undone.unrecorded, undone.run_results = verdicts.unrecorded, saved.read_bytes() if saved.exists() else b""
+        saved, earlier = command.target_path / RUN_RESULTS, self._earlier
+        earlier.unrecorded, earlier.run_results = verdicts.unrecorded, saved.read_bytes() if saved.exists() else b""
+        if command.writes:
+            earlier.built |= {key for key, result in verdicts.results.items() if result.status in BUILT}
         if command.does in ("build", "test"):
-            undone.tests = {key: test for key, test in undone.tests.items() if key not in verdicts.results}
-            undone.tests |= {key: plan.pattern(fqn) for key, fqn in verdicts.owed_tests().items()}
+            earlier.tests = {key: test for key, test in earlier.tests.items() if key not in verdicts.results}
+            earlier.tests |= {key: plan.pattern(fqn) for key, fqn in verdicts.owed_tests().items()}

@@ -54,8 +54,8 @@ class Request:
 @contextlib.contextmanager
 def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
     """A process, not yet started, whose lines `events.decode` understands. Iterate it inside the block."""
-    settings = target_of(request.args, request.project_dir).settings
-    parse = ParseCache(request.saved_parse, request.target_path / PARTIAL_PARSE, request.args, settings, masker)
+    target = target_of(request.args, request.project_dir)
+    parse = ParseCache(request.saved_parse, request.target_path / PARTIAL_PARSE, request.args, target, masker)
     parse.lend()
     args = list(_with_output_flags(request).words)
     forks = not request.executable and warm.idle_seconds(request.args.env)
@@ -71,7 +71,7 @@ def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
             idle_timeout=request.idle_timeout,
             grace=_GRACE,
             max_line=_LONGEST_EVENT,
-            spawn=functools.partial(warm.spawn, str(settings.get("type"))) if forks else kit.spawn_command,
+            spawn=functools.partial(warm.spawn, str(target.settings.get("type"))) if forks else kit.spawn_command,
         )
         yield process
     # `prepare` puts its parse in the place of the saved one.

@@ -110,6 +110,7 @@ class Outputs:
             table=f"{props['database']}/{props['schema']}.{props['alias']}",
             relation=props["relation_name"],
             appends=config["materialized"] == "incremental" and not replaces_rows,
+            fails_late=any(config.get(key) for key in ("post-hook", "grants", "persist_docs")),
             is_empty=entry.resource_type == "model" and not props.get("raw_code", "").strip(),
             sources=tuple(source_pattern(each.fqn) for each in reads if each.resource_type == "source"),
             needs=tuple(pattern(each.fqn) for each in functions if each.unique_id in self._selected),

@@ -1,45 +1,48 @@
 """Keeps dbt's partial parse for each combination of vars, profile and target, since a change of those voids it."""
 
-import atexit
 import contextlib
-import functools
 import os
 import shutil
-import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 
 import rivers_integration_kit as kit
 from rivers_dbt.args import Args
+from rivers_dbt.profile import Target
 
 _FOLDER = "rivers-parses"
 _FORMAT = 1
 _KEPT = 8
 
+# dbt notices another target by `--target` or by its connection, but not by a name that the profile picks. Once
+# that name has changed, nothing tells which one the project's own parse was made for.
+_picked_targets: dict[Path, set[str]] = {}
+
 
 class ParseCache:
-    """The partial parse of one command. dbt checks it as it would its own, so a wrong one only costs time.
+    """The partial parse of one command. dbt checks it as it would its own.
 
     Args:
         saved: The project's own, which is never written. Replacing it voids all that were kept beside it.
         used: Where dbt looks for it, and where it writes a new one.
-        settings: The target's.
     """
 
-    def __init__(self, saved: Path, used: Path, args: Args, settings: Mapping[str, object], masker: kit.Masker) -> None:
+    def __init__(self, saved: Path, used: Path, args: Args, target: Target, masker: kit.Masker) -> None:
         self._saved, self._used = saved, used
         self._lent: int | None = None
         given = [args.value("--vars"), args.value("--profile"), args.value("--target", "-t")]
-        public = {key: str(value) for key, value in settings.items() if not _is_secret(value, masker)}
+        public = {key: str(value) for key, value in target.settings.items() if not _is_secret(value, masker)}
         self._origin = kit.code_version(_FORMAT, _written(saved))
-        self._name = f"{self._origin}-{kit.code_version(str(saved), given, public)}.msgpack"
+        self._name = f"{self._origin}-{kit.code_version(str(saved), given, target.name, public)}.msgpack"
+        if not args.value("--target", "-t"):
+            _picked_targets.setdefault(saved, set()).add(target.name)
         # A parse holds what the vars were rendered into.
         self._is_shared = os.access(saved.parent, os.W_OK) and not _is_secret(given, masker)
 
     def lend(self) -> None:
         if _same_folder(self._saved.parent, self._used.parent):
             return
-        for source in (self._folder() / self._name, self._saved):
+        kept = self._folder() / self._name
+        for source in (kept,) if len(_picked_targets.get(self._saved, ())) > 1 else (kept, self._saved):
             with contextlib.suppress(OSError):
                 shutil.copyfile(source, self._used)
                 stat = source.stat()
@@ -53,25 +56,15 @@ class ParseCache:
             return
         folder = self._folder()
         with contextlib.suppress(OSError):
-            folder.mkdir(exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                copy = Path(shutil.copyfile(self._used, Path(scratch, self._name)))
-                copy.chmod(0o600)
-                copy.replace(folder / self._name)
+            with kit.replacing(folder / self._name) as draft:
+                shutil.copyfile(self._used, draft)
+                draft.chmod(0o600)
             for age, file in enumerate(sorted(folder.glob("*.msgpack"), key=os.path.getmtime, reverse=True)):
                 if age >= _KEPT or (self._is_shared and not file.name.startswith(self._origin)):
                     file.unlink()
 
     def _folder(self) -> Path:
-        return (self._saved.parent if self._is_shared else _private_dir()) / _FOLDER
-
-
-@functools.cache
-def _private_dir() -> Path:
-    """It lasts as long as this process."""
-    stack, owner = contextlib.ExitStack(), os.getpid()
-    atexit.register(lambda: stack.close() if os.getpid() == owner else None)
-    return stack.enter_context(kit.private_dir())
+        return (self._saved.parent if self._is_shared else kit.process_dir()) / _FOLDER
 
 
 def _is_secret(value: object, masker: kit.Masker) -> bool:

@@ -29,6 +29,9 @@ class Selection:
     selector: str = ""
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, str):
+                raise TypeError(f'{name}= must be one string, such as "orders+ tag:daily", not {value!r}.')
         if self.selector and (self.select != "fqn:*" or self.exclude):
             raise ValueError("selector= cannot be combined with select= or exclude=. Put them in selectors.yml.")
 
@@ -46,6 +49,7 @@ class Output(NamedTuple):
         table: `database/schema.name`, the name of its lock.
         relation: The same as SQL.
         appends: Building it twice could add its rows twice.
+        fails_late: It has hooks, grants or comments, which can fail after its rows were committed.
         is_empty: Its file holds no code, so dbt passes over it.
         sources: The sources that it reads.
         needs: The functions that it calls.
@@ -59,11 +63,16 @@ class Output(NamedTuple):
     table: str = ""
     relation: str = ""
     appends: bool = False
+    fails_late: bool = False
     is_empty: bool = False
     sources: tuple[str, ...] = ()
     needs: tuple[str, ...] = ()
     checks: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()
+
+    @property
+    def kind(self) -> str:
+        return self.unique_id.partition(".")[0]
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,13 @@ def prepare(location: Location, *, if_stale: bool) -> None:
     manifest, stamp_file = target_dir / "manifest.json", target_dir / _STAMP
     with kit.locked(tables=[os.path.realpath(manifest)], log=LOG):
         earlier = read_artifact(stamp_file)
-        if if_stale and _needs_packages(location.project_dir, earlier.get("packages")):
+        installed = earlier.get("packages")
+        if if_stale and _needs_packages(location.project_dir, installed):
             DbtInvocation(location, ["deps"]).wait()
+        if if_stale or not installed:  # a plain parse must not hide that the list has changed
+            installed = _packages(location.project_dir)
         # Taken before the parse, so that an edit during it is seen next time.
-        stamp = {"format": _FORMAT, "packages": _packages(location.project_dir), "inputs": _inputs(location)}
+        stamp = {"format": _FORMAT, "packages": installed, "inputs": _inputs(location)}
         if if_stale and manifest.exists() and earlier == {**stamp, "manifest": _identity(manifest)}:
             return
         target_dir.mkdir(parents=True, exist_ok=True)
@@ -58,12 +61,12 @@ def _inputs(location: Location) -> str:
     """A hash of all that a parse depends on. It goes by content, since a checkout or an image changes file times."""
     args = location.args(["parse"])
     digest, variables = _hash_files(parsed_files(location.project_dir), location.project_dir)
-    settings = target_of(args, location.project_dir).settings
+    target = target_of(args, location.project_dir)
     return kit.code_version(
         digest,
         {name: args.env.get(name) for name in variables if not name.startswith("DBT_ENV_SECRET")},
         [args.value("--profile"), args.value("--target"), location.executable],
-        [settings.get(key) for key in _PLACEMENT],
+        [target.name, *(target.settings.get(key) for key in _PLACEMENT)],
     )
 
 

@@ -12,12 +12,13 @@ from typing import Any
 import yaml
 from dotenv import dotenv_values
 
+import rivers_integration_kit as kit
 from rivers_dbt.args import Args
 from rivers_dbt.files import read_yaml, render
 
-_SECRET_KEY = re.compile(
-    r"^pass$|(^|_)(pass(word|phrase|wd)|pwd|secret|token|(api|access|private|account)_?key)$", re.I
-)
+DATA_OPTIONS = ("--vars", "--args")
+_KEY = re.compile(r"""(?<![\w.-])([\w.-]+)["']?\s*[:=]""")
+_LONGEST_SWITCH = len("false")
 _INLINE_SECRET = re.compile(r"(?:password|pwd|token)=('[^']*'|[^\s&;]+)", re.I)
 _NOT_A_FILE = re.compile(r":memory:|[A-Za-z][\w+]+:")
 
@@ -28,6 +29,7 @@ class Target:
 
     settings: Mapping[str, Any]
     project_dir: Path
+    name: str = ""
 
     @property
     def is_duckdb(self) -> bool:
@@ -61,8 +63,8 @@ def target_of(args: Args, project_dir: Path) -> Target:
     name = args.value("--profile") or rendered(read_yaml(project_dir / "dbt_project.yml").get("profile"))
     try:
         profile = read_yaml(profiles_file(args, project_dir))[name]
-        settings = profile["outputs"][args.value("--target", "-t") or rendered(profile.get("target", "default"))]
-        return Target(dict(rendered(settings)), project_dir)
+        target = args.value("--target", "-t") or rendered(profile.get("target", "default"))
+        return Target(dict(rendered(profile["outputs"][target])), project_dir, str(target))
     except (LookupError, TypeError, AttributeError, ValueError):
         return Target({}, project_dir)
 
@@ -89,15 +91,37 @@ def cli_vars(args: Args, option: str = "--vars") -> dict[str, Any]:
 
 
 def secrets_of(args: Args, target: Target) -> Iterator[str]:
-    """dbt's secret variables, and whatever the target, `--vars` or `--args` hold under a name such as `password`."""
+    """dbt's secret variables, and all that the environment, target, `--vars` or `--args` hold under a secret's name."""
     yield from (value for name, value in args.env.items() if name.startswith("DBT_ENV_SECRET") and value.strip())
-    yield from _named_secrets([target.settings, cli_vars(args), cli_vars(args, "--args")], is_secret=False)
+    # dbt refuses its secret variables in a model, so a token that one needs has a plain name, and lands in its SQL.
+    named = (value for name, value in args.env.items() if name != "PWD" and kit.is_secret_name(name))
+    yield from (value for value in named if len(value.strip()) > _LONGEST_SWITCH)
+    yield from _named_secrets(target.settings, is_secret=False)
+    for option in filter(args.has, DATA_OPTIONS):
+        given = cli_vars(args, option)
+        yield from _named_secrets(given, is_secret=False) if given else _secret_lines(args.value(option) or "")
+
+
+def secrets_in_broken_profile(args: Args, project_dir: Path) -> Iterator[str]:
+    """dbt's error quotes the lines around a mistake in `profiles.yml`. One without a key may be part of a secret."""
+    file = profiles_file(args, project_dir)
+    if not read_yaml(file):
+        with contextlib.suppress(OSError):
+            text = file.read_text("utf-8", "replace")
+            yield from _secret_lines(text)
+            yield from (line.strip() for line in text.splitlines() if ":" not in line and line.strip())
+
+
+def _secret_lines(broken_yaml: str) -> Iterator[str]:
+    for line in broken_yaml.splitlines():
+        if any(kit.is_secret_name(key) for key in _KEY.findall(line)):
+            yield line.strip()
 
 
 def _named_secrets(value: Any, is_secret: bool) -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, item in value.items():
-            named = bool(_SECRET_KEY.search(str(key))) or str(key).startswith("DBT_ENV_SECRET")
+            named = kit.is_secret_name(str(key)) or str(key).startswith("DBT_ENV_SECRET")
             yield from _named_secrets(item, named)
     elif isinstance(value, list):
         for item in value:

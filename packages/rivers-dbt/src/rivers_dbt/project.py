@@ -11,12 +11,11 @@ import rivers as rs
 from pydantic import PrivateAttr, ValidationInfo, field_validator
 
 import rivers_integration_kit as kit
-from rivers_dbt.args import Args
+from rivers_dbt.args import Args, words_of
 from rivers_dbt.invocation import Result
 from rivers_dbt.location import Location, ProjectFields, absolute, absolute_profiles_dir, absolute_program
 from rivers_dbt.manifest import manifest_at
 from rivers_dbt.node import DbtNode, meta_of, node_of
-from rivers_dbt.ordering import watch
 from rivers_dbt.outputs import Outputs
 from rivers_dbt.plan import Definition, Selection, selects_for_itself
 from rivers_dbt.prepare import prepare
@@ -24,6 +23,8 @@ from rivers_dbt.profile import target_of
 from rivers_dbt.resource import IS_DBT_STEP, DbtResource, bind
 from rivers_dbt.sources import external_asset, external_name
 from rivers_dbt.tables import table_metadata
+
+_SPLIT = "Use DbtProject.model_assets(), or split the models into two definitions with select= and exclude=."
 
 
 class DbtProject(ProjectFields):
@@ -107,7 +108,7 @@ class DbtProject(ProjectFields):
                     f"{getattr(body, '__name__', body)} must be a generator or an async generator: "
                     'write `yield from dbt.cli(["build"], context)`.'
                 )
-            return watch(kit.multi_asset(body, defs, bind=binder, memory={IS_DBT_STEP: True}, **options), defs)
+            return kit.multi_asset(body, defs, bind=binder, memory={IS_DBT_STEP: True}, how_to_split=_SPLIT, **options)
 
         return decorate
 
@@ -131,12 +132,12 @@ class DbtProject(ProjectFields):
             args: The command that each step runs.
             options: As for `assets`. They apply to each step.
         """
+        args = words_of(args)
         if selects_for_itself(Args.parse(args, {})):
             raise ValueError("With a selection in args, every step would build all of it. Use select= or selector=.")
         outputs = self._outputs(Selection(select, exclude, selector))
         runs = {name: functools.partial(_run_step, each, args) for name, each in outputs.as_separate_steps().items()}
-        steps = kit.asset_per_output(outputs.defs.values(), runs.__getitem__, resource_key=resource_key, **options)
-        return [watch(step, [output]) for step, output in zip(steps, outputs.defs.values(), strict=True)]
+        return kit.asset_per_output(outputs.defs.values(), runs.__getitem__, resource_key=resource_key, **options)
 
     def source_assets(self, *, resource: DbtResource | None = None, **options: Any) -> list[rs.ExternalAsset]:
         """An external asset for each source that nothing loads. `dbt source freshness` observes it.

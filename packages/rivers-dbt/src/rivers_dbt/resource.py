@@ -9,6 +9,7 @@ from pydantic import PrivateAttr, model_validator
 from pydantic_settings import SettingsConfigDict
 
 import rivers_integration_kit as kit
+from rivers_dbt.args import words_of
 from rivers_dbt.invocation import DbtInvocation
 from rivers_dbt.location import Location, ProjectFields, absolute, absolute_profiles_dir, absolute_program
 from rivers_dbt.plan import Definition
@@ -78,8 +79,6 @@ class DbtResource(kit.ToolResource):
             context: In the body of `DbtProject.assets`, makes dbt run the selected outputs in the run's partition.
             target_path: Where to keep dbt's artifacts and log, relative to the project. By default none are kept.
         """
-        if isinstance(args, str):
-            raise TypeError('args must be a list of words, such as ["build", "--full-refresh"], not one string.')
         if context and not self._definition and IS_DBT_STEP in (kit.memory_of(context) or ()):
             raise TypeError(
                 f"{context.asset_name!r} must take its DbtResource as a parameter, as in `dbt: DbtResource`. "
@@ -96,7 +95,7 @@ class DbtResource(kit.ToolResource):
             idle_timeout=self.idle_timeout,
             wanted=Wanted(columns=self.column_schema, compiled_sql=self.compiled_sql, row_count=self.row_count),
         )
-        return DbtInvocation(location, args, context, self._definition, target_path)
+        return DbtInvocation(location, words_of(args), context, self._definition, target_path)
 
 
 def bind(definition: Definition, argument: Any) -> Any:

@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import json
-import os
 import re
-import tempfile
 from pathlib import Path
 
 import rivers_integration_kit as kit
@@ -13,6 +11,7 @@ from rivers_dbt.command import Command
 from rivers_dbt.errors import DbtError
 from rivers_dbt.events import Log, decode
 from rivers_dbt.files import read_yaml
+from rivers_dbt.invocation import LOG
 from rivers_dbt.launch import launch
 from rivers_dbt.location import Location
 from rivers_dbt.manifest import Manifest
@@ -62,6 +61,8 @@ def _list(selection: Selection, location: Location, manifest: Path | None = None
         raise DbtError(
             f"dbt ls failed with exit code {process.returncode} for `{' '.join(selection.words())}`:\n{reason}"
         )
+    for warning in dict.fromkeys(log.message for log in logs if log.level == "warn"):  # such as a misspelt name
+        LOG.warning(masker.mask(warning))
     lines = (line for log in logs for line in log.message.split("\n"))
     return sorted(json.loads(line)["unique_id"] for line in lines if line.startswith('{"unique_id"'))
 
@@ -75,6 +76,5 @@ def _read(cache: Path, inputs: str) -> dict[str, list[str]]:
 
 
 def _write(cache: Path, content: object) -> None:
-    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=cache.parent) as scratch:  # it may be read-only
-        Path(scratch, _CACHE).write_text(json.dumps(content))
-        os.replace(Path(scratch, _CACHE), cache)
+    with contextlib.suppress(OSError), kit.replacing(cache) as draft:  # it may be read-only
+        draft.write_text(json.dumps(content))

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 import rivers_integration_kit as kit
 from rivers_dbt.args import Args
 from rivers_dbt.artifacts import OwnManifest
-from rivers_dbt.events import DbtResult, Described, Log, Planned, Raised, Strays, decode
+from rivers_dbt.events import DbtResult, Described, Log, Planned, Progress, Strays, decode
 from rivers_dbt.launch import Request, launch
 
 _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "raw": logging.INFO, "warn": logging.WARNING}
@@ -42,7 +42,7 @@ class Transcript:
         self._last: collections.deque[str] = collections.deque(maxlen=_KEPT)
         self._own_manifest: OwnManifest | None = None
 
-    def events(self) -> Generator[Planned | DbtResult | Described | Raised | Strays, None, None]:
+    def events(self) -> Generator[Progress | Strays, None, None]:
         with launch(self._request, self._ledger.masker) as process:
             try:
                 for line in process:

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 import rivers as rs
 
 import rivers_integration_kit as kit
-from rivers_dbt.events import DbtResult, Described, Planned, Raised
+from rivers_dbt.events import DbtResult, Described, Planned, Progress, Raised, Started
 from rivers_dbt.plan import Output
 from rivers_dbt.worker.wanted import BUILT
+
+_NOT_CLONED = ("success", "No-op")
 
 
 class Verdicts:
@@ -39,16 +41,19 @@ class Verdicts:
         self._awaited: dict[str, set[str]] = {}
         self._tests: dict[str, dict[str, str]] = {}
         self._failed: set[str] = set()
+        self._started: set[str] = set()
         self._in_batches: set[str] = set()
         self._warned_of_place = False
 
-    def hear(self, event: Planned | DbtResult | Described | Raised) -> Iterator[rs.Materialization]:
+    def hear(self, event: Progress) -> Iterator[rs.Materialization]:
         match event:
             case Planned():
                 self.planned = event
                 for key in event.tests if self._runs_tests else ():
                     for owner in self._owners(key) if key.startswith("test.") else ():  # unit tests come first
                         self._awaited.setdefault(owner, set()).add(key)
+            case Started():
+                self._started.add(event.unique_id)
             case Raised():
                 self._raised.setdefault(event.unique_id, []).append(event.message)
             case Described():
@@ -62,6 +67,9 @@ class Verdicts:
 
     def conclude(self, final: list[DbtResult] | None) -> Iterator[rs.Materialization]:
         """Take the results that dbt wrote at its end. None means that it did not get there."""
+        for key in self._started & self._names.keys():
+            if key not in self.results or (final is None and self.results[key].failed):
+                self._may_have_appended(key, "dbt stopped while it was building this, so ")
         for result in final or ():
             if result.unique_id not in self.results:
                 self._judge(result, ran=result.status != "skipped")
@@ -97,14 +105,22 @@ class Verdicts:
         if result.failed or (result.status == "skipped" and result.resource_type != "exposure"):
             if key in self._names:
                 self._fail(key, _reason(result), bad_data=self._writes and result.status == "partial success")
+                if result.failed and self._outputs[self._names[key]].fails_late:
+                    self._may_have_appended(key)
             else:
                 self._ledger.problem(f"- {result.name}: {_reason(result)}")
+        elif (result.status, result.message) == _NOT_CLONED:
+            return []
         elif self._writes and result.status in BUILT and key in self._names:
             self.unrecorded[key] = result
             self._check_place(result)
         elif self._writes and self._names and result.resource_type in ("model", "seed", "snapshot"):
             self._ledger.log.warning(f"dbt built {key}, which is not an output of this run. It is not recorded.")
         return [key]
+
+    def _may_have_appended(self, key: str, why: str = "") -> None:
+        if self._writes and self._outputs[self._names[key]].appends:
+            self._fail(key, f"{why}its new rows may be in the table", retry=False)
 
     def _check_place(self, result: DbtResult) -> None:
         expected = self._outputs[self._names[result.unique_id]].relation
