@@ -40,7 +40,7 @@ def test_a_stream_with_hooks_waits_for_the_closing_report():
     assert early == {}
     assert late["main.books"].error is None
     assert "hook" in late["main.loans"].error
-    assert late["main.loans"].touched
+    assert (late["main.loans"].touched, late["main.loans"].broke_off) == (True, False)
 
 
 def test_a_stream_with_hooks_is_no_success_when_the_closing_report_is_lost():

@@ -1,8 +1,8 @@
 """Sling replications as rivers assets. Also importable as `rivers.integrations.sling`."""
 
-from rivers_sling.binaries import doctor
 from rivers_sling.connections import SlingConnection
 from rivers_sling.errors import SlingError
+from rivers_sling.health import doctor
 from rivers_sling.replication import SlingReplication
 from rivers_sling.resource import SlingResource
 from rivers_sling.streams import SlingStream

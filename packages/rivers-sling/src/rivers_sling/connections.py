@@ -5,12 +5,14 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from pydantic import BaseModel, ConfigDict, SecretStr, field_validator, model_validator
 
+import rivers_integration_kit as kit
 from rivers_sling import document
 from rivers_sling.variables import map_text
 
@@ -21,10 +23,7 @@ _RESERVED = re.compile(
     |SLING_(BINARY|LOGGING|STATE|THREADS|TIMEOUT|DRY_RUN|ALLOW_EMPTY|ENV_YAML|CLI_TOKEN|(HOME|TEMP)_DIR)""",
     re.VERBOSE,
 )
-_SECRET_NAME = re.compile(
-    r"(?i)(password|passphrase|secret|token|(access|account|api|private)_?key|key_body|conn_str)$"
-)
-_SECRET_GROUPS = ("secrets", "sas_svc_url")
+_SLINGS_SECRETS = ("key_body", "conn_str", "secrets", "sas_svc_url")
 _URL = re.compile(r"(?P<scheme>[\w+]+)://(?P<rest>[^?]*)\??(?P<query>.*)", re.DOTALL)
 _TYPE_OF_SCHEME = {"postgresql": "postgres", "mongodb+srv": "mongodb", "local": "file", "https": "http"}
 _FILE_TYPES = ("file", "s3", "r2", "gs", "gdrive", "azure", "abfs", "hdfs", "ftp", "sftp", "http")
@@ -73,7 +72,7 @@ class SlingConnection(BaseModel):
 def with_secrets_marked(values: Mapping[str, Any]) -> dict[str, Any]:
     """Wrap the values whose names say that they are secret. JSON and YAML have no way to say so."""
     return {
-        key: map_text(value, SecretStr) if key in _SECRET_GROUPS or _SECRET_NAME.search(key) else value
+        key: map_text(value, SecretStr) if key.lower().endswith(_SLINGS_SECRETS) or kit.is_secret_name(key) else value
         for key, value in values.items()
     }
 
@@ -85,7 +84,7 @@ class Endpoint:
     name: str = field(repr=False)
     properties: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
-    @property
+    @cached_property
     def type(self) -> str:
         kind = str(self._url["scheme"] if self._url else self.properties.get("type", "")).lower()
         return _TYPE_OF_SCHEME.get(kind, kind)
@@ -102,7 +101,7 @@ class Endpoint:
     def in_memory(self) -> bool:
         return self.type in _EMBEDDED and (not self._instance or self._instance.startswith(":memory:"))
 
-    @property
+    @cached_property
     def file(self) -> str | None:
         """The path of a DuckDB or SQLite database on this machine."""
         is_local = self.type in _EMBEDDED and not self.in_memory and not re.match(r"md:|\w+://", self._instance)
@@ -114,7 +113,7 @@ class Endpoint:
         query = dict(parse_qsl(self._url["query"])) if self._url else {}
         return query | {key: value for key, value in self.properties.items() if key != "url"}
 
-    @property
+    @cached_property
     def schema(self) -> str | None:
         return self.options.get("schema") or ("main" if self.file else None)
 

@@ -80,7 +80,8 @@ class Outcome:
     @property
     def broke_off(self) -> bool:
         """Whether it failed while writing, and its error does not show that the target was spared."""
-        return self.streamed and self.error is not None and not _NO_ROW_CHANGED.search(self.error)
+        unfinished = self.streamed and self.parts_succeeded < max(self.parts_started, 1)
+        return unfinished and self.error is not None and not _NO_ROW_CHANGED.search(self.error)
 
 
 def message_of(line: str) -> Message:

@@ -14,6 +14,8 @@ from rivers_sling.config import load
 from rivers_sling.objects import looks_like_file, resolve_object, table_of
 from rivers_sling.streams import SlingStream, sql_files, with_defaults
 
+_HOW_TO_SPLIT = "Use stream_assets(), which gives each stream a step of its own."
+
 
 class SlingReplication:
     """A Sling replication, with one output for each stream that is not disabled.
@@ -71,7 +73,7 @@ class SlingReplication:
         Args:
             options: `gate`, `retry`, and the arguments of `rivers.Asset.from_multi`.
         """
-        return lambda body: kit.multi_asset(body, self.output_defs, **options)
+        return lambda body: kit.multi_asset(body, self.output_defs, how_to_split=_HOW_TO_SPLIT, **options)
 
     def stream_assets(self, *, resource_key: str = "sling", **options: Any) -> list[rs.MultiAsset]:
         """One step for each stream, so that a stream that fails holds back exactly its own dependents.
