@@ -30,10 +30,11 @@ class TestDltContract(PluginContract):
         )
 
 
-def test_the_doctor_finds_dlt_and_its_extras():
-    findings = list(rivers_dlt.doctor())
-    assert [finding.ok for finding in findings] == [True] * 4
-    assert [finding.optional for finding in findings] == [False, True, True, True]
+def test_the_doctor_finds_dlt_and_its_extras(monkeypatch):
+    assert [finding.ok for finding in rivers_dlt.doctor()] == [True] * 4
+    monkeypatch.setattr("importlib_metadata.Distribution.discover", lambda **_: iter(()))
+    missing = [(finding.ok, finding.optional) for finding in rivers_dlt.doctor()]
+    assert missing == [(False, False), *[(False, True)] * 3]
 
 
 def test_a_script_sends_its_sources_and_its_pipeline_to_the_workers(site):

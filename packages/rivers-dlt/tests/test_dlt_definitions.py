@@ -115,7 +115,7 @@ def test_load_takes_another_source_and_the_arguments_of_run(site):
     assert "dataset_nmae" in site.run(other, dataset_nmae="x").failed["hens"]
 
 
-def test_what_cannot_be_defined_is_refused_with_its_cause():
+def test_what_cannot_be_defined_is_refused_with_its_cause(site):
     @dlt.source
     def locked(password=dlt.secrets.value):
         return dlt.resource(rows(1), name="hens")
@@ -128,6 +128,8 @@ def test_what_cannot_be_defined_is_refused_with_its_cause():
         DltSourceAssets(dairy().with_resources())
     with pytest.raises(TypeError, match=r"dlt\.pipeline"):
         DltSourceAssets(dairy, pipeline="farm")
+    with pytest.raises(TypeError, match="by name, as pipeline="):
+        DltSourceAssets(dairy, site.pipeline())
     with pytest.raises(ConfigFieldMissingException) as missing:
         DltSourceAssets(locked)
     assert "argument of the resource" in missing.value.__notes__[0]

@@ -17,7 +17,11 @@ from hypothesis import strategies as st
 from rivers_dlt import formats
 
 ZONES = st.sampled_from([None, UTC, timezone(timedelta(hours=5, minutes=30)), timezone(timedelta(hours=-8))])
-TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=12)
+# Without what sends a table as text. Hypothesis also draws the constants of whichever modules are imported.
+TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=12).filter(
+    lambda text: "-0" not in text and "u0000" not in text
+)
+KEYS = TEXT.filter(lambda text: "'" not in text)
 INTEGERS = st.integers(-(2**63), 2**63 - 1)
 MOMENTS = st.datetimes(datetime(2, 1, 1), datetime(9998, 1, 1), timezones=ZONES)
 NESTED = st.recursive(
@@ -30,7 +34,7 @@ VALUES = {
     "timestamp": MOMENTS,
     "bigint": INTEGERS,
     "binary": st.binary(max_size=12),
-    "json": st.dictionaries(TEXT, NESTED, max_size=2) | st.lists(NESTED, max_size=2),
+    "json": st.dictionaries(KEYS, NESTED, max_size=2) | st.lists(NESTED, max_size=2),
     "decimal": st.decimals(-(10**18), 10**18, places=9),
     "wei": st.integers(-(10**37), 10**37).map(Wei),
     "date": st.dates(),
@@ -63,12 +67,13 @@ def tables_of(site):
     return found
 
 
-def both_ways(folder, make):
+def both_ways(folder, *loads):
     ours, theirs = Site(folder / "ours"), Site(folder / "theirs")
     for site in (ours, theirs):
         site.folder.mkdir()
-    theirs.pipeline().run(make())
-    ours.load(make)
+    for make in loads:
+        theirs.pipeline().run(make())
+        ours.load(make)
     got, wanted = tables_of(ours), tables_of(theirs)
     assert got.keys() == wanted.keys() != set()
     for table, lines in wanted.items():
@@ -114,6 +119,8 @@ def test_a_table_that_parquet_would_change_goes_as_text_and_no_other_does(tmp_pa
             dlt.resource(rows(1, note="a\0b"), name="zero_byte"),
             dlt.resource(rows(1, notes=["a\0b"]), name="zero_byte_below"),
             dlt.resource(rows(1, change=-0.0), name="signed_zero"),
+            coarse("spelled_zero", "-0.00", data_type="double"),
+            dlt.resource(rows(1, sku="kiln-0", day="2025-01-01"), name="no_zero"),
             coarse("seconds", late, data_type="timestamp", timezone=False, precision=0),
             coarse("millis", late, data_type="timestamp", precision=3),
             coarse("clock", time(1, 2, 3, 456_789), data_type="time", precision=0),
@@ -124,7 +131,7 @@ def test_a_table_that_parquet_would_change_goes_as_text_and_no_other_does(tmp_pa
 
     ours = both_ways(tmp_path, make)
     assert ours.formats("zero_byte") == ours.formats("millis") == {"insert_values"}
-    assert ours.formats("money") == ours.formats("document") == {"parquet"}
+    assert ours.formats("money") == ours.formats("no_zero") == ours.formats("document") == {"parquet"}
 
 
 @pytest.mark.usefixtures("small_is_large")
@@ -139,6 +146,35 @@ def test_a_table_that_parquet_would_change_goes_as_text_and_no_other_does(tmp_pa
 )
 def test_a_value_that_parquet_refuses_is_stored_as_plain_dlt_stores_it(tmp_path, value, hint):
     both_ways(tmp_path, lambda: dlt.resource([{"v": value}], name="odd", columns={"v": hint}))
+
+
+@pytest.mark.usefixtures("small_is_large")
+def test_a_column_whose_hint_has_changed_is_filled_as_plain_dlt_fills_it(tmp_path):
+    def first():
+        return [dlt.resource([{"v": value}], name=name) for name, value in (("words", "a"), ("whole", 1), ("same", 1))]
+
+    def second():
+        hinted = (("words", Decimal("1.5"), "decimal"), ("whole", 2.5, "double"), ("same", 2, "bigint"))
+        return [dlt.resource([{"v": v}], name=name, columns={"v": {"data_type": kind}}) for name, v, kind in hinted]
+
+    assert both_ways(tmp_path, first, second).formats("same") == {"parquet"}
+
+
+@pytest.mark.usefixtures("small_is_large")
+@pytest.mark.parametrize("folder", ["id=7", "o'hara"])
+def test_the_name_of_the_pipelines_folder_does_not_get_into_rows_or_sql(site, folder):
+    site.on(folder).load(dlt.resource(rows(1, 2), name="eggs"))
+    assert site.column("eggs") == [1, 2]
+
+
+@pytest.mark.usefixtures("small_is_large")
+def test_a_key_with_a_quote_and_a_database_that_may_not_read_files_are_loaded(site, monkeypatch):
+    monkeypatch.setenv("SCHEMA__NAMING", "duck_case")
+    site.load(dlt.resource([{"hen's": [1]}], name="eggs"))
+    assert site.column("eggs__hen's", "value") == [1]
+    with duckdb.connect(site.file, config={"enable_external_access": False}) as connection:
+        Site(site.folder, destination=dlt.destinations.duckdb(connection)).load(dlt.resource(rows(1), name="nests"))
+    assert site.column("nests") == [1]
 
 
 def test_only_large_loads_go_as_parquet_and_the_choice_is_not_stored(site):

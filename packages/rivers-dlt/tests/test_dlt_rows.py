@@ -122,6 +122,14 @@ def test_a_transformer_alone_does_not_move_a_place_that_its_parent_keeps_in_the_
     assert site.column("sheep") == [1, 2]
 
 
+def test_a_schema_that_is_passed_to_load_keeps_its_cursors(site):
+    flock = Flock()
+    for _ in range(2):
+        flock.grow()
+        site.load(flock.source, schema=dlt.Schema("pasture"))
+    assert site.column("sheep") == site.column("wool") == [1, 2]
+
+
 def writers(disposition, table="fruit", **hints):
     return [
         dlt.resource(data, name=name, table_name=table, write_disposition=disposition, **hints)

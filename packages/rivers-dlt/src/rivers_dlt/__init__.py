@@ -1,4 +1,4 @@
-"""dlt sources as rivers assets."""
+"""dlt sources as rivers assets. Also importable as `rivers.integrations.dlt`."""
 
 from rivers_dlt.errors import DltError
 from rivers_dlt.health import doctor

@@ -71,7 +71,7 @@ class Cursors:
         """
         readers = {name: reader for reader in batch for name in self.reads[reader]}
         for name, reader in readers.items():
-            _put(state, name, {} if from_start else copy.deepcopy(self.seen(before, reader, name)))
+            put(state, name, {} if from_start else copy.deepcopy(self.seen(before, reader, name)))
         yield
         if self.borrows(batch, batch):
             # What is kept for the whole source may be the absent parent's place, which must not move.
@@ -85,7 +85,7 @@ class Cursors:
             owner = name if name in places else min(places)
             places |= apart.get(name, {})
             places |= {self._name(reader): moved for reader in batch if name in self.reads[reader]}
-            _put(state, name, places[owner])
+            put(state, name, places[owner])
             # A partition with no entry has never run, and starts from the owner's place.
             apart[name] = {reader: place for reader, place in places.items() if not _same(place, places[owner])}
         note(state, "cursors", {name: places for name, places in apart.items() if places})
@@ -106,7 +106,8 @@ def _same(one: State, other: State) -> bool:
     return essence(one) == essence(other)
 
 
-def _put(state: State, resource: str, value: State) -> None:
+def put(state: State, resource: str, value: State) -> None:
+    """Set one resource's part of a source's state."""
     if value:
         state.setdefault("resources", {})[resource] = value
     else:

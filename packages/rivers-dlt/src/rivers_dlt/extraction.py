@@ -8,13 +8,16 @@ from typing import Any
 import dlt
 from dlt import Pipeline
 from dlt.extract import DltResource, DltSource
+from dlt.pipeline.exceptions import PipelineStepFailed
 
 import rivers_integration_kit as kit
 from rivers_dlt import internals, one_shots, pages, windows
 from rivers_dlt.cursors import Cursors, State
+from rivers_dlt.errors import Refused, culprit_of, table_of
 from rivers_dlt.overwrites import Overwrites, Rows, disposition_of, is_named_in
 from rivers_dlt.plan import Batch, batches, families
 from rivers_dlt.progress import Progress
+from rivers_dlt.salvage import Salvage
 from rivers_dlt.sources import lineage
 from rivers_dlt.target import Target, table_name
 
@@ -27,6 +30,7 @@ class Extraction:
         outputs: The names of all resources that have an output, selected in this run or not.
         pipeline: The pipeline, with its state restored.
         target: Where it writes.
+        progress: Its collector.
         partition: The step's partition.
         options: For `pipeline.extract`.
         is_made_for_run: The source was passed to `load`, and so may already be limited to the partition.
@@ -38,6 +42,7 @@ class Extraction:
         outputs: Sequence[str],
         pipeline: Pipeline,
         target: Target,
+        progress: Progress,
         partition: kit.Partition | None,
         options: Mapping[str, Any],
         is_made_for_run: bool,
@@ -45,6 +50,8 @@ class Extraction:
         self._source, self._pipeline, self._options, self._is_made_for_run = source, pipeline, options, is_made_for_run
         self._window = (partition.start, partition.end) if partition and partition.start and partition.end else None
         self._refresh = options.get("refresh") or pipeline.refresh
+        self._progress, self._salvage = progress, Salvage(pipeline, progress, self._lineage)
+        source.schema = options.get("schema") or source.schema  # now, since the source's state goes by its name
         hints: dict[str, Any] = {hint: options.get(hint) for hint in ("table_name", "write_disposition")}
         for resource in source.resources.values():
             resource.apply_hints(**hints)
@@ -70,17 +77,40 @@ class Extraction:
         state = self._state()
         return batches(families(selected, ties), alone, lambda *pair: self._cursors.agree(state, *pair))
 
-    def family_of(self, resource: str | None, among: Sequence[Batch]) -> Batch:
-        """The family that reads this resource, or an empty one."""
-        return next((family for family in among if any(resource in self._lineage(name) for name in family)), [])
+    def blame(self, error: Exception, families: Sequence[Batch]) -> list[tuple[Batch, Exception]]:
+        """The families that are at fault for a dropped package, each with its error. None may be known."""
+        if failures := self._salvage.failures:
+            failed = [(family, failures[family[0]]) for family in families if family[0] in failures]
+            return [(family, self._as_raised(cause)) for family, cause in failed]
+        resource, table = culprit_of(error), table_of(error)
+        return [
+            (family, error)
+            for family in families
+            if len(families) == 1
+            or self._salvage.wrote(family, table)
+            or any(resource in self._lineage(name) for name in family)
+        ]
+
+    def replan(self, rest: Sequence[Batch], error: Exception, *, is_blamed: bool) -> list[list[Batch]]:
+        """The packages for the other families of a dropped one."""
+        kept = [family for family in rest if is_blamed and self._salvage.has(family)]
+        others = [family for family in rest if family not in kept]
+        # Apart, none is read a third time for the fault of another.
+        again = [others] if is_blamed and isinstance(error, Refused) else [[family] for family in others]
+        return [package for package in (kept, *again) if package]
+
+    def close(self) -> None:
+        self._salvage.clear()
 
     def is_unbounded(self, name: str) -> bool:
         """Whether the step has a window of time that nothing applies to this resource."""
         has_cursor = any(each.incremental is not None for each in lineage(self.resources[name]))
         return self._window is not None and not has_cursor and not self._is_made_for_run
 
-    def extract(self, batch: Batch, progress: Progress) -> tuple[str, str, Rows]:
+    def extract(self, families: Sequence[Batch]) -> tuple[str, str, Rows]:
         """Returns the package's id, its schema's name, and its rows by resource and table."""
+        batch, progress = [name for family in families for name in family], self._progress
+        self._salvage.failures = {}
         for name in batch:
             one_shots.check_unread(self.resources[name])
             self._overwrites.check_hints(name, batch)
@@ -89,8 +119,9 @@ class Extraction:
         rows: Rows = {}
         with (
             self._in_window(source.resources.extracted),
+            self._salvage.extracting(source, families),
             internals.on_each_item(source, progress.reading),
-            progress.stage("extract", ", ".join(batch), self._watch(source, batch, self._state(), progress, rows)),
+            progress.stage("extract", ", ".join(batch), self._watch(source, batch, self._state(), rows)),
         ):
             info = self._pipeline.extract(source, **self._options)
         return info.loads_ids[0], source.schema.name, rows
@@ -107,7 +138,7 @@ class Extraction:
             yield
 
     @contextlib.contextmanager
-    def _watch(self, source: DltSource, batch: Batch, before: State, progress: Progress, rows: Rows) -> Iterator[None]:
+    def _watch(self, source: DltSource, batch: Batch, before: State, rows: Rows) -> Iterator[None]:
         """Runs inside dlt's extraction, where raising drops the package and leaves the state as it was."""
         state, schema = dlt.current.source_state(), source.schema
         tables: Sequence[Mapping[str, Any]] = schema.data_tables(seen_data_only=True)
@@ -118,12 +149,17 @@ class Extraction:
         with self._cursors.extracting(state, before, batch, from_start=bool(self._refresh)):
             yield
         for name in batch:
-            rows[name] = {table: count for table, count in progress.extracted[name].items() if table in schema.tables}
+            rows[name] = {table: n for table, n in self._progress.extracted[name].items() if table in schema.tables}
             if not rows[name] and (table := self._tables[name]):
                 rows[name] = {table: 0}
             if name in doubtful and disposition_of(self.resources[name]) == "replace" and not any(rows[name].values()):
                 raise one_shots.spent(name)
         self._overwrites.check_rows(rows, schema, owners, state)
+
+    def _as_raised(self, cause: Exception) -> PipelineStepFailed:
+        error = PipelineStepFailed(self._pipeline, "extract", "", cause)
+        error.__cause__ = cause
+        return error
 
     def _lineage(self, name: str) -> list[str]:
         return [each.name for each in lineage(self.resources[name])]

@@ -6,8 +6,9 @@ The choice goes through the destination's capabilities. As an argument of `run` 
 import contextlib
 import functools
 import importlib.util
+import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from dlt import Pipeline, Schema
@@ -19,7 +20,8 @@ from dlt.common.schema.exceptions import SchemaException
 from dlt.common.schema.utils import get_nested_tables
 from dlt.common.storages import FileStorage, LoadPackageInfo
 
-from rivers_dlt.errors import chain, is_interrupt
+import rivers_integration_kit as kit
+from rivers_dlt.errors import is_interrupt
 from rivers_dlt.internals import patched
 from rivers_dlt.target import is_duckdb
 
@@ -27,16 +29,34 @@ from rivers_dlt.target import is_duckdb
 WORTH_PARQUET = 40_000
 # DuckDB's time and memory for one INSERT grow faster than its length.
 _LONGEST_STATEMENT = 100_000
-# As text, dlt drops NUL characters and DuckDB drops the sign of a zero.
-_KEPT_BY_PARQUET = (b"\\u0000", *(b"-0.0" + end for end in (b",", b"}", b"]", b'"')))
+_NEEDS_TEXT = (
+    re.compile(rb"\\u0000"),  # as text, dlt drops NUL characters
+    re.compile(rb'-0(?<![0-9A-Za-z]-0)(?:\.0*)?[",}\]]'),  # and DuckDB drops the sign of a zero
+    re.compile(rb"'[^\"']*\":[\[{]"),  # a key with a quote, which may get into the name of a nested table's file
+)
+# dlt puts a file's path into SQL as it is. DuckDB takes a folder `id=7` to mean that every row's id is 7.
+_ODD_PATH = re.compile("['=]")
 _USERS_CHOICE = {"preferred_loader_file_format", "supported_loader_file_formats", "loader_file_format_selector"}
 
 
 @contextlib.contextmanager
-def fastest(pipeline: Pipeline, packages: Sequence[LoadPackageInfo]) -> Iterator[bool]:
-    """While these extracted packages are normalized, choose each table's format. Gives whether any is Parquet."""
+def fastest(
+    pipeline: Pipeline,
+    packages: Sequence[LoadPackageInfo],
+    reading: Callable[[], contextlib.AbstractContextManager[None]],
+) -> Iterator[bool]:
+    """While these extracted packages are normalized, choose each table's format. Gives whether any is Parquet.
+
+    Args:
+        pipeline: The pipeline.
+        packages: Its extracted packages.
+        reading: Gives the lock under which the database may be opened.
+    """
     is_open = is_duckdb(pipeline) and _USERS_CHOICE.isdisjoint(pipeline.destination.caps_params)
     tables = _parquet_tables(packages) if is_open and importlib.util.find_spec("pyarrow") else set()
+    if tables:
+        with reading():
+            tables -= {table for package in packages for table in _cast_by_duckdb(pipeline, package.schema, tables)}
     if not tables or _has_parquet_settings(pipeline):
         yield False
         return
@@ -47,7 +67,7 @@ def fastest(pipeline: Pipeline, packages: Sequence[LoadPackageInfo]) -> Iterator
 def is_to_blame(error: BaseException) -> bool:
     """Whether pyarrow refused a value, as it does a decimal with too many places, which DuckDB would round."""
     # Only the text of an error comes back from dlt's worker processes, so blame is assumed unless it lies elsewhere.
-    return not (is_interrupt(error) or any(isinstance(cause, SchemaException) for cause in chain(error)))
+    return not (is_interrupt(error) or any(isinstance(cause, SchemaException) for cause in kit.causes(error)))
 
 
 @contextlib.contextmanager
@@ -97,11 +117,31 @@ def _parquet_tables(packages: Sequence[LoadPackageInfo]) -> set[str]:
             with FileStorage.open_zipsafe_ro(job.file_path, "rb") as file:
                 for line in file:
                     sizes[table] += len(line)
-                    if any(value in line for value in _KEPT_BY_PARQUET):
+                    if any(pattern.search(line) for pattern in _NEEDS_TEXT):
                         unfit.add(table)
-            if _has_coarse_times(package.schema, table):
+            if _has_coarse_times(package.schema, table) or _ODD_PATH.search(job.file_path):
                 unfit.add(table)
     return sizes.keys() - unfit if sizes.total() >= WORTH_PARQUET else set()
+
+
+def _cast_by_duckdb(pipeline: Pipeline, schema: Schema, roots: set[str]) -> set[str]:
+    """The tables with a column whose type in the database may not be dlt's, as after a hint has changed.
+
+    DuckDB casts a value of Parquet otherwise than a literal: 1.5 becomes the text 1.500000000, and 2.5 rounds to 2.
+    """
+    known = roots & schema.tables.keys()
+    family = {str(table["name"]): root for root in known for table in get_nested_tables(schema.tables, root)}
+    client: Any = pipeline.destination_client(schema.name)
+    with client:
+        query = "SELECT current_setting('enable_external_access') AND NOT current_setting('lock_configuration')"
+        if not client.sql_client.execute_sql(query)[0][0]:
+            return roots
+        return {
+            family[table]
+            for table, columns in client.get_storage_tables(family)
+            for name, column in columns.items()
+            if column.get("data_type") != schema.tables[table]["columns"].get(name, {}).get("data_type")
+        }
 
 
 def _has_coarse_times(schema: Schema, root: str) -> bool:

@@ -1,16 +1,22 @@
-"""Access to dlt's private attributes. `windows.py` and `pickling.py` also lean on how dlt is built."""
+"""Access to dlt's private attributes. `isolation.py`, `pickling.py` and `windows.py` also lean on how it is built."""
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from dlt import Pipeline, Schema
+from dlt.common.configuration.container import Container
 from dlt.common.destination import DestinationCapabilitiesContext
 from dlt.common.destination.client import WithStateSync
+from dlt.common.exceptions import ResourceNameNotAvailable
+from dlt.common.pipeline import StateInjectableContext
 from dlt.common.storages import LoadPackageInfo, PackageStorage
 from dlt.extract import DltResource, DltSource
+from dlt.extract.extract import Extract
+from dlt.extract.state import get_current_pipe_name
 
 _ABSENT = object()
 
@@ -61,6 +67,52 @@ def on_each_item(source: DltSource, notify: Callable[[str], None]) -> contextlib
         return lookup(pipe)
 
     return patched(source.resources, "with_pipe", with_pipe)
+
+
+def extracted_by(
+    pipeline: Pipeline, source: DltSource, loop: Callable[..., None]
+) -> contextlib.AbstractContextManager[None]:
+    """Have `loop` fill the source's package, in place of `Extract._extract_single_source`."""
+    extract_source = pipeline._extract_source
+
+    def extract(step: Extract, given: DltSource, *arguments: Any, **keywords: Any) -> str:
+        if given is not source:  # the pipeline's state
+            return extract_source(step, given, *arguments, **keywords)
+        with patched(step, "_extract_single_source", functools.partial(loop, step)):
+            return extract_source(step, given, *arguments, **keywords)
+
+    return patched(pipeline, "_extract_source", extract)
+
+
+def jobs_folder(step: Extract, load_id: str) -> Path:
+    packages = step.extract_storage.new_packages
+    return Path(packages.storage.make_full_path(packages.get_job_state_folder_path(load_id, "new_jobs")))
+
+
+@contextlib.contextmanager
+def users_of_source_state(source: str) -> Iterator[set[str]]:
+    """During an extraction, collect the resources that use the part of the state which is no one resource's."""
+    users: set[str] = set()
+
+    def noting(method: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(*arguments: Any, **keywords: Any) -> Any:
+            if arguments[1:2] != ("resources",):
+                with contextlib.suppress(ResourceNameNotAvailable):
+                    users.add(get_current_pipe_name())
+            return method(*arguments, **keywords)
+
+        return noted
+
+    methods = ("__getitem__", "__setitem__", "__delitem__", "get", "setdefault", "pop", "update", "clear")
+    states = Container()[StateInjectableContext].state["sources"]
+    state = states[source]
+    states[source] = type("State", (dict,), {name: noting(getattr(dict, name)) for name in methods})(state)
+    try:
+        yield users
+    finally:
+        state.clear()
+        state.update(states[source])
+        states[source] = state
 
 
 def point(pipeline: Pipeline, options: dict[str, Any]) -> None:

@@ -17,8 +17,9 @@ from dlt.common.storages import LoadPackageInfo
 from dlt.common.storages.load_package import LoadJobInfo
 from dlt.pipeline.exceptions import PipelineStepFailed
 
+import rivers_integration_kit as kit
 from rivers_dlt import formats, internals
-from rivers_dlt.errors import Refused, chain, is_interrupt, reason_of
+from rivers_dlt.errors import Refused, is_interrupt, reason_of
 from rivers_dlt.progress import Progress
 from rivers_dlt.receipts import Receipt
 from rivers_dlt.target import Target
@@ -91,7 +92,7 @@ class Packages:
         # A source that is not the pipeline's first has its state in a package of its own.
         others = _new_jobs(self._infos(load_id for load_id in self.pending() if load_id != error.load_id))
         holds_rows = any(job.job_file_info.table_name.lower() != PIPELINE_STATE_TABLE_NAME for job in others)
-        if holds_rows or not error.load_id or is_interrupt(error) or any(map(_is_of_the_machine, chain(error))):
+        if holds_rows or not error.load_id or is_interrupt(error) or any(map(_is_of_the_machine, kit.causes(error))):
             return None
         kept = Path(self.pipeline.working_dir, "rejected", error.load_id)
         shutil.copytree(self.pipeline.get_load_package_info(error.load_id).package_path, kept, dirs_exist_ok=True)
@@ -125,7 +126,10 @@ class Packages:
             return False
         converted = False
         try:
-            with formats.fastest(self.pipeline, packages) as converted, self.progress.stage("normalize", what):
+            with (
+                formats.fastest(self.pipeline, packages, lambda: self.target.reading(self.log)) as converted,
+                self.progress.stage("normalize", what),
+            ):
                 self.pipeline.normalize()
         except PipelineStepFailed as error:
             if not (converted and formats.is_to_blame(error)):

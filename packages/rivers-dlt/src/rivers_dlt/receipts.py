@@ -53,11 +53,8 @@ class Receipt:
         return [cls(**fields) for fields in stored if fields.pop("version") == _VERSION]
 
     def save(self, pipeline: Pipeline) -> None:
-        path = _path(pipeline, self.load_id)
-        path.parent.mkdir(exist_ok=True)
-        draft = path.with_suffix(".draft")
-        draft.write_text(json.dumps({"version": _VERSION, **dataclasses.asdict(self)}))
-        draft.replace(path)
+        with kit.replacing(_path(pipeline, self.load_id)) as draft:
+            draft.write_text(json.dumps({"version": _VERSION, **dataclasses.asdict(self)}))
 
     def discard(self, pipeline: Pipeline) -> None:
         _path(pipeline, self.load_id).unlink(missing_ok=True)

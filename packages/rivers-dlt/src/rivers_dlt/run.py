@@ -1,5 +1,6 @@
 """One step's run of a pipeline: what was left pending, then the selected resources."""
 
+import contextlib
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from dlt.extract import DltSource
 from dlt.pipeline.exceptions import PipelineStepFailed
 
 import rivers_integration_kit as kit
-from rivers_dlt.errors import Refused, culprit_of, is_interrupt, reason_of
+from rivers_dlt.errors import Refused, is_interrupt, reason_of
 from rivers_dlt.extraction import Extraction
 from rivers_dlt.overwrites import disposition_of, disposition_of_table
 from rivers_dlt.packages import Packages
@@ -78,9 +79,8 @@ class Run:
 
     def load(self, source: DltSource, options: Mapping[str, Any], *, is_made_for_run: bool) -> None:
         """Extract and load the outputs that have no verdict yet."""
-        extraction = Extraction(
-            source, list(self._outputs), self._pipeline, self._target, self._partition, options, is_made_for_run
-        )
+        where = self._pipeline, self._target, self._progress, self._partition
+        extraction = Extraction(source, list(self._outputs), *where, options, is_made_for_run)
         for name in self._unfinished():
             if name not in extraction.resources:
                 self._ledger.failed(self._outputs[name], f"the source of this run has no resource {name}")
@@ -88,12 +88,16 @@ class Run:
                 self._results.append(self._ledger.untouched(self._outputs[name], 'its write_disposition is "skip"'))
             elif extraction.is_unbounded(name):
                 self._ledger.log.warning(f"{name} has no incremental cursor, so the partition does not limit its rows.")
+        with contextlib.closing(extraction):
+            self._load(extraction)
+
+    def _load(self, extraction: Extraction) -> None:
         queue = extraction.plan(self._unfinished())
         while queue:
             families = queue.pop(0)
             batch = [name for family in families for name in family]
             try:
-                load_id, schema, rows = extraction.extract(batch, self._progress)
+                load_id, schema, rows = extraction.extract(families)
                 receipt = Receipt(load_id, self._step, self._key, self._pipeline.dataset_name, schema, rows)
                 receipt.save(self._pipeline)
                 self._deliver(", ".join(batch))
@@ -104,12 +108,15 @@ class Run:
                     self._fail(batch, error)
                     self._ledger.unreported = "not started, because an earlier package could not be loaded"
                     return
-                # The package is gone and the cursors are back, so the other families can be read again.
-                guilty = families[0] if len(families) == 1 else extraction.family_of(culprit_of(error), families)
-                self._fail(guilty, error, f"\nNothing was loaded. The extracted rows are in {kept}." if kept else "")
-                rest = [family for family in families if family is not guilty]
-                # Apart, none is read a third time for the fault of another.
-                queue[:0] = [rest] if rest and isinstance(error, Refused) else [[family] for family in rest]
+                # The package is gone and the cursors are back, so the other families can go into new ones.
+                blamed = extraction.blame(error, families)
+                for family, cause in blamed:
+                    self._fail(
+                        family, cause, f"\nNothing was loaded. The extracted rows are in {kept}." if kept else ""
+                    )
+                guilty = [family for family, _ in blamed]
+                rest = [family for family in families if family not in guilty]
+                queue[:0] = extraction.replan(rest, error, is_blamed=bool(blamed))
 
     def _deliver(self, what: str) -> None:
         try:

@@ -18,6 +18,8 @@ from rivers_dlt.progress import Progress
 from rivers_dlt.run import Result, Run
 from rivers_dlt.target import Target
 
+_HOW_TO_SPLIT = "Split the source with with_resources(), and give each part a DltSourceAssets."
+
 
 class DltSourceAssets(pickling.Portable):
     """One output for each selected resource of a dlt source.
@@ -40,6 +42,8 @@ class DltSourceAssets(pickling.Portable):
     ) -> None:
         if pipeline is not None:
             _check_is_pipeline(pipeline)
+        if isinstance(asset_def_fn, Pipeline):
+            raise TypeError("The second argument is asset_def_fn. Pass the pipeline by name, as pipeline=.")
         try:
             self.source = sources.build(source)
         except ConfigFieldMissingException as error:
@@ -68,7 +72,7 @@ class DltSourceAssets(pickling.Portable):
             outputs = self.output_defs
             if not self._has_pipeline and (pipeline := _pipeline_of(body)):
                 outputs = list(define(self.source, self._asset_def_fn, pipeline).values())
-            return kit.multi_asset(pickling.portable(body), outputs, **options)
+            return kit.multi_asset(pickling.portable(body), outputs, how_to_split=_HOW_TO_SPLIT, **options)
 
         return decorate
 
@@ -133,7 +137,7 @@ def _prepared(pipeline: Pipeline, ledger: kit.Ledger, options: dict[str, Any]) -
 
 def _check_is_pipeline(pipeline: object) -> None:
     if not isinstance(pipeline, Pipeline):
-        raise TypeError(f"pipeline must come from dlt.pipeline(), and not be a {type(pipeline).__name__}.")
+        raise TypeError(f"pipeline must come from dlt.pipeline(), but its type is {type(pipeline).__name__}.")
 
 
 def _pipeline_of(body: Callable[..., Any]) -> Pipeline | None:
