@@ -121,15 +121,13 @@ def selections():
 
 
 def step_per_model():
-    def one_round():
+    def ours():
         with copy_of(parsed(50)) as folder:
-            ours = run("ours", folder, "each", 1).seconds
-            # Each start of dbt costs the same, and all fifty would take minutes.
-            sample = [measure([DBT, "build", "--select", name(number)], cwd=folder) for number in range(0, 50, 10)]
-        return ours, 10 * sum(each.seconds for each in sample)
+            return run("ours", folder, "each", 1).seconds
 
-    ours, plain = map(statistics.median, zip(*(one_round() for _ in range(REPEATS)), strict=True))
-    yield row("`model_assets()` on 50 models", {"ours": ours, "`dbt build --select` (5 models, times 10)": plain}, 4)
+    with copy_of(parsed(50)) as folder:  # once: it is the sum of fifty runs already
+        plain = sum(measure([DBT, "build", "--select", name(number)], cwd=folder).seconds for number in range(50))
+    yield row("`model_assets()` on 50 models", side_by_side({"ours": ours}) | {"`dbt build --select`": plain}, 4)
 
 
 def memory():
@@ -155,7 +153,7 @@ def growth():
             output = measure([OURS, HERE / "dbt_own_part.py", folder]).output
         return float(re.search(r"^spent (\S+)$", output, re.M)[1])
 
-    few, many = spent(200), spent(2000)
+    few, many = side_by_side({models: functools.partial(spent, models) for models in (200, 2000)}).values()
     title = "Our own CPU time, to define and follow a build of 2,000 models"
     yield title, f"{many:.2f} s", f"200 models {few:.2f} s", f"{many / few:.1f}x", "at most 10x", many <= 10 * few
 

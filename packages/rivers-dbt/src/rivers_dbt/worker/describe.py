@@ -10,6 +10,11 @@ from .wanted import Wanted, shortened
 
 _SHORTEST_PAUSE = 1.0
 _PAUSE_PER_SECOND_OF_WORK = 10
+_DUCKDB_COLUMNS = """
+    select database_name as table_database, schema_name as table_schema, table_name,
+        column_name, column_index, data_type as column_type, comment as column_comment
+    from duckdb_columns() where lower(table_name) in ({})
+"""
 
 
 class Describer:
@@ -63,11 +68,8 @@ class Describer:
             return None
 
     def _columns(self, nodes: list[Any]) -> dict[str, list[tuple[str, str, str | None]]]:
-        relations = {self._adapter.Relation.create_from(self._adapter.config, node) for node in nodes}
-        schemas = frozenset((node.database, node.schema) for node in nodes)
-        catalog, _ = self._adapter.get_filtered_catalog(nodes, schemas, relations)
         by_table: dict[tuple[str, ...], list[Any]] = {}
-        for row in catalog:
+        for row in self._duckdb_catalog(nodes) if self._adapter.type() == "duckdb" else self._catalog(nodes):
             by_table.setdefault(_key(row["table_database"], row["table_schema"], row["table_name"]), []).append(row)
         found = {}
         for node in nodes:
@@ -81,6 +83,18 @@ class Describer:
         if missing := [key for key, columns in found.items() if not columns]:
             self._send("", {}, "warn", f"The warehouse's catalog has no columns for {', '.join(missing)}.")
         return found
+
+    def _catalog(self, nodes: list[Any]) -> Any:
+        relations = {self._adapter.Relation.create_from(self._adapter.config, node) for node in nodes}
+        schemas = frozenset((node.database, node.schema) for node in nodes)
+        return self._adapter.get_filtered_catalog(nodes, schemas, relations)[0]
+
+    def _duckdb_catalog(self, nodes: list[Any]) -> Any:
+        """The adapter's own query compares each of the nodes with every column of the database."""
+        names = ", ".join("lower('{}')".format(node.alias.replace("'", "''")) for node in nodes)
+        _, cursor = self._adapter.connections.add_query(_DUCKDB_COLUMNS.format(names), auto_begin=False)
+        fields = [field[0] for field in cursor.description]
+        return [dict(zip(fields, row, strict=True)) for row in cursor.fetchall()]
 
     def _count(self, node: Any) -> int:
         _, table = self._adapter.execute(f"select count(*) from {node.relation_name}", fetch=True)
