@@ -27,7 +27,8 @@ class Finding:
         """Whether a distribution is installed, and its version. It is not imported."""
         import importlib_metadata
 
+        named = f"{name} " if subject else ""
         try:
-            return cls(subject or name, True, f"{name} {importlib_metadata.version(name)}")
+            return cls(subject or name, True, named + importlib_metadata.version(name))
         except importlib_metadata.PackageNotFoundError:
-            return cls(subject or name, False, f"{name} is not installed", fix, optional)
+            return cls(subject or name, False, named + "not installed", fix, optional)
