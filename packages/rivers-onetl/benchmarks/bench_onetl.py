@@ -97,7 +97,7 @@ def compare_rows(work, db, writer, verify_and_clear, rounds):
         ours,
         lambda: incrementally(lambda: writer().run(reader(db).run())),
         verify_and_clear,
-        rounds=2,
+        rounds=rounds,
         warm_ups=2,
     )
 
@@ -166,5 +166,7 @@ def files():
 
 
 if __name__ == "__main__":
-    with scratch:
+    # rivers logs to descriptor 1 from Rust, so the table gets a descriptor of its own and the rest goes to stderr.
+    with scratch, open(os.dup(1), "w") as table, contextlib.redirect_stdout(table):
+        os.dup2(2, 1)
         report([rows, files])
