@@ -18,7 +18,6 @@ from onetl.strategy import IncrementalBatchStrategy, IncrementalStrategy, Snapsh
 from onetl_site import as_asset, contents, facts, fill, resource, run
 
 from rivers_integration_kit.testing import materialize, wait_until
-from rivers_onetl import OnetlError
 
 TEN = {f"{number}.csv": f"row {number}\n" for number in range(10)}
 
@@ -59,8 +58,9 @@ def test_files_go_up_are_moved_and_come_down_over_sftp_with_their_options(onetl,
 
 def test_an_sftp_host_whose_key_is_unknown_is_refused(onetl, sftp):
     (sftp.home / ".ssh/known_hosts").unlink()
-    with pytest.raises(OnetlError, match="not found in known_hosts"):
-        onetl.check(sftp.connection())
+    [finding] = onetl.check(sftp.connection())
+    assert not finding.ok
+    assert "not found in known_hosts" in finding.detail
 
 
 def test_each_run_fetches_only_new_files_under_any_executor(onetl, ftp, tmp_path, executor):

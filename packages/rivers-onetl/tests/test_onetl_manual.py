@@ -18,7 +18,7 @@ def blocks(language):
 
 def test_the_manuals_code_is_that_of_the_examples_and_its_mark_is_the_stored_sample():
     examples = "".join(file.read_text("utf-8") for file in DOCS.glob("examples/onetl_*.py"))
-    assert [block in examples for block in blocks("python")] == [True] * 4
+    assert [block in examples for block in blocks("python")] == [True] * 5
     sample = max(Path(__file__).parent.glob("format_1/marks/sales-*/*"))
     assert list(map(json.loads, blocks("json"))) == [json.loads(sample.read_text("utf-8"))]
 

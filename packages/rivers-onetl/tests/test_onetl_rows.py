@@ -6,10 +6,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date, timedelta
+from unittest import mock
 
 import pytest
 import rivers as rs
 from etl_entities.hwm import ColumnIntHWM
+from onetl._metrics.listener import SparkMetricsListener
 from onetl.connection import Hive, Postgres, SparkLocalFS
 from onetl.db import DBReader, DBWriter
 from onetl.file import FileDFReader, FileDFWriter
@@ -160,19 +162,19 @@ def test_a_parallel_append_that_failed_half_way_is_not_retried(shop, onetl):
 @pytest.mark.parametrize("in_batches", [True, False])
 def test_the_retry_of_a_plain_asset_does_not_append_rows_again(shop, onetl, tmp_path, in_batches):
     options = Postgres.ReadOptions(numPartitions=3, partitionColumn="id", partitioningMode="mod")
-    reader, strategy = (shop.reader(), SnapshotBatchStrategy(step=2)) if in_batches else (None, None)
+    reader = shop.reader() if in_batches else shop.reader(None, options=options)
+    strategy = SnapshotBatchStrategy(step=2) if in_batches else None
 
     def body(context):
         try:
-            return onetl.transfer(
-                context, reader or shop.reader(None, options=options), shop.writer(), strategy=strategy
-            )
+            return onetl.transfer(context, reader, shop.writer(), strategy=strategy)
         finally:
             shop.sql("ALTER TABLE copy DROP CONSTRAINT IF EXISTS picky")
 
     shop.refuse(5)
-    failure = run(onetl, body, retry=rs.RetryPolicy(max_retries=2)).failed["copy"]
-    assert "an earlier attempt of this run broke off, and may have left rows in" in failure
+    outcome = run(onetl, body, retry=rs.RetryPolicy(max_retries=2))
+    assert "an earlier attempt of this run broke off, and may have left rows in" in outcome.failed["copy"]
+    assert re.search("onETL failed.*violates check constraint", outcome.log)
     assert 0 < len(shop.copied()) == len(set(shop.copied()))
     shop.sql("TRUNCATE copy")
     assert facts(run(onetl, body))["onetl/rows_written"] == 6
@@ -307,13 +309,12 @@ def test_passwords_in_extra_and_in_debug_logs_are_hidden(postgres, onetl, caplog
         caplog.set_level(logging.DEBUG, name)
     good = connect(postgres, onetl, extra={"sslpassword": "extra-Pa55"})
     bad = connect(postgres, onetl, password="wrong-Pa55")
-    with pytest.raises(OnetlError, match="1 of 2 connections do not work") as failure:
-        onetl.check(good, bad)
-    assert f"{good}: works" in str(failure.value)
-    assert "password authentication failed" in str(failure.value)
+    findings = onetl.check(good, bad)
+    assert [finding.ok for finding in findings] == [True, False]
+    assert "password authentication failed" in findings[1].detail
     assert "'sslpassword': '***'" in caplog.text
     assert "Command to send" in caplog.text
-    assert "Pa55" not in caplog.text + str(failure.value)
+    assert "Pa55" not in caplog.text + str(findings)
     assert postgres.password not in caplog.text
 
 
@@ -337,6 +338,13 @@ def test_resources_share_one_spark_and_keep_their_own_sql_settings(onetl, tmp_pa
     assert onetl.spark.conf.get("spark.driver.bindAddress") == "127.0.0.1"
     with pytest.raises(OnetlError, match=r"already runs in this process with another spark\.master"):
         _ = resource(tmp_path, master="local[1]").spark
+
+
+def test_a_listener_that_py4j_drops_does_not_call_spark_which_would_deadlock(shop):
+    facts(shop.run())
+    spark = mock.Mock()
+    SparkMetricsListener(spark=spark)
+    assert spark.mock_calls == []
 
 
 def test_transfers_in_several_threads_leave_stdout_as_it_was(shop, onetl, monkeypatch):

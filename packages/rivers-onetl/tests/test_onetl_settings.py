@@ -8,7 +8,7 @@ from onetl.file import FileDownloader
 from onetl_site import run
 
 import rivers_onetl
-from rivers_onetl import OnetlError, OnetlResource, table_metadata
+from rivers_onetl import OnetlResource, table_metadata
 
 # Up here, because a traceback shows the lines around the one that failed.
 LONG_SECRET = "long-Pa55-" * 12
@@ -65,12 +65,9 @@ def test_the_store_takes_variables(tmp_path, monkeypatch):
 
 
 def test_check_reports_on_every_connection(onetl, ftp):
-    assert [finding.ok for finding in onetl.check(ftp.connection(), ftp.connection())] == [True, True]
-    with pytest.raises(OnetlError) as failure:
-        onetl.check(ftp.connection(password="wrong-Pa55"), ftp.connection())
-    first, *_, last = str(failure.value).splitlines()
-    assert (first, last) == ("1 of 2 connections do not work", f"- FTP[127.0.0.1:{ftp.port}]: works")
-    assert "530 Authentication failed" in str(failure.value)
+    bad, good = onetl.check(ftp.connection(password="wrong-Pa55"), ftp.connection())
+    assert (bad.ok, good.ok, good.subject) == (False, True, f"FTP[127.0.0.1:{ftp.port}]")
+    assert "530 Authentication failed" in bad.detail
 
 
 def test_a_refused_login_fails_the_step_without_calling_the_target_half_written(onetl, ftp, tmp_path):

@@ -1,4 +1,4 @@
-"""onETL's Spark and file transfers as rivers assets."""
+"""onETL's Spark and file transfers as rivers assets. Also importable as `rivers.integrations.onetl`."""
 
 from rivers_onetl import hiding, strategies
 from rivers_onetl.errors import OnetlError

@@ -8,14 +8,12 @@ _JAVA_FRAME = re.compile(r"\s+(at |\.\.\. )|JVM stacktrace:|Driver stacktrace:")
 
 
 class OnetlError(kit.ToolError):
-    """A transfer, a connection check or the store of marks failed."""
+    """A transfer or the store of marks failed."""
 
 
 def reason(error: BaseException) -> str:
     """What an error and its causes say, without Java's stack frames. onETL's own is often only "is unavailable"."""
-    chain = [error]
-    while (cause := chain[-1].__cause__) and cause not in chain:
-        chain.append(cause)
+    chain = kit.causes(error)
     texts = [str(link) if isinstance(link, kit.ToolError) else f"{type(link).__name__}: {link}" for link in chain]
     lines = [line for text in texts for line in text.splitlines() if line.strip() and not _JAVA_FRAME.match(line)]
     return "\n".join(dict.fromkeys(lines))

@@ -1,6 +1,5 @@
 """What `rivers-integrations doctor` reports."""
 
-import importlib.metadata
 import re
 import subprocess
 from collections.abc import Iterable
@@ -11,21 +10,14 @@ from rivers_onetl.session import INSTALL_JAVA, INSTALL_PYSPARK, find_java
 
 def doctor() -> Iterable[kit.Finding]:
     """Report on onETL, Spark, Java and the FTP and SFTP clients. It starts no Spark and opens no connection."""
-    spark = _package("pyspark", "Spark", INSTALL_PYSPARK)
+    spark = kit.Finding.of_package("pyspark", INSTALL_PYSPARK, subject="Spark", optional=True)
     return [
-        kit.Finding("onETL", True, f"onetl {importlib.metadata.version('onetl')}"),
+        kit.Finding.of_package("onetl", "pip install onetl", subject="onETL"),
         spark,
         _java(spark),
-        _package("ftputil", "FTP client", "pip install ftputil"),
-        _package("paramiko", "SFTP client", "pip install paramiko"),
+        kit.Finding.of_package("ftputil", "pip install ftputil", subject="FTP client", optional=True),
+        kit.Finding.of_package("paramiko", "pip install paramiko", subject="SFTP client", optional=True),
     ]
-
-
-def _package(name: str, subject: str, fix: str) -> kit.Finding:
-    try:
-        return kit.Finding(subject, True, f"{name} {importlib.metadata.version(name)}")
-    except importlib.metadata.PackageNotFoundError:
-        return kit.Finding(subject, False, f"{name} is not installed", fix, optional=True)
 
 
 def _java(spark: kit.Finding) -> kit.Finding:

@@ -1,7 +1,6 @@
 """Tells the kit's masker which of onETL's values are secrets, and puts it where onETL would print them."""
 
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,20 +11,11 @@ from pydantic_core import InitErrorDetails, PydanticCustomError
 
 import rivers_integration_kit as kit
 
-_SECRET_NAME = re.compile(
-    r"(?i)pass(word|wd|phrase)|pwd|secret|token|credential|jaas|authorization"
-    r"|(api|access|account|private|keystore)[._-]?key"
-)
-_ABOUT_A_SECRET = re.compile(r"(?i)(class|enabled|endpoint|file|location|path|provider|type|url)$")
 _LIBRARIES = ("etl_entities", "onetl", "paramiko", "py4j")
 
 # One for the process, as are the JVM and the libraries' loggers.
 masker = kit.Masker()
 _known: set[str] = set()
-
-
-def is_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not _ABOUT_A_SECRET.search(name)
 
 
 def learn(value: object) -> list[str]:
@@ -49,7 +39,7 @@ def _secrets(value: object, name: str = "") -> Iterator[str]:
     """onETL types a connection's own password as a secret, but not those in `extra` or in options."""
     if isinstance(value, pydantic.SecretStr):
         yield value.get_secret_value()
-    elif isinstance(value, str) and is_secret(name):
+    elif isinstance(value, str) and kit.is_secret_name(name):
         yield value
     elif isinstance(value, pydantic.BaseModel | Mapping):
         for key, item in value.items() if isinstance(value, Mapping) else value:

@@ -66,7 +66,7 @@ class OnetlResource(kit.ToolResource):
     @classmethod
     def _keep_secrets_out_of_repr(cls, settings: dict[str, Setting]) -> dict[str, Setting]:
         return {
-            name: SecretStr(value) if isinstance(value, str) and hiding.is_secret(name) else value
+            name: SecretStr(value) if isinstance(value, str) and kit.is_secret_name(name) else value
             for name, value in settings.items()
         }
 
@@ -143,17 +143,9 @@ class OnetlResource(kit.ToolResource):
         return FileTransfer(self._step(context, output), operation, strategy, _listed(files)).run()
 
     def check(self, *connections: BaseConnection) -> list[kit.Finding]:
-        """Try every connection, and return a finding for each.
-
-        Raises:
-            OnetlError: One or more do not work. It reports on them all.
-        """
+        """Try every connection, and report on each. One that fails does not raise, and its secrets are masked."""
         hiding.learn(connections)
-        findings = [_try(connection) for connection in connections]
-        if broken := sum(not finding.ok for finding in findings):
-            lines = [f"- {finding.subject}: {finding.detail}" for finding in findings]
-            raise OnetlError("\n".join([f"{broken} of {len(findings)} connections do not work", *lines]))
-        return findings
+        return [_try(connection) for connection in connections]
 
     def mark_names(self) -> list[str]:
         """The name of every mark that is set. That of a partition's mark ends in `@<key>`."""

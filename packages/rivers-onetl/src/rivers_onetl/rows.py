@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 Transform = Callable[["DataFrame"], "DataFrame"]
 
+threads.install()
+
 
 class RowTransfer:
     def __init__(self, step: Step, plan: Plan, transform: Transform | None) -> None:
@@ -41,7 +43,6 @@ class RowTransfer:
         own_partition = partition if plan.per_partition else None
         counts: list[int | None] = []
         writer = plan.writer
-        threads.prepare(writer.connection.spark)
         with (
             step.holding(plan.reader.hwm if plan.incremental else None, owner, own_partition) as start,
             step.appending(plan.target) if plan.mode == "append" else contextlib.nullcontext(),
@@ -143,12 +144,13 @@ class RowTransfer:
 
 def _check_time_zone(connection: Any) -> None:
     """onETL gets a timestamp in Python's time zone, and puts it into a query that is read in Spark's."""
-    java = connection.spark._jvm
+    java = connection.spark._jvm.java
     if isinstance(connection, JDBCConnection):
-        setting, zone = "the JVM's user.timezone", java.java.util.TimeZone.getDefault()
+        setting, zone = "the JVM's user.timezone", java.util.TimeZone.getDefault()
     else:
         setting = "spark.sql.session.timeZone"
-        zone = java.org.apache.spark.sql.catalyst.util.DateTimeUtils.getTimeZone(connection.spark.conf.get(setting))
+        named = java.time.ZoneId.of(connection.spark.conf.get(setting), java.time.ZoneId.SHORT_IDS)
+        zone = java.util.TimeZone.getTimeZone(named)
     seasons = (int(time.time()) + days * 86_400 for days in (0, 182))
     if any(zone.getOffset(moment * 1000) != time.localtime(moment).tm_gmtoff * 1000 for moment in seasons):
         raise OnetlError(

@@ -76,7 +76,7 @@ class Step:
             self.may_repeat = False
             raise OnetlError(
                 f"Not retried: an earlier attempt of this run broke off, and may have left rows in {target}. "
-                "The run's events have its error."
+                "The step's log has its error."
             )
         try:
             yield

@@ -1,26 +1,25 @@
-"""Two things that onETL's writers do are not safe when several threads do them at once."""
+"""Mends two things in onETL's writers that go wrong between threads."""
 
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
 import onetl.log
+from onetl._metrics.listener.base import BaseSparkListener
 
-_turn = threading.Lock()
+_redirecting = threading.Lock()
 
 
-def prepare(spark: Any) -> None:
-    from pyspark.java_gateway import ensure_callback_server_started
-
+def install() -> None:
     vars(onetl.log)["redirect_stdout"] = _redirect_stdout
-    # The first writer starts py4j's callback server, and a second one would use it half started.
-    with _turn:
-        ensure_callback_server_started(spark.sparkContext._gateway)  # type: ignore[no-untyped-call]
+    # Each write takes its listener off Spark, and `__del__` does so again, while py4j holds its pool's lock. Spark
+    # needs that lock to take off the listener of a later write, and the two then wait for each other for ever.
+    BaseSparkListener.__del__ = lambda self: None  # type: ignore[method-assign]
 
 
 @contextlib.contextmanager
 def _redirect_stdout(buffer: IO[str]) -> Iterator[None]:
     """onETL catches `printSchema()` this way. Two that overlap would leave `sys.stdout` in a buffer for good."""
-    with _turn, contextlib.redirect_stdout(buffer):
+    with _redirecting, contextlib.redirect_stdout(buffer):
         yield
