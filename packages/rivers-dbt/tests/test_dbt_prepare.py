@@ -47,6 +47,14 @@ def test_if_stale_parses_only_after_a_change(tmp_path, monkeypatch):
     assert outputs(step(project))["rye"].metadata["table/schema"] == "other"
 
 
+def test_a_new_process_sees_a_default_target_that_differs_only_in_name(tmp_path):
+    project = project_of(tmp_path, {"models/rye.sql": "{{ config(alias='for_' ~ target.name) }} " + ONE})
+    write(tmp_path, {"profiles.yml": {"bakery": {"target": "night", "outputs": {"night": DUCKDB}}}})
+    program = "import sys; from rivers_dbt import DbtProject; DbtProject(sys.argv[1]).prepare(if_stale=True)"
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True, capture_output=True)
+    assert outputs(step(project))["rye"].metadata["table/name"] == "for_night"
+
+
 def test_many_processes_can_prepare_at_once_and_missing_packages_are_installed(tmp_path):
     write(tmp_path / "mill", {"dbt_project.yml": {"name": "mill"}, "models/flour.sql": ONE})
     files = {"packages.yml": {"packages": [{"local": "../mill"}]}, "models/rye.sql": "from {{ ref('flour') }}"}

@@ -9,12 +9,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import rivers_integration_kit as kit
+from rivers_dbt.args import Args
 from rivers_dbt.artifacts import read_artifact
 from rivers_dbt.files import PACKAGE_LISTS, package_dirs, parsed_files, read_yaml
 from rivers_dbt.invocation import LOG, DbtInvocation
 from rivers_dbt.launch import PARTIAL_PARSE
 from rivers_dbt.location import Location
-from rivers_dbt.profile import target_of
+from rivers_dbt.profile import Target, target_of
 
 _STAMP = "rivers-prepared.json"
 _FORMAT = 1
@@ -34,13 +35,18 @@ def prepare(location: Location, *, if_stale: bool) -> None:
         if if_stale or not installed:  # a plain parse must not hide that the list has changed
             installed = _packages(location.project_dir)
         # Taken before the parse, so that an edit during it is seen next time.
-        stamp = {"format": _FORMAT, "packages": installed, "inputs": _inputs(location)}
+        args = location.args(["parse"])
+        target = target_of(args, location.project_dir)
+        inputs = _inputs(location, args, target)
+        stamp = {"format": _FORMAT, "packages": installed, "target": target.name, "inputs": inputs}
         if if_stale and manifest.exists() and earlier == {**stamp, "manifest": _identity(manifest)}:
             return
         target_dir.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="rivers-parse-", dir=target_dir) as name:
             scratch = Path(name)
-            DbtInvocation(location, ["parse", "--write-json"], target_path=scratch).wait()
+            # dbt's partial parse does not notice that the profile picks another target with the same connection.
+            afresh = ["--no-partial-parse"] if earlier.get("target", target.name) != target.name else []
+            DbtInvocation(location, ["parse", "--write-json", *afresh], target_path=scratch).wait()
             (scratch / _STAMP).write_text(json.dumps({**stamp, "manifest": _identity(scratch / manifest.name)}))
             for file in (scratch / PARTIAL_PARSE, scratch / manifest.name, scratch / _STAMP):
                 if file.exists():
@@ -57,16 +63,14 @@ def _packages(project_dir: Path) -> str:
     return kit.code_version([repr(read_yaml(project_dir / name)) for name in PACKAGE_LISTS])
 
 
-def _inputs(location: Location) -> str:
+def _inputs(location: Location, args: Args, target: Target) -> str:
     """A hash of all that a parse depends on. It goes by content, since a checkout or an image changes file times."""
-    args = location.args(["parse"])
     digest, variables = _hash_files(parsed_files(location.project_dir), location.project_dir)
-    target = target_of(args, location.project_dir)
     return kit.code_version(
         digest,
         {name: args.env.get(name) for name in variables if not name.startswith("DBT_ENV_SECRET")},
         [args.value("--profile"), args.value("--target"), location.executable],
-        [target.name, *(target.settings.get(key) for key in _PLACEMENT)],
+        [target.settings.get(key) for key in _PLACEMENT],
     )
 
 
