@@ -38,6 +38,15 @@ def test_a_build_records_columns_and_rows_and_holds_back_what_fails_its_test(tmp
     assert "duckdb/table" not in step(project).output_defs[0].metadata
 
 
+def test_a_catalog_query_that_fails_does_not_fail_the_build(tmp_path, postgres):
+    denied = "{% macro postgres__get_catalog_relations(a, b) %}{{ exceptions.raise_compiler_error('denied') }}"
+    project = on_postgres(tmp_path, postgres, {"models/rye.sql": ONE, "macros/catalog.sql": denied + "{% endmacro %}"})
+    outcome = run(project, step(project))
+    assert outcome.success, errors(outcome)
+    assert "rivers/schema" not in outcome.materialized["rye"]
+    assert "denied" in outcome.log
+
+
 def test_parallel_steps_can_all_start_on_a_schema_that_is_not_there_yet(tmp_path, postgres):
     # Holds the transaction open, so that the steps overlap as they do now and then by chance.
     slow = """{% macro postgres__create_schema(relation) %}{% call statement('create_schema') %}

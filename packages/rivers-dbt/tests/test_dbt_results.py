@@ -145,19 +145,15 @@ def test_a_failing_hook_fails_the_run_although_every_model_was_built(project):
 
 
 def test_a_failure_to_fetch_metadata_does_not_fail_the_build(project):
-    no_catalog = "{% macro duckdb__NAME(a, b) %}{{ exceptions.raise_compiler_error('denied') }}{% endmacro %}"
-    files = {
-        "macros/catalog.sql": "".join(
-            no_catalog.replace("NAME", name) for name in ("get_catalog", "get_catalog_relations")
-        ),
-        "models/spelt.sql": "select error('cannot count') as id where random() < 2 and error('cannot count')",
-    }
-    write(project.project_dir, files)
+    query(project, "create macro duckdb_columns(denied) as table select 1")  # hides the real one
+    uncountable = "select error('cannot count') as id where random() < 2 and error('cannot count')"
+    write(project.project_dir, {"models/spelt.sql": uncountable})
     outcome = run(project, step(project, ["run"]), DbtResource(project, row_count=True), selection=["rye", "spelt"])
     assert outcome.success, errors(outcome)
     assert value(outcome.materialized["rye"], "dbt/row_count") == 1
     assert not {"rivers/schema", "dbt/row_count"} & set(outcome.materialized["spelt"])
     assert "denied" in outcome.log
+    assert "Could not fetch the columns" in outcome.log
     assert "Could not fetch the row count" in outcome.log
 
 
