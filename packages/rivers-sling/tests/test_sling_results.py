@@ -352,7 +352,39 @@ def test_a_source_that_breaks_off_leaves_a_duckdb_mirror_as_it_was(site, postgre
 
 
 @pytest.mark.parametrize(
-    "own", [{"mode": "snapshot"}, {"mode": "incremental", "update_key": "id"}], ids=lambda own: own["mode"]
+    ("before", "own"),
+    [
+        (None, {}),
+        ("select 0 as id, 0 as x, timestamptz '2024-03-01 00:00:00.5Z' as \"Seen\"", {}),
+        ("select 1 as id, 0 as x, timestamptz '2024-03-01 00:00:00.5Z' as \"Seen\"", {"primary_key": "id"}),
+    ],
+    ids=["first load", "append", "merge"],
+)
+def test_half_an_incremental_load_is_taken_back_so_that_the_next_run_skips_no_row(site, postgres, before, own):
+    if before:
+        site.in_duck(f"create schema raw; create table raw.half as {before}")
+    postgres.sql(
+        "create table fuse as select 3000 as at; create view fragile as select id, 1 / (at - id) as x, "
+        "timestamptz '2024-03-02Z' as \"Seen\" from fuse, generate_series(1, 4000) id"
+    )
+    stream = {"sql": "select * from fragile where {incremental_where_cond}", "update_key": "Seen", **own}
+    streams = {"a": {"sql": "select 1 as id"}, "half": {**stream, "mode": "incremental"}}
+    outcome = retried_with_a_report(site, postgres, streams, "DUCK")
+    assert "division by zero" in outcome.failed["half"]
+    assert "Retrying" in outcome.log
+    as_it_was = bool(before) and not own
+    assert ("report" in outcome.materialized) == as_it_was
+    assert site.in_duck("select id from raw.half") == ([(0,)] if as_it_was else [])
+
+    postgres.sql("update fuse set at = 0")
+    assert site.run(replication({"half": streams["half"]}, "DUCK", "PG"), postgres).success
+    assert site.in_duck("select count(*), count(distinct id) from raw.half where id > 0") == [(4000, 4000)]
+
+
+@pytest.mark.parametrize(
+    "own",
+    [{"mode": "snapshot"}, {"mode": "incremental", "update_key": "id", "target_options": {"pre_sql": "select 1"}}],
+    ids=lambda own: own["mode"],
 )
 def test_half_a_load_in_duckdb_is_bad_data_and_no_retry_doubles_or_hides_it(site, postgres, own):
     site.in_duck("create schema raw; create table raw.half as select 0 as id, 0 as x")

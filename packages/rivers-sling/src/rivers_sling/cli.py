@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,11 @@ class Cli:
 
     def sling(self, *arguments: str, env: Mapping[str, str] | None = None) -> kit.Process:
         return self.process([self._binary, *arguments], "Sling", env)
+
+    def duckdb_script(self, statements: Iterable[str], *options: str) -> kit.Process:
+        script = self.new_folder() / "script.sql"
+        script.write_text("\n".join(statements), encoding="utf-8")
+        return self.process([str(self.duckdb), *options, "-f", str(script)], "DuckDB")
 
     def process(self, command: Sequence[str], name: str, env: Mapping[str, str] | None = None) -> kit.Process:
         return kit.Process(

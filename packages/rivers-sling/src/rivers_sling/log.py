@@ -50,6 +50,7 @@ class Outcome:
         in_doubt: It ended at a point where nobody knows whether they did.
         emptied: Sling got as far as truncating the table, or creating it anew.
         streamed: Sling began to write, to a file or to its staging table.
+        taken_back: It broke off, and the rows that it had written were deleted again.
     """
 
     name: str
@@ -66,6 +67,7 @@ class Outcome:
     parts_succeeded: int = 0
     parts_ended: int = 0
     streamed: bool = False
+    taken_back: bool = False
 
     @property
     def lost_race(self) -> bool:

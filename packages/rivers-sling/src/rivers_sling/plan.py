@@ -77,6 +77,11 @@ class Load:
         return self.mode == "incremental" and bool(self.settings.get("update_key"))
 
     @property
+    def runs_own_code(self) -> bool:
+        """Whether it has hooks or SQL, which may read and write anything."""
+        return any((self.settings.get("hooks"), *map(self.target_options.get, ("pre_sql", "post_sql"))))
+
+    @property
     def ends_late(self) -> bool:
         """Whether it can still fail after Sling first says that it succeeded."""
         return bool(self.settings.get("hooks")) or any(key.startswith("chunk_") for key in self.source_options)
@@ -224,7 +229,7 @@ def with_safe_staging(loads: Sequence[Load], everything: Iterable[Load], route: 
 def why_in_order(loads: Sequence[Load], route: Route) -> str | None:
     """Why these loads must run one after another, as far as the replication tells."""
     for load in loads:
-        if load.settings.get("hooks") or load.target_options.get("pre_sql") or load.target_options.get("post_sql"):
+        if load.runs_own_code:
             return f"{load.name} has hooks, pre_sql or post_sql"
     written = [load.destination(route) for load in loads]
     staged = [comparable(str(name)) for load in loads if (name := load.target_options.get("table_tmp"))]

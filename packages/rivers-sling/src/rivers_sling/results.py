@@ -74,14 +74,16 @@ class Tally:
             f"{one.name}: {one.error}" if one.name != self._outputs[stream] else str(one.error) for one in failures
         ]
         keeps_half = self._target.is_files or self._target.type in _KEEP_HALF
-        halves = [self._loads[one.name] for one in failures if keeps_half and one.broke_off]
+        halves = [self._loads[one.name] for one in failures if keeps_half and one.broke_off and not one.taken_back]
+        # A merge has dropped the old form of its rows, which stay missing until the next run.
+        lacks_rows = any(one.taken_back and self._loads[one.name].settings.get("primary_key") for one in failures)
         written = [self._loads[one.name] for one in outcomes if one.touched or one.in_doubt]
         spoiled = any(one.touched or (one.emptied and self._target.type not in _ROLL_BACK) for one in failures)
         has_gap = self._target.is_database and any(load.resumes for load in halves)
         self._ledger.failed(
             self._outputs[stream],
             "\n".join([*reasons, _GAP] if has_gap else reasons) or "not all of its tables were loaded",
-            bad_data=spoiled or bool(halves),
+            bad_data=spoiled or lacks_rows or bool(halves),
             retry=not has_gap and not any(load.appends for load in (*written, *halves)),
         )
 

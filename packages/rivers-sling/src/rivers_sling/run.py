@@ -15,6 +15,7 @@ from rivers_sling.job import Job
 from rivers_sling.log import LogReader, Outcome, message_of
 from rivers_sling.plan import Load
 from rivers_sling.results import Result, Tally
+from rivers_sling.undo import Undo
 
 _ONE_READER_AT_A_TIME = ("", "api", "duckdb", "ducklake", "ftp", "sftp")
 
@@ -89,11 +90,12 @@ class Run:
     def _outcomes(self, loads: list[Load]) -> Generator[Outcome, None, None]:
         source, target = self.route.source, self.route.target
         why = self._why_one_process(loads)
-        if why is None and target.type == "duckdb" and target.file and self.cli.duckdb:
+        into_duckdb = target.type == "duckdb" and target.file and self.cli.duckdb
+        if why is None and into_duckdb:
             staged = [load for load in loads if staging.can_stage(load, self.route)]
             if staged:
                 with self._locked(staged):
-                    yield from self._staged(staged, target.file)
+                    yield from self._staged(staged, str(target.file))
                 loads = [load for load in loads if not staging.can_stage(load, self.route)]
         if not loads:
             return
@@ -101,8 +103,11 @@ class Run:
         if why:
             self.ledger.log.info(f"Running the streams one after another: {why}.")
         with self._locked(loads, source, target):
-            run = self._follow if why or self.job.config.get("hooks") else self._load
-            yield from run([(lane, {}) for lane in plan.deal(loads, 1 if why else self.max_processes)])
+            has_hooks = self.job.config.get("hooks")
+            undo = Undo(loads if into_duckdb and not has_hooks else [], self.route, self.cli)
+            run = self._follow if why or has_hooks else self._load
+            for outcome in run([(lane, {}) for lane in plan.deal(loads, 1 if why else self.max_processes)]):
+                yield undo.take_back(outcome)
 
     def _why_one_process(self, loads: Sequence[Load]) -> str | None:
         if self.max_processes == 1:

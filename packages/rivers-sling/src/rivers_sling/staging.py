@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rivers_sling.cli import Cli
 from rivers_sling.log import Outcome
-from rivers_sling.objects import table_of
+from rivers_sling.objects import sql_name, sql_text, table_of
 from rivers_sling.plan import Load, Route
 
 # A copy keeps a table's rows and column types, and these options shape nothing else.
@@ -21,7 +21,6 @@ _PLAIN_OPTIONS = {
 }
 _PLAIN_PROPERTIES = {"type", "instance", "schema", "copy_method"}
 _COPIED = "copied "
-_APOSTROPHE = "'"
 
 
 def can_stage(load: Load, route: Route) -> bool:
@@ -41,9 +40,7 @@ def copy_tables(staged: Sequence[tuple[Path, Outcome]], target: str, cli: Cli) -
     """Replace each table in one statement, and yield its outcome. A table that cannot be replaced fails alone."""
     remaining = list(staged)
     while remaining:
-        script = cli.new_folder() / "copy.sql"
-        script.write_text("\n".join(_statements(remaining, target)), encoding="utf-8")
-        process = cli.process([str(cli.duckdb), "-bail", "-f", str(script)], "DuckDB")
+        process = cli.duckdb_script(_statements(remaining, target), "-bail")
         errors, attached = [], False
         for line in process:
             if line.raw == _COPIED + "nothing":
@@ -61,18 +58,14 @@ def _statements(staged: Sequence[tuple[Path, Outcome]], target: str) -> Iterator
     aliases = {
         path: f"rivers_scratch_{number}" for number, path in enumerate(dict.fromkeys(path for path, _ in staged))
     }
-    yield f"attach {_quoted(target, _APOSTROPHE)} as rivers_target;"
+    yield f"attach {sql_text(target)} as rivers_target;"
     for path, alias in aliases.items():
-        yield f"attach {_quoted(str(path), _APOSTROPHE)} as {alias};"
+        yield f"attach {sql_text(str(path))} as {alias};"
     yield f".print {_COPIED}nothing"
     for path, outcome in staged:
         table = table_of(outcome.object or "")
         assert table
-        schema, name = _quoted(table.schema or "main"), _quoted(table.name)
+        schema, name = sql_name(table.schema or "main"), sql_name(table.name)
         yield f"create schema if not exists rivers_target.{schema};"
         yield f"create or replace table rivers_target.{schema}.{name} as from {aliases[path]}.{schema}.{name};"
         yield f".print {_COPIED}one"
-
-
-def _quoted(text: str, quote: str = '"') -> str:
-    return quote + text.replace(quote, quote * 2) + quote

@@ -1,0 +1,63 @@
+"""Takes back half an incremental load from a DuckDB file.
+
+When the source breaks off, Sling keeps the rows that it had read. The next run would go on from their highest
+`update_key`, and never read the others up to that key.
+"""
+
+import collections
+import json
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rivers_sling.cli import Cli
+from rivers_sling.log import Outcome
+from rivers_sling.objects import sql_name, sql_text
+from rivers_sling.plan import Load, Route
+
+
+class _Place(NamedTuple):
+    schema: str
+    table: str
+    key: str
+
+    def questions(self, load: str) -> Iterator[str]:
+        """Is the table missing, and what is its highest key? Without an answer to either, nothing is deleted."""
+        about = f"select {sql_text(load)} as load,"
+        yield (
+            f"{about} 0 as rows where not exists (from duckdb_tables() where lower(table_name) = "
+            f"{sql_text(self.table)} and {sql_text(self.schema)} in (lower(schema_name), lower(database_name)));"
+        )
+        yield f"{about} count(*) as rows, max({sql_name(self.key)})::text as mark from {self._name()};"
+
+    def deletion(self, rows: int, mark: str | None = None) -> str:
+        newer = "is not null" if mark is None else f"> {sql_text(mark)}"
+        return f"delete from {self._name()} where {f'{sql_name(self.key)} {newer}' if rows else 'true'};"
+
+    def _name(self) -> str:
+        return f"{sql_name(self.schema)}.{sql_name(self.table)}"
+
+
+class Undo:
+    """Notes each table's highest key. Make it before the loads run, and hold the file until they have ended."""
+
+    def __init__(self, loads: Sequence[Load], route: Route, cli: Cli) -> None:
+        self._file, self._cli = str(route.target.file), cli
+        writers = collections.Counter(load.destination(route) for load in loads)
+        places = {
+            load.name: _Place(table.schema or "main", table.name, str(load.settings["update_key"]))
+            for load in loads
+            if load.resumes and (table := load.table(route)) and not table.database
+            if writers[load.destination(route)] == 1 and not load.runs_own_code  # or more than its rows would change
+        }
+        questions = [question for name, place in places.items() for question in place.questions(name)]
+        lines = cli.duckdb_script(questions, "-json", self._file) if questions else ()
+        answers = (json.loads(line.raw)[0] for line in lines if line.raw.startswith('[{"load":'))
+        self._deletions = {name: places[name].deletion(**answer) for answer in answers if (name := answer.pop("load"))}
+
+    def take_back(self, outcome: Outcome) -> Outcome:
+        """If the load broke off, delete its rows. Sling must have ended."""
+        if outcome.broke_off and (deletion := self._deletions.get(outcome.name)):
+            process = self._cli.duckdb_script([deletion], "-bail", self._file)
+            collections.deque(process, maxlen=0)
+            outcome.taken_back = process.returncode == 0
+        return outcome
