@@ -1,9 +1,12 @@
 """Every task of the workspace. Plain `nox` lints, checks types and tests."""
 
+import contextlib
 import os
 import re
 import shutil
+import socket
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
 import nox
@@ -56,6 +59,15 @@ def install(session: nox.Session, *requirements: str) -> None:
     session.install(*requirements, env={"UV_COMPILE_BYTECODE": "1"})
 
 
+@contextlib.contextmanager
+def no_internet() -> Iterator[dict[str, str]]:
+    """Sling asks for its newest release, and has no switch for that. These variables send it to a closed port."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        yield {"HTTPS_PROXY": proxy, "HTTP_PROXY": proxy, "NO_PROXY": "127.0.0.1,localhost"}
+
+
 def pytest(session: nox.Session, *arguments: str) -> None:
     # Much of a test is waiting for a tool, so there is one worker more than there are cores.
     workers = min((os.cpu_count() or 1) + 1, 8)
@@ -82,7 +94,8 @@ def tests(session: nox.Session) -> None:
 def demo(session: nox.Session) -> None:
     """Run a shop's data through Sling, DuckDB and dbt."""
     install(session, *editable("rivers-sling", "rivers-dbt"), "rivers[duckdb,pyarrow]")
-    session.run("python", "docs/examples/shop/demo.py")
+    with no_internet() as env:
+        session.run("python", "docs/examples/shop/demo.py", env=env)
 
 
 @nox.session
@@ -120,9 +133,9 @@ def bench(session: nox.Session) -> None:
         "PYTHONPATH": str(Path(f"packages/{KIT}/benchmarks").resolve()),
     }
     name, *rows = session.posargs or ["*"]
-    for script in sorted(Path("packages").glob(f"*/benchmarks/bench_{name}.py")) or session.error(
-        f"No benchmark {name}."
-    ):
+    if not (scripts := sorted(Path("packages").glob(f"*/benchmarks/bench_{name}.py"))):
+        session.error(f"No benchmark {name}.")
+    for script in scripts:
         session.run("python", str(script), *rows, env=env)
 
 
