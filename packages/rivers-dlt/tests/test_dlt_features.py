@@ -5,6 +5,7 @@ import gzip
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Annotated
 from urllib.parse import parse_qs, urlsplit
 
 import dlt
@@ -12,11 +13,12 @@ import pyarrow.parquet
 import pydantic
 import pytest
 from dlt.common.configuration import configspec
+from dlt.common.configuration.providers import EnvironProvider
 from dlt.common.configuration.specs import BaseConfiguration
 from dlt.sources.rest_api import rest_api_source
 from dlt_site import Site, rows
 
-from rivers_dlt import DltSourceAssets
+from rivers_dlt import DltSourceAssets, memos
 
 
 @pytest.fixture(params=["duckdb", "postgres"])
@@ -271,3 +273,9 @@ def test_a_rest_api_is_paged_authenticated_and_bounded_to_the_partition(site, mo
         site.load(source)
         server.shutdown()
     assert site.column("harvests") == list(range(3, 12))
+
+
+def test_a_setting_whose_type_cannot_be_hashed_is_still_looked_up(monkeypatch):
+    memos.install()
+    monkeypatch.setenv("FARM__GATE", "north")
+    assert EnvironProvider().get_value("gate", Annotated[str, []], None, "farm") == ("north", "FARM__GATE")

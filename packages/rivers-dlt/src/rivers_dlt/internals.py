@@ -1,4 +1,4 @@
-"""Access to dlt's private attributes. `isolation.py`, `pickling.py` and `windows.py` also lean on how it is built."""
+"""Access to dlt's private attributes. `isolation`, `memos`, `pickling` and `windows` also lean on how it is built."""
 
 import contextlib
 import copy
@@ -23,7 +23,7 @@ _ABSENT = object()
 
 @contextlib.contextmanager
 def patched(target: object, name: str, value: object) -> Iterator[None]:
-    """Give one object an attribute for the length of the block. No class or module of dlt is ever changed."""
+    """Give one object an attribute for the length of the block."""
     before = vars(target).get(name, _ABSENT)
     vars(target)[name] = value
     try:

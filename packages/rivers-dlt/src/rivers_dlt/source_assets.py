@@ -11,7 +11,7 @@ from dlt.common.configuration.exceptions import ConfigFieldMissingException
 from dlt.extract import DltResource
 
 import rivers_integration_kit as kit
-from rivers_dlt import internals, pickling, secrets, sources
+from rivers_dlt import internals, memos, pickling, secrets, sources
 from rivers_dlt.errors import DltError
 from rivers_dlt.outputs import AssetDefFn, define, output_def
 from rivers_dlt.progress import Progress
@@ -120,6 +120,7 @@ class DltSourceAssets(pickling.Portable):
 
 @contextlib.contextmanager
 def _prepared(pipeline: Pipeline, ledger: kit.Ledger, options: dict[str, Any]) -> Iterator[Progress]:
+    memos.install()
     progress = Progress(pipeline.collector, ledger.log)
     with (
         secrets.masked(ledger.masker),
