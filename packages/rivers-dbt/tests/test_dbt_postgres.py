@@ -38,6 +38,20 @@ def test_a_build_records_columns_and_rows_and_holds_back_what_fails_its_test(tmp
     assert "duckdb/table" not in step(project).output_defs[0].metadata
 
 
+def test_a_materialized_view_that_dbt_leaves_alone_is_only_observed(tmp_path, postgres):
+    view = "{{ config(materialized='materialized_view', on_configuration_change='continue', indexes=%s) }}"
+    view += "select id from stock"
+    postgres.sql("create table stock as select 1 as id")
+    project = on_postgres(tmp_path, postgres, {"models/shelf.sql": view.replace("%s", "[]")})
+    assert set(run(project, step(project)).materialized) == {"shelf"}
+    postgres.sql("update stock set id = 2")
+    write(tmp_path, {"models/shelf.sql": view.replace("%s", "[{'columns': ['id']}]")})
+    outcome = run(project, step(project))
+    assert postgres.sql("select id from shop.shelf") == [("1",)]
+    assert (outcome.success, outcome.materialized) == (True, {})
+    assert "on_configuration_change" in value(outcome.observed["shelf"], "reason")
+
+
 def test_a_catalog_query_that_fails_does_not_fail_the_build(tmp_path, postgres):
     denied = "{% macro postgres__get_catalog_relations(a, b) %}{{ exceptions.raise_compiler_error('denied') }}"
     project = on_postgres(tmp_path, postgres, {"models/rye.sql": ONE, "macros/catalog.sql": denied + "{% endmacro %}"})

@@ -105,7 +105,9 @@ class Command:
             return "its file is empty"
         if plan.is_narrowed(self.args) and not has_result:
             return "the command's own selection leaves it out"
-        return "dbt clone found its table there already, or none in the state" if self.does == "clone" else None
+        if self.does == "clone":
+            return "dbt clone found its table there already, or none in the state"
+        return "dbt skipped it, as with on_configuration_change: continue" if has_result else None
 
 
 def _resolved(location: Location, words: Sequence[str], masker: kit.Masker) -> tuple[Location, list[str]]:

@@ -1,5 +1,6 @@
 """Turns dbt's results into a verdict on each output."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 
 import rivers as rs
@@ -9,7 +10,8 @@ from rivers_dbt.events import DbtResult, Described, Planned, Progress, Raised, S
 from rivers_dbt.plan import Output
 from rivers_dbt.worker.wanted import BUILT
 
-_NOT_CLONED = ("success", "No-op")
+# What dbt says, as a success, of a clone that exists and of a materialized view that it would not change.
+_LEFT_ALONE = re.compile(r"No-op$|skip ")
 
 
 class Verdicts:
@@ -109,7 +111,7 @@ class Verdicts:
                     self._may_have_appended(key)
             else:
                 self._ledger.problem(f"- {result.name}: {_reason(result)}")
-        elif (result.status, result.message) == _NOT_CLONED:
+        elif result.status == "success" and _LEFT_ALONE.match(result.message):
             return []
         elif self._writes and result.status in BUILT and key in self._names:
             self.unrecorded[key] = result
