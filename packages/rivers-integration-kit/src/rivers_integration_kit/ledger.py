@@ -179,7 +179,7 @@ class Ledger:
             by_reason.setdefault("; ".join(dict.fromkeys(reasons)), []).append(output)
         if self._pending:
             by_reason.setdefault(self.unreported, []).extend(self._pending)
-        groups, problems = list(by_reason.items()), list(dict.fromkeys(self._problems))
+        groups, problems = list(by_reason.items()), list(dict.fromkeys(filter(None, self._problems)))
 
         def message(listed: Callable[[list[str]], str], most: int | None) -> str:
             lines = [f"- {listed(names)}: {self._brief(reason)}" for reason, names in groups[:most]]
