@@ -295,3 +295,47 @@ def test_a_destination_that_is_down_is_named_without_its_password(tmp_path):
     outcome = Site(tmp_path, destination=destination).run(untouched)
     assert str(port) in outcome.failed["untouched"]
     assert password not in outcome.everything
+
+
+@pytest.mark.parametrize("way", ["generator", "map", "thread"])
+def test_a_resource_that_fails_inside_another_one_fails_the_outer_one(tmp_path, way):
+    @dlt.resource
+    def sheds(field="all"):
+        yield rows(1)
+        if field == "bog":
+            raise ConnectionError("flooded")
+
+    @dlt.resource
+    def spent():  # the reader goes on to the next resource from inside its handling of this one's end
+        yield from ()
+
+    @dlt.resource(write_disposition="replace", parallelized=way == "thread")
+    def fields():
+        for field in ("hill", "bog"):
+            yield {"id": len(field), "name": field, "sheds": 0 if way == "map" else len(list(sheds(field)))}
+
+    if way == "map":
+        fields.add_map(lambda row: row | {"sheds": len(list(sheds(row["name"])))})
+    site = Site(tmp_path)
+    outcome = site.run([sheds, spent, fields])
+    assert set(outcome.materialized) == {"sheds", "spent"}
+    assert "flooded" in outcome.failed["fields"]
+    assert (site.column("sheds"), site.column("fields")) == ([1], [])
+
+
+def test_resources_are_read_in_dlts_own_order(tmp_path):
+    def orders(run):
+        read = []
+
+        def resource(name, table):
+            def produce():
+                for _ in range(2):
+                    read.append(name)
+                    yield rows(1)
+
+            return dlt.resource(produce, name=name, table_name=table)
+
+        run([resource("early", "events"), resource("people", "people"), resource("late", "events")])
+        return read
+
+    assert orders(Site(tmp_path).load) == orders(Site(tmp_path, "there").pipeline(dataset_name="plain").run)

@@ -4,6 +4,7 @@ dlt's loop has no hook for this. It runs here as it is, but finds subclasses und
 """
 
 import inspect
+import traceback
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from dlt.extract import DltSource
 from dlt.extract.extract import Extract
 from dlt.extract.pipe_iterator import PipeIterator
 
-from rivers_dlt.errors import culprit_of, is_interrupt
+from rivers_dlt.errors import is_interrupt
 
 _WRITERS = ("ObjectExtractor", "ArrowExtractor", "ModelExtractor")
 _start: Any = inspect.unwrap(PipeIterator.from_pipes)  # without resolving dlt's configuration again for each family
@@ -66,11 +67,13 @@ class Isolation:
                 own: dict[str, list[Any]] = {}
                 for pipe in pipes:
                     own.setdefault(outer._families[pipe.name], []).append(pipe)
-                for family in reversed(own.values()):  # dlt reads from the back
+                for family in reversed(own.values()):
                     try:  # this calls each resource's function, which fails if its configuration is missing
                         reader._sources += _start(PipeIterator, family, copy_on_fork=copy_on_fork, **limits)._sources
                     except Exception as error:
                         outer._blame(error, family[0].name)
+                heads = {name: place for place, name in enumerate(dict.fromkeys(map(_head, reversed(pipes))))}
+                reader._sources.sort(key=lambda source: heads[source.pipe.name])  # dlt's order, across families too
                 reader._initial_sources_count = len(reader._sources)
                 return reader
 
@@ -86,7 +89,7 @@ class Isolation:
                         outer._flush(step, prefix)
                         raise
                     except Exception as error:
-                        outer._blame(error, culprit_of(error))
+                        outer._blame(error, _running_pipe(self, error))
                         self.failed = 0  # a thread of a family that failed earlier may have added a generator
                     else:
                         if not outer._has_failed(item.pipe):
@@ -125,3 +128,18 @@ class Isolation:
                 except Exception as error:
                     file.close(skip_flush=True)
                     self._blame(error, *self._writers_of(name.removeprefix(prefix)))
+
+
+def _head(pipe: Any) -> str:
+    return _head(pipe.parent) if pipe.parent else str(pipe.name)
+
+
+def _running_pipe(reader: Any, error: Exception) -> str | None:
+    """What this reader was running. The error may name another resource, which that one was iterating by itself."""
+    name = None
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        known = frame.f_locals
+        if known.get("self") is reader or known.get("self") is reader._futures_pool:
+            pipe = known.get("pipe", getattr(known.get("pipe_item"), "pipe", None))
+            name = getattr(pipe, "name", name)
+    return name
