@@ -397,6 +397,31 @@ def test_half_a_load_in_duckdb_is_bad_data_and_no_retry_doubles_or_hides_it(site
     assert "report" not in outcome.materialized
 
 
+@pytest.mark.parametrize(
+    ("neighbour", "own"),
+    [
+        ({"target_options": {"post_sql": "insert into raw.half values (9000, 7)"}}, {}),
+        ({"object": "depot.raw.half", "mode": "incremental", "primary_key": "id"}, {}),
+        (
+            {"mode": "truncate"},
+            {
+                "sql": "select 'n' || id as id, 1 / (3000 - id) as x from generate_series(1, 4000) id"
+                " where '{incremental_value}' <> ''",
+                "target_options": {"adjust_column_type": True},
+            },
+        ),
+    ],
+    ids=["post_sql", "other spelling", "key of another type"],
+)
+def test_half_a_load_stays_where_taking_it_back_would_delete_other_rows(site, postgres, neighbour, own):
+    site.in_duck("create schema raw; create table raw.half as select id, 7 as x from range(1, 13) keys(id)")
+    half = {**BREAKS_OFF, "mode": "incremental", "update_key": "id", **own}
+    streams = {"half": half, "a": {"sql": "select 9000::bigint as id, 7 as x", **neighbour}}
+    outcome = site.run(replication(streams, "DUCK", "PG"), postgres)
+    assert 'mode="full-refresh"' in outcome.failed["half"]
+    assert site.in_duck("select count(*) from raw.half where x = 7") == [(12 if own else 13,)]
+
+
 def test_half_a_file_is_bad_data(site, postgres):
     whole = {"sql": "select 1 as id", "object": f"file://{site.folder}/a.csv"}
     half = {**BREAKS_OFF, "object": f"file://{site.folder}/half.csv"}

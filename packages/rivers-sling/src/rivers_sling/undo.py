@@ -27,11 +27,16 @@ class _Place(NamedTuple):
             f"{about} 0 as rows where not exists (from duckdb_tables() where lower(table_name) = "
             f"{sql_text(self.table)} and {sql_text(self.schema)} in (lower(schema_name), lower(database_name)));"
         )
-        yield f"{about} count(*) as rows, max({sql_name(self.key)})::text as mark from {self._name()};"
+        highest = f"max({sql_name(self.key)})"
+        yield f"{about} count(*) as rows, {highest}::text as mark, typeof({highest}) as kind from {self._name()};"
 
-    def deletion(self, rows: int, mark: str | None = None) -> str:
-        newer = "is not null" if mark is None else f"> {sql_text(mark)}"
-        return f"delete from {self._name()} where {f'{sql_name(self.key)} {newer}' if rows else 'true'};"
+    def deletion(self, rows: int, mark: str | None = None, kind: str = "") -> str:
+        if not rows:
+            return f"delete from {self._name()};"
+        key = sql_name(self.key)
+        newer = f"{key} is not null" if mark is None else f"{key} > {sql_text(mark)}"
+        # The load may have turned numbers into text, which has another order.
+        return f"delete from {self._name()} where if(typeof({key}) = {sql_text(kind)}, {newer}, error('retyped'));"
 
     def _name(self) -> str:
         return f"{sql_name(self.schema)}.{sql_name(self.table)}"
@@ -42,12 +47,13 @@ class Undo:
 
     def __init__(self, loads: Sequence[Load], route: Route, cli: Cli) -> None:
         self._file, self._cli = str(route.target.file), cli
-        writers = collections.Counter(load.destination(route) for load in loads)
+        tables = {load.name: table for load in loads if (table := load.table(route))}
+        # Nothing else may change a table meanwhile. The name alone counts, since a schema can be spelled in two ways.
+        writers = collections.Counter(table.name for table in tables.values())
         places = {
             load.name: _Place(table.schema or "main", table.name, str(load.settings["update_key"]))
-            for load in loads
-            if load.resumes and (table := load.table(route)) and not table.database
-            if writers[load.destination(route)] == 1 and not load.runs_own_code  # or more than its rows would change
+            for load in ([] if any(load.runs_own_code for load in loads) else loads)
+            if load.resumes and (table := tables.get(load.name)) and not table.database and writers[table.name] == 1
         }
         questions = [question for name, place in places.items() for question in place.questions(name)]
         lines = cli.duckdb_script(questions, "-json", self._file) if questions else ()
