@@ -182,6 +182,23 @@ def test_the_retry_of_a_plain_asset_does_not_append_rows_again(shop, onetl, tmp_
     assert '"format": 1' in note.read_text()
 
 
+def test_the_retry_of_a_plain_asset_does_not_repeat_an_append_that_had_finished(shop, onetl, tmp_path):
+    def twice(context):
+        onetl.transfer(context, shop.reader(None), shop.writer())
+        return onetl.transfer(context, shop.reader(None), shop.writer())
+
+    def then_fails(context):
+        onetl.transfer(context, shop.reader(None), shop.writer())
+        raise ConnectionError
+
+    outcome = run(onetl, then_fails, retry=rs.RetryPolicy(max_retries=1))
+    assert "an earlier attempt of this run has appended its rows to" in outcome.failed["copy"]
+    assert len(shop.copied()) == 6
+    assert run(onetl, twice).success, "a new run, and a second append of one attempt, are not held back"
+    assert len(shop.copied()) == 18
+    assert len(list(tmp_path.glob("marks/onetl-append*.json"))) == 1
+
+
 def test_a_mark_of_one_database_is_not_used_for_another(shop, onetl, postgres):
     facts(shop.run(IncrementalStrategy()))
     other = postgres.new_database()

@@ -14,10 +14,10 @@ from typing import Any
 from urllib.request import url2pathname
 
 from etl_entities.hwm import HWM, ColumnHWM, HWMTypeRegistry
-from obstore.exceptions import AlreadyExistsError
 from obstore.store import LocalStore, from_url
 
 import rivers_integration_kit as kit
+from rivers_onetl.appends import AppendNotes
 from rivers_onetl.claims import claimed
 from rivers_onetl.errors import OnetlError
 from rivers_onetl.series import Series
@@ -50,10 +50,6 @@ def mark_name(name: str, partition: str | None) -> str:
     return name if partition is None else f"{name}@{partition}"
 
 
-def _note_name(attempt: Mapping[str, str]) -> str:
-    return f"onetl-append-{hashlib.sha256(json.dumps(attempt).encode()).hexdigest()[:32]}.json"
-
-
 def _utc_offsets() -> list[int]:
     return [-time.timezone, -time.altzone]
 
@@ -84,17 +80,8 @@ class MarkStore:
     def was_ever_set(self, name: str) -> bool:
         return bool(self._series("marks", name, _REVISIONS_KEPT).newest())
 
-    def begin(self, attempt: Mapping[str, str]) -> bool:
-        """Note that an append is under way. False when the note is there already."""
-        try:
-            self._store.put(_note_name(attempt), json.dumps({"format": FORMAT, **attempt}).encode(), mode="create")
-        except AlreadyExistsError:
-            return False
-        return True
-
-    def end(self, attempt: Mapping[str, str]) -> None:
-        with contextlib.suppress(Exception):  # a note that stays costs its own run a retry, and no other run anything
-            self._store.delete(_note_name(attempt))
+    def append_notes(self, context: kit.Context, output: str, target: str) -> AppendNotes:
+        return AppendNotes(self._store, context, output, target)
 
     def overwrite(self, name: str, hwm: HWM[Any] | None, log: logging.Logger) -> None:
         """Set the mark without reading it, so that this also repairs a damaged one."""

@@ -67,24 +67,23 @@ class Step:
 
     @contextlib.contextmanager
     def appending(self, target: str) -> Iterator[None]:
-        """Refuse to follow an attempt of this run that may have left rows. rivers retries a plain asset regardless."""
+        """Refuse to follow an attempt of this run that may have left rows."""
         if not self.context.run_id:
             yield
             return
-        notes, attempt = self.notes(), {"run": self.context.run_id, "asset": self.output, "target": target}
-        if not notes.begin(attempt):
+        notes = self.notes().append_notes(self.context, self.output, target)
+        if what := notes.begin():
             self.may_repeat = False
             raise OnetlError(
-                f"Not retried: an earlier attempt of this run broke off, and may have left rows in {target}. "
-                "The step's log has its error."
+                f"Not retried: an earlier attempt of this run {what} {target}. The step's log has its error."
             )
         try:
             yield
         except Exception:
             if self.may_repeat:
-                notes.end(attempt)
+                notes.end(may_repeat=True)
             raise
-        notes.end(attempt)
+        notes.end(may_repeat=self.may_repeat)
 
     def not_written(self, ledger: kit.Ledger, why: str) -> Result:
         """The result when onETL has left the target alone."""
