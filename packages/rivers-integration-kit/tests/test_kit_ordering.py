@@ -29,3 +29,4 @@ def test_two_steps_that_each_wait_for_the_other_are_refused():
 def test_steps_in_a_row_run():
     steps = [step("first", fetched="", spare="fetched"), cleaned, step("last", sent="cleaned", filed="sent spare")]
     rs.CodeRepository(steps).validate()
+    rs.CodeRepository([*steps, rs.Asset(dict, name="without_signature")])

@@ -207,5 +207,6 @@ def test_the_password_of_a_whole_login_is_hidden_alone_too():
 
 def test_a_name_tells_a_secret_from_a_setting_about_one():
     secret = "PGPASSWORD DB_PASS pwd clientSecret secret_access_key sasl.jaas.config fs.azure.account.key.lake api-key"
+    secret += " SecretString client_secrets access_tokens"
     plain = "token_url private_key_path MAX_TOKENS TOKENIZERS_PARALLELISM OLDPWD bypass primary_key PASSWORD_STORE_DIR"
     assert list(filter(kit.is_secret_name, f"{secret} {plain}".split())) == secret.split()

@@ -1,5 +1,6 @@
 """Every use of something that rivers does not document. `test_kit_host.py` pins each."""
 
+import contextlib
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -85,7 +86,10 @@ def output_names(step: rs.Asset) -> list[str]:
 
 def shared_deps(step: rs.Asset) -> list[str]:
     """The names that all of a step's outputs wait for. Its parameters may also name resources."""
-    return [*(dep.name for dep in step.deps or ()), *inspect.signature(function_of(step)).parameters]
+    names = [dep.name for dep in step.deps or ()]
+    with contextlib.suppress(ValueError):  # a built-in function has no signature
+        names += inspect.signature(function_of(step)).parameters
+    return names
 
 
 def check_each_repository(check: Callable[[Sequence[rs.Asset]], None]) -> None:

@@ -20,12 +20,13 @@ _LONGEST_WORD_ONLY = 3
 _BASIC_AUTH = re.compile(r"Basic ((?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==)?)(?![A-Za-z0-9+/])")
 _GO_MISFORMAT = re.compile(r"%!.?\(")
 _SECRET_NAME = re.compile(
-    r"pass(word|wd|phrase)|(?<![a-z])pass$|(?<!old)pwd|(secret|token)(?!s|iz)|credential|jaas|authorization"
+    r"pass(word|wd|phrase)|(?<![a-z])pass$|(?<!old)pwd|secret|token(?!iz)|credential|jaas|authorization"
     r"|(api|access|account|encryption|keystore|private)[._-]?key",
     re.IGNORECASE,
 )
 _ABOUT_A_SECRET = re.compile(
-    r"(class|dir|enabled|endpoint|file|location|method|path|provider|timeout|ttl|type|ur[il])$", re.IGNORECASE
+    r"(class|dir|enabled|endpoint|file|location|max_?tokens|method|path|provider|timeout|ttl|type|ur[il])$",
+    re.IGNORECASE,
 )
 
 
