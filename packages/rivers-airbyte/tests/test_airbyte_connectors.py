@@ -145,6 +145,28 @@ def test_state_is_kept_only_with_the_rows_that_it_covers(site):
     assert site.sql("SELECT id FROM raw.boats UNION ALL SELECT id FROM raw.crew") == [(1,), (2,)]
 
 
+@pytest.mark.parametrize("mode", ["full_refresh_overwrite", "incremental_append"])
+def test_a_field_that_changes_its_type_never_has_its_values_changed(site, mode):
+    def load(price, kind, *values, **options):
+        catalog = [described("Fares", {"Price": {"type": price}, "kind": {"type": kind}})]
+        source = site.source(catalog, [AirbyteStream(name="Fares", sync_mode=mode)])
+        site.run(source, *(record("Fares", Price=value, kind=7) for value in values), status("Fares"), **options)
+
+    load("integer", "string", 10)
+    # No value is at risk in these two, and neither may make the next load forget what the table has.
+    load("number", "integer")
+    load("number", "integer", 12, None)
+    for price, value in (("number", 10.6), ("string", "007")):
+        with pytest.raises(PipelineStepFailed, match=r"Price of Fares is now \w+, but its column is bigint"):
+            load(price, "string", value)
+    assert site.sql("SELECT price, kind FROM raw.fares WHERE price > 10") == [(12, "7")]
+
+    load("number", "string", 10.6, refresh="drop_resources")
+    with pytest.raises(PipelineStepFailed, match=r"a double would round.*drop_resources"):
+        load("integer", "string", 2**53 + 1)
+    assert site.sql("SELECT price FROM raw.fares") == [(10.6,)]
+
+
 def test_a_merged_stream_keeps_each_keys_last_record_and_its_types(site):
     properties = {
         "id": {"type": "integer"},

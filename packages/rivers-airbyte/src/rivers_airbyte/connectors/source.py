@@ -1,5 +1,6 @@
 """A connector's streams as dlt resources: one hidden resource runs it, and a transformer takes each stream."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import dlt
 from dlt.extract import DltResource, DltSource
 
 from rivers_airbyte.catalog import columns_of
+from rivers_airbyte.connectors.fitting import check_rows, keep_types, retyped
 from rivers_airbyte.connectors.protocol import Connector, Json
 from rivers_airbyte.connectors.reading import POSITION, Done, Rows, read
 from rivers_airbyte.connectors.streams import Chosen
@@ -14,20 +16,24 @@ from rivers_airbyte.errors import AirbyteError
 
 _STATE_KEY, _STATE_VERSION = "airbyte", 1
 _DELETED = "_ab_cdc_deleted_at"
-_EXACT_IN_A_DOUBLE = 2**53
 _HINTS: dict[str, Json] = {
     "boolean": {"data_type": "bool"},
     "timestamptz": {"data_type": "timestamp"},
     "timestamp": {"data_type": "timestamp", "timezone": False},
 }
 
+# What the connector sent, and for each resource the fields that keep the type of their column.
+_Item = tuple[Rows | Done, dict[str, dict[str, str]]]
+
 
 def build_source(name: str, connector: Connector, streams: Sequence[Chosen]) -> DltSource:
-    def run_connector() -> Iterator[Rows | Done]:
-        extracted = {resource.name for resource in dlt.current.source().resources.extracted}
+    def run_connector() -> Iterator[_Item]:
+        extracted = {resource.name: resource for resource in dlt.current.source().resources.extracted}
         selected = [each for each in streams if each.resource in extracted]
         saved = {each.resource: state for each in streams if (state := _saved_state(each.resource))}
-        yield from read(connector, streams, selected, saved)
+        kept = {name: retyped(resource) for name, resource in extracted.items()}
+        with contextlib.closing(read(connector, streams, selected, saved)) as items:
+            yield from ((item, kept) for item in items)
 
     schema = dlt.Schema(name)
     _check_distinct("streams", [each.resource for each in streams], schema)
@@ -39,16 +45,18 @@ def build_source(name: str, connector: Connector, streams: Sequence[Chosen]) -> 
 def _resource(chosen: Chosen, parent: DltResource, schema: dlt.Schema) -> DltResource:
     name = chosen.resource
 
-    def take(item: Rows | Done) -> Iterator[Any]:
+    def take(sent: _Item) -> Iterator[Any]:
+        item, kept = sent
         if isinstance(item, Rows):
             if item.resource == name:
-                _check_numbers(name, item.rows)
+                check_rows(dlt.current.source().resources[name], item.rows, kept[name])
                 yield item.rows
             return
         if name not in item.counts:
             raise AirbyteError(f"The resource {name} was renamed. Use apply_hints(table_name=...) to name its table.")
         if not item.counts[name]:
             yield dlt.mark.materialize_table_schema()
+        keep_types(dlt.current.source().resources[name], kept[name])
         # dlt stores state in the package that holds the rows, and drops both if the extraction fails.
         if name in item.states:
             dlt.current.resource_state(name)[_STATE_KEY] = {"version": _STATE_VERSION, "message": item.states[name]}
@@ -87,14 +95,3 @@ def _check_distinct(what: str, names: Iterable[str], schema: dlt.Schema) -> None
                 "Choose a naming convention that tells them apart, such as SCHEMA__NAMING=duck_case."
             )
         owners[normal] = name
-
-
-def _check_numbers(resource: str, rows: Sequence[Json]) -> None:
-    """Connectors call many ids a `number`, and a double would round a long one."""
-    columns: Any = dlt.current.source().resources[resource].columns
-    for name in [name for name, column in columns.items() if column.get("data_type") == "double"]:
-        if any(type(value := row.get(name)) is int and abs(value) > _EXACT_IN_A_DOUBLE for row in rows):
-            raise AirbyteError(
-                f"{name} of {resource} holds a whole number that a double would round. Give it another type: "
-                f'source.resources["{resource}"].apply_hints(columns={{"{name}": {{"data_type": "bigint"}}}})'
-            )
