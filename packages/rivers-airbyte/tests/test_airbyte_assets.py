@@ -26,6 +26,21 @@ def schema_of(columns):
     return materialize([rs.Asset(described)]).materialized["described"]["rivers/schema"]
 
 
+def test_mixing_up_a_connection_and_its_id_is_named(server, airbyte):
+    connection = airbyte.get_connection(server.add_connection())
+    with pytest.raises(TypeError, match=r"get_connection\(id\)"):
+        airbyte.connection_asset(connection.connection_id)
+    for call in (airbyte.get_connection, airbyte.sync, sync_task, lambda given: table_assets(given, ["boats"])):
+        with pytest.raises(TypeError, match=r"connection\.connection_id, not AirbyteConnection"):
+            call(connection)
+
+
+def test_a_misspelt_table_is_told_the_nearest_ones(server, airbyte):
+    declared = table_assets(server.add_connection(prefix="in_"), ["in_trip"])
+    assert "Its nearest tables: in_trips, in_boats" in materialize([declared], {"airbyte": airbyte}).failed["in_trip"]
+    assert server.jobs == []
+
+
 def test_a_connection_has_the_bundled_names_and_metadata_and_a_schema(server, airbyte, executor):
     key = server.add_connection(f"Tide Log → DW ({type(executor).__name__})", ["port.Boat Trips", "crew"], prefix="T_")
     server.connections[key]["configurations"]["streams"][1] |= {"selectedFields": [{"fieldPath": ["id"]}]}

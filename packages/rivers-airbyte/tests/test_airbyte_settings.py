@@ -34,6 +34,7 @@ def test_the_defaults_are_those_of_the_bundled_integration(server):
         ({"host": "127.0.0.1", "port": "81"}, "http://127.0.0.1:81/api/public/v1", "http://127.0.0.1:81/api/v1"),
         ({"host": "localhost", "use_https": True}, "https://localhost/api/public/v1", "https://localhost/api/v1"),
         ({"api_url": "http://localhost/api/public/v1/"}, "http://localhost/api/public/v1", "http://localhost/api/v1"),
+        ({"api_url": "http://localhost/v1", "host": "localhost", "port": 80}, "http://localhost/v1", None),
         ({"api_url": "http://localhost/v1", "port": "tcp://127.0.0.1:80"}, "http://localhost/v1", None),
     ],
 )
@@ -49,6 +50,8 @@ def test_a_self_hosted_address_never_leaves_airbyte_cloud_as_the_other(server, s
         ({"username": "u", "password": "p"}, "two logins"),
         ({"api_url": "127.0.0.1:1"}, "must start with http"),
         ({"host": "localhost"}, "different servers"),
+        ({"host": "127.0.0.1", "api_url": "http://127.0.0.10:1/api/public/v1"}, "different servers"),
+        ({"host": "127.0.0.1", "port": 1}, "different servers"),
         ({"poll_interval": -1}, "poll_interval"),
         ({"client_secret": "${NO_SUCH_SECRET}"}, "NO_SUCH_SECRET"),
         ({"ca_bundle": "missing.pem"}, "ca_bundle"),

@@ -8,7 +8,14 @@ import rivers as rs
 
 import rivers_integration_kit as kit
 from rivers_airbyte.catalog import columns_of
-from rivers_airbyte.connection import AirbyteConnection, AirbyteDestination, AirbyteStream, snake_case, step_name
+from rivers_airbyte.connection import (
+    AirbyteConnection,
+    AirbyteDestination,
+    AirbyteStream,
+    check_id,
+    snake_case,
+    step_name,
+)
 from rivers_airbyte.job import AirbyteJob
 from rivers_airbyte.plan import MEMORY_KEY, Definition, Target
 from rivers_airbyte.tables import table_of
@@ -42,6 +49,8 @@ def connection_assets(
     Raises:
         ValueError: There is no stream, two outputs have one name, or an option names an unknown stream.
     """
+    if not isinstance(connection, AirbyteConnection):
+        raise TypeError("This takes an AirbyteConnection. Fetch one with get_connection(id), or use table_assets(id).")
     if not connection.streams:
         raise ValueError(f"The Airbyte connection {connection.name!r} has no enabled streams.")
     derived, columns = normalization_tables or {}, columns or {}
@@ -104,6 +113,7 @@ def table_assets(
         schema: The destination's schema, for `table/schema`.
         options: Those of `AirbyteResource.connection_asset`, such as `deps`, `columns` and `normalization_tables`.
     """
+    check_id(connection_id)
     streams = [AirbyteStream(name=table) if isinstance(table, str) else table for table in _list(tables)]
     destination = AirbyteDestination(database=database, default_schema=schema)
     connection = AirbyteConnection(
@@ -136,6 +146,7 @@ def sync_task(
         poll_timeout: Replaces the resource's.
         options: Go to `rivers.Task`.
     """
+    check_id(connection_id)
     given = {"poll_interval": poll_interval, "poll_timeout": poll_timeout}
     changes = {field: value for field, value in given.items() if value is not None}
 

@@ -129,6 +129,12 @@ class AirbyteConnection(Reply):
         return int(counts.get(name, 0))
 
 
+def check_id(connection_id: object) -> None:
+    if not isinstance(connection_id, str):
+        given = type(connection_id).__name__
+        raise TypeError(f"connection_id must be text, such as connection.connection_id, not {given}.")
+
+
 def step_name(connection: AirbyteConnection) -> str:
     return f"airbyte_{snake_case(connection.name)}{connection.step_suffix}"
 

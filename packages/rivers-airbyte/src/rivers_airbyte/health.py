@@ -29,7 +29,9 @@ def check_server(api: Api) -> Iterator[kit.Finding]:
     try:
         connections = api.call("GET", "connections", Page[AirbyteConnection], params={"limit": 1}).data
     except RequestFailed as error:
-        yield kit.Finding("public API", False, str(error), "Check the address and the login.")
+        yield kit.Finding(
+            "public API", False, str(error), "Check the login, and api_url: a self-hosted one ends in /api/public/v1."
+        )
         return
     yield kit.Finding("public API", True, api.masker.mask(api.server.api_url))
     address = api.server.configuration_api_url

@@ -1,6 +1,7 @@
 """Matches a step's outputs to the streams that the connection syncs now."""
 
 import collections
+import difflib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -60,8 +61,12 @@ def plan(definition: Definition, selection: Iterable[str], live: AirbyteConnecti
         elif found:
             labels = " or ".join(stream.label for stream in found)
             result.refused[output] = f"it could be {labels}. Declare it as an AirbyteStream with its namespace."
-        else:
+        elif defined.destination_id:
             result.refused[output] = f"the connection no longer syncs the stream {wanted.label}. {RELOAD}"
+        else:
+            tables = [f"{live.prefix or ''}{stream.name}" for stream in live.streams]
+            shown = ", ".join(difflib.get_close_matches(wanted.name, tables, n=5, cutoff=0)) or "none"
+            result.refused[output] = f"the connection syncs no stream for {wanted.label}. Its nearest tables: {shown}"
     return result
 
 

@@ -11,7 +11,7 @@ import rivers as rs
 import rivers_integration_kit as kit
 from rivers_airbyte import assets, run, workspace
 from rivers_airbyte.api import LOG, Api
-from rivers_airbyte.connection import AirbyteConnection, AirbyteStream
+from rivers_airbyte.connection import AirbyteConnection, AirbyteStream, check_id
 from rivers_airbyte.health import check_server
 from rivers_airbyte.job import AirbyteJob
 from rivers_airbyte.plan import MEMORY_KEY
@@ -57,6 +57,7 @@ class AirbyteResource(Settings):
 
     def get_connection(self, connection_id: str) -> AirbyteConnection:
         """Fetch a connection, with its enabled streams and its destination."""
+        check_id(connection_id)
         with self._api() as api:
             return load_connection(api, connection_id)
 
@@ -73,6 +74,7 @@ class AirbyteResource(Settings):
         Raises:
             AirbyteError: The job did not start or succeed. After `poll_timeout`, it is an `AirbyteTimeout`.
         """
+        check_id(connection_id)
         with self._api(log) as api:
             return run.sync_connection(api, self, connection_id)
 

@@ -90,7 +90,7 @@ def server_of(settings: Settings, masker: kit.Masker) -> Server:
     host, port = values.pop("host"), values.pop("port")
     if host and api == CLOUD_API:
         api = _site(host, port, settings.use_https) + _API_PATH
-    elif host and host.rstrip("/") not in api:
+    elif host and not _is_at(api, host, port):
         raise ValueError("host and api_url name different servers. Keep one; also check AIRBYTE_HOST and _API_URL.")
     if configuration == CLOUD_CONFIGURATION_API and api != CLOUD_API:
         # The login of a self-hosted Airbyte must not go to Airbyte Cloud.
@@ -99,6 +99,12 @@ def server_of(settings: Settings, masker: kit.Masker) -> Server:
         if urlsplit(url).scheme not in ("http", "https"):
             raise ValueError(f"{name} must start with http:// or https://, not {masker.mask(url)!r}.")
     return Server(**values | {"api_url": api, "configuration_api_url": configuration or None})
+
+
+def _is_at(url: str, host: str, port: int | str | None) -> bool:
+    actual, named = urlsplit(url), urlsplit(_site(host, port if str(port).isdecimal() else None, False))
+    usual_port = 443 if actual.scheme == "https" else 80
+    return named.hostname == actual.hostname and named.port in (None, actual.port or usual_port)
 
 
 def _site(host: str, port: int | str | None, use_https: bool) -> str:
