@@ -152,6 +152,14 @@ def test_doctor_reports_a_broken_plugin_and_goes_on(site):
     assert done.returncode == 1
 
 
+def test_doctor_takes_a_distributions_name_and_names_what_is_bundled_and_what_a_check_raised(site):
+    site.install("acme-pump", "pump", "def doctor(): raise KeyError('PUMP_HOME')")
+    printed = site.cli("doctor", "acme-pump", "slack").stdout
+    assert "ok    pump: plugin: acme-pump 1.2" in printed
+    assert "FAIL  pump: doctor(): raised KeyError: 'PUMP_HOME'" in printed
+    assert "FAIL  slack: plugin: not installed, so rivers' bundled integration serves" in printed
+
+
 def test_doctor_notices_that_the_start_up_hook_did_not_run(site):
     done = site.run("from rivers_integration_kit.cli import app; app(['doctor', 'none'])", "-S", path=sys.path)
     assert "activate()" in done.stdout

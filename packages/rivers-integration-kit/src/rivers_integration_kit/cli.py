@@ -43,7 +43,9 @@ def doctor(
 ) -> None:
     """Check discovery and each plugin's tools. Exits with 1 when something that is needed does not work."""
     findings = [("kit", _check_discovery())]
-    for name in names or sorted({plugin.name for plugin in installed_plugins()}):
+    plugins = installed_plugins()
+    by_distribution = {plugin.distribution: plugin.name for plugin in plugins}
+    for name in [by_distribution.get(name, name) for name in names or sorted({plugin.name for plugin in plugins})]:
         findings += [(name, finding) for finding in _check_plugin(name)]
     if as_json:
         print(json.dumps([{"integration": name, **dataclasses.asdict(found)} for name, found in findings], indent=2))
@@ -56,10 +58,13 @@ def doctor(
     raise typer.Exit(0 if all(found.ok or found.optional for _, found in findings) else 1)
 
 
-def _integrations() -> list[dict[str, Any]]:
+def _bundled() -> set[str]:
     modules = pkgutil.iter_modules(importlib.import_module(PACKAGE).__path__)
-    bundled = {module.name for module in modules if not module.name.startswith("_")}
-    plugins = installed_plugins()
+    return {module.name for module in modules if not module.name.startswith("_")}
+
+
+def _integrations() -> list[dict[str, Any]]:
+    bundled, plugins = _bundled(), installed_plugins()
     rows = [(p.name, p.distribution, p.version, p.name in bundled and not p.disabled, p.disabled) for p in plugins]
     in_use = bundled - {plugin.name for plugin in plugins if not plugin.disabled}
     rows += [(name, "rivers", version("rivers"), False, False) for name in sorted(in_use)]
@@ -78,7 +83,8 @@ def _check_discovery() -> Finding:
 def _check_plugin(name: str) -> Iterator[Finding]:
     claims = [plugin for plugin in installed_plugins() if plugin.name == name]
     if not claims:
-        yield Finding("plugin", False, "not installed", "See `rivers-integrations list` for what is.")
+        detail = "not installed, so rivers' bundled integration serves" if name in _bundled() else "not installed"
+        yield Finding("plugin", False, detail, "Install it into this environment, by its path or git URL.")
     elif len(claims) > 1:
         rivals = " and ".join(plugin.distribution for plugin in claims)
         yield Finding("plugin", False, f"{rivals} each provide it", "Uninstall all but one.")
@@ -87,7 +93,11 @@ def _check_plugin(name: str) -> Iterator[Finding]:
     else:
         try:
             module = claims[0].load()
-            yield Finding("plugin", True, f"{claims[0].distribution} {claims[0].version}")
-            yield from getattr(module, "doctor", tuple)()
         except Exception as error:
             yield Finding("plugin", False, str(error), f"Reinstall {claims[0].distribution} with its dependencies.")
+            return
+        yield Finding("plugin", True, f"{claims[0].distribution} {claims[0].version}")
+        try:
+            yield from getattr(module, "doctor", tuple)()
+        except Exception as error:
+            yield Finding("doctor()", False, f"raised {type(error).__name__}: {error}")
