@@ -1,4 +1,4 @@
-"""Airbyte connections and connectors as rivers assets."""
+"""Airbyte connections and connectors as rivers assets. Also importable as `rivers.integrations.airbyte`."""
 
 from rivers_airbyte.assets import connection_assets, sync_task, table_assets
 from rivers_airbyte.connection import AirbyteConnection, AirbyteDestination, AirbyteStream
