@@ -1,7 +1,7 @@
 """dbt through rivers-dbt, beside the integration that rivers bundles and dagster-dbt.
 
 Cold is a whole process, up to the end of its first run, on a project that `dbt parse` has seen and with no cache of
-ours. Warm is its second run. The rows `shapes`, `postgres` and `patches` run only when they are named.
+ours. Warm is its second run. The rows `patches` run only when they are named.
 """
 
 import contextlib
@@ -188,5 +188,5 @@ def patches():
 if __name__ == "__main__":
     with SCRATCH:
         check_fairness()
-        rows = [small, medium, one_of_many, selections, step_per_model, memory, growth]
-        report([*rows, shapes, postgres, patches] if sys.argv[1:] else rows)
+        rows = [small, medium, one_of_many, selections, step_per_model, memory, growth, shapes, postgres]
+        report([*rows, patches] if sys.argv[1:] else rows)
