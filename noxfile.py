@@ -136,7 +136,7 @@ def bench(session: nox.Session) -> None:
     if not (scripts := sorted(Path("packages").glob(f"*/benchmarks/bench_{name}.py"))):
         session.error(f"No benchmark {name}.")
     for script in scripts:
-        session.run("python", str(script), *rows, env=env)
+        session.run("python", str(script), *rows, env=env, stderr=None)  # stdout is only the tables
 
 
 @nox.session

@@ -15,6 +15,8 @@ from .describe import Describer
 from .wanted import BUILT, OUTPUT_TYPES, Wanted
 
 _FAILED = ("error", "fail", "partial success")
+# These go out with the result that follows at once, so that the step wakes up once for both.
+_BEFORE_NODE_FINISHED = ("LogModelResult", "LogSeedResult", "LogSnapshotResult", "LogTestResult")
 
 
 class _Strays(BaseException):
@@ -39,7 +41,8 @@ class Reporter:
         if info.name == "ConcurrencyLine":  # the selection is final, and nothing has run yet
             self._start()
         elif info.name == "LogStartLine":
-            self._send(info.name, {"node_info": {"unique_id": event.data.node_info.unique_id}})
+            self._send(info.name, {"node_info": {"unique_id": event.data.node_info.unique_id}}, info.level, info.msg)
+            return
         elif info.name == "NodeFinished":
             self._send(info.name, msg_to_dict(event)["data"])
             self._finished(event.data.node_info.unique_id, event.data.run_result.status)
@@ -50,7 +53,7 @@ class Reporter:
             self._send(info.name, {"unique_id": event.data.unique_id, "exc": event.data.exc}, info.level, info.msg)
             return
         if info.level != "debug" or self._wanted.debug:
-            self._send("", {}, info.level, info.msg)
+            self._send("", {}, info.level, info.msg, now=info.name not in _BEFORE_NODE_FINISHED)
 
     def finish(self, outcome: Any) -> int:
         """Take `dbtRunner`'s result, and return the exit code."""
@@ -97,13 +100,16 @@ class Reporter:
         if (was_awaited and not self._unfinished) or (status in _FAILED and _flag("FAIL_FAST")):
             self._describer.close()
 
-    def _send(self, name: str, data: dict[str, Any], level: str = "debug", message: str = "") -> None:
+    def _send(
+        self, name: str, data: dict[str, Any], level: str = "debug", message: str = "", *, now: bool = True
+    ) -> None:
         info = {"name": name, "level": level, "msg": message, "invocation_id": get_invocation_id()}
         line = json.dumps({"info": info, "data": data}, default=str)
         with self._sending:
             if not self._silent:
                 self._pipe.write(line + "\n")
-                self._pipe.flush()
+                if now:
+                    self._pipe.flush()
 
 
 def _flag(name: str) -> bool:
