@@ -31,9 +31,9 @@ class DbtProject(ProjectFields):
     """A dbt project. Its manifest defines the assets.
 
     Attributes:
-        project_dir: The directory with `dbt_project.yml`.
-        target_path: The directory with `manifest.json`, relative to `project_dir`.
-        profiles_dir: The directory with `profiles.yml`. None leaves the search to dbt.
+        project_dir: The project's root.
+        target_path: Where under that root the manifest is kept.
+        profiles_dir: Where to find `profiles.yml`. None leaves the search to dbt.
         profile: A profile to use instead of the project's.
         target: A target to use instead of the profile's default.
         executable: A dbt program to run instead of the dbt-core that is installed here.

@@ -22,11 +22,11 @@ def output_def(resource: DltResource, **fields: Any) -> rs.AssetDef:
         resource: The dlt resource.
         fields: Arguments of `rivers.AssetDef`. Each replaces the default.
     """
-    table = internals.hints_of(resource).get("table_name")
+    own, hint = resource.name, internals.hints_of(resource).get("table_name")
     defaults = {
-        "name": f"{resource.source_name}_{resource.name}" if resource.source_name else resource.name,
+        "name": "_".join(filter(None, (resource.source_name, own))),
         "kinds": ["dlt"],
-        "metadata": {"dlt/resource": resource.name, "dlt/table": table if isinstance(table, str) else resource.name},
+        "metadata": {"dlt/resource": own, "dlt/table": hint if isinstance(hint, str) else own},
     }
     return rs.AssetDef(**(defaults | fields))
 
