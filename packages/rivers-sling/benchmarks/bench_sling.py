@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import os
-import socket
 import sqlite3
 import tempfile
 import time
@@ -14,7 +13,7 @@ import duckdb
 import yaml
 from harness import OURS, PEERS, REPEATS, measure, report, side_by_side
 
-from rivers_integration_kit.testing import delayed, postgres_server
+from rivers_integration_kit.testing import closed_proxy, delayed, postgres_server
 from rivers_sling import SlingReplication, binaries
 
 CONTENDER = Path(__file__).with_name("sling_contender.py")
@@ -172,13 +171,12 @@ def defining():
 
 
 if __name__ == "__main__":
-    with cleanup, socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
+    with cleanup, closed_proxy() as proxy:
         os.environ.update(
             SLING_BINARY=binaries.sling_binary(),
             SLING_HOME_DIR=str(folder()),
             SLING_DISABLE_TELEMETRY="true",
             DO_NOT_TRACK="1",
-            HTTPS_PROXY=f"http://127.0.0.1:{closed.getsockname()[1]}",  # for Sling's look for a newer release
+            **proxy,  # for Sling's look for a newer release
         )
         report([latency, local, large, into_duckdb, defining])

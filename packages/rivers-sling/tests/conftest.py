@@ -1,19 +1,18 @@
-import socket
-
 import pytest
 from sling_site import Site
+
+from rivers_integration_kit.testing import closed_proxy
 
 
 @pytest.fixture(scope="session")
 def sling_surroundings(tmp_path_factory):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
+    # Sling asks for its newest release, and has no switch for that. DuckDB fetches extensions over plain HTTP.
+    with closed_proxy() as proxy:
         yield {
             "SLING_DISABLE_TELEMETRY": "true",
             "DO_NOT_TRACK": "1",
             "SLING_HOME_DIR": str(tmp_path_factory.mktemp("sling_home")),
-            # Sling asks for its newest release, and has no switch for that. DuckDB fetches extensions over plain HTTP.
-            **dict.fromkeys(("HTTPS_PROXY", "HTTP_PROXY"), f"http://127.0.0.1:{closed.getsockname()[1]}"),
+            **proxy,
         }
 
 

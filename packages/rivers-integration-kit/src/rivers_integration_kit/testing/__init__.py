@@ -6,13 +6,20 @@ pytest.register_assert_rewrite("rivers_integration_kit.testing.contract")
 
 from rivers_integration_kit.testing.contract import PluginContract, Scenario  # noqa: E402
 from rivers_integration_kit.testing.runs import Outcome, materialize, still_running, wait_until  # noqa: E402
-from rivers_integration_kit.testing.servers import Postgres, delayed, free_port, postgres_server  # noqa: E402
+from rivers_integration_kit.testing.servers import (  # noqa: E402
+    Postgres,
+    closed_proxy,
+    delayed,
+    free_port,
+    postgres_server,
+)
 
 __all__ = [
     "Outcome",
     "PluginContract",
     "Postgres",
     "Scenario",
+    "closed_proxy",
     "delayed",
     "free_port",
     "materialize",

@@ -21,6 +21,14 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+@contextlib.contextmanager
+def closed_proxy() -> Iterator[dict[str, str]]:
+    """Variables that send a tool's own web requests to a loopback port that refuses them."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        yield dict.fromkeys(("HTTPS_PROXY", "HTTP_PROXY"), f"http://127.0.0.1:{closed.getsockname()[1]}")
+
+
 def postgres_programs() -> Path | None:
     """The folder of `initdb`, which Debian keeps off the PATH."""
     found = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
