@@ -34,6 +34,7 @@ def private_dir() -> Iterator[Path]:
 @functools.cache
 def process_dir() -> Path:
     """One `private_dir` that lasts as long as this process."""
+    # Not `private_dir` itself, whose finalizer would also run when a fork of this process exits.
     owner, path = os.getpid(), tempfile.mkdtemp(prefix="rivers-")
     remove = functools.partial(shutil.rmtree, path, ignore_errors=True)
     until_exit = contextlib.ExitStack()

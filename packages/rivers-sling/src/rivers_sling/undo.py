@@ -57,8 +57,12 @@ class Undo:
         }
         questions = [question for name, place in places.items() for question in place.questions(name)]
         lines = cli.duckdb_script(questions, "-json", self._file) if questions else ()
-        answers = (json.loads(line.raw)[0] for line in lines if line.raw.startswith('[{"load":'))
-        self._deletions = {name: places[name].deletion(**answer) for answer in answers if (name := answer.pop("load"))}
+        self._deletions: dict[str, str] = {}
+        for line in lines:
+            if line.raw.startswith('[{"load":'):
+                [answer] = json.loads(line.raw)
+                name = answer.pop("load")
+                self._deletions[name] = places[name].deletion(**answer)
 
     def take_back(self, outcome: Outcome) -> Outcome:
         """If the load broke off, delete its rows. Sling must have ended."""
