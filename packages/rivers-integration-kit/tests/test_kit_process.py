@@ -187,3 +187,24 @@ def test_a_daemon_that_keeps_writing_to_the_tools_pipe_does_not_hold_the_step():
     lines = [line.raw for line in kit.Process([sys.executable, "-c", program])]
     assert "last" not in lines
     psutil.Process(int(next(filter(str.isdigit, lines)))).kill()
+
+
+def test_lingering_lines_come_while_the_tool_runs(tmp_path):
+    program = (
+        "import os, sys, time\nprint('ready', flush=True)\nwhile not os.path.exists(sys.argv[1]): time.sleep(0.01)"
+    )
+    process = python(program, tmp_path / "ready", linger=0.2, timeout=60)
+    for line in process:
+        (tmp_path / line.raw).touch()
+    assert process.returncode == 0
+
+
+def test_lingering_lines_wait_for_the_next_ones(tmp_path):
+    program = "import sys, time\nprint('first', flush=True)\ntime.sleep(0.3)\nopen(sys.argv[1], 'w')\nprint('second')"
+    seen = [(line.raw, (tmp_path / "late").exists()) for line in python(program, tmp_path / "late", linger=3600)]
+    assert seen == [("first", True), ("second", True)]
+
+
+def test_a_tool_that_fills_the_inbox_does_not_wait_out_the_linger():
+    process = kit.Process(["seq", "500000"], linger=3600)
+    assert [int(line.raw) for line in process] == list(range(1, 500_001))

@@ -19,6 +19,7 @@ from rivers_dbt.worker.wanted import Wanted
 
 PARTIAL_PARSE = "partial_parse.msgpack"
 _GRACE = 25.0
+_LINGER = 0.25
 _LONGEST_EVENT = 64 << 20  # one event lists every selected test
 _NO_TARGET_PATH = ("clean", "debug", "deps", "init")
 
@@ -71,6 +72,7 @@ def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
             idle_timeout=request.idle_timeout,
             grace=_GRACE,
             max_line=_LONGEST_EVENT,
+            linger=_LINGER,
             spawn=functools.partial(warm.spawn, str(target.settings.get("type"))) if forks else kit.spawn_command,
         )
         yield process

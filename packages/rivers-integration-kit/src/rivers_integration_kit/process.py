@@ -5,7 +5,6 @@ import contextlib
 import functools
 import math
 import os
-import queue
 import signal
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from rivers_integration_kit.errors import ToolError, ToolTimeout
+from rivers_integration_kit.inbox import Inbox
 from rivers_integration_kit.iteration import Iteration, sleep
 from rivers_integration_kit.lines import split_lines
 from rivers_integration_kit.orphans import if_orphaned, start_guard
@@ -99,6 +99,8 @@ class Process:
         idle_timeout: Seconds that the tool may be silent.
         grace: Seconds between the interrupt and the kill.
         max_line: Bytes of a line that are kept, at least 65,536.
+        linger: Seconds that a line may wait for the next ones. Waking up for each line of a chatty tool costs more than
+            handling it. A cancelled task and a timeout can be as late, but the tool's end is not.
         spawn: Starts the tool in another way than as a new command.
     """
 
@@ -112,6 +114,7 @@ class Process:
     grace: float = 5.0
     max_line: int = 1 << 20
     spawn: Callable[["Process"], Child] = spawn_command
+    linger: float = 0.0
     returncode: int | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -140,7 +143,7 @@ def interleave(processes: Sequence[Process]) -> Generator[Line, None, None]:
             yield from batch
 
 
-_Inbox = queue.Queue[tuple["_Running", list[Line] | None]]
+_Inbox = Inbox[tuple["_Running", list[Line] | None]]
 
 
 class _Running:
@@ -148,7 +151,6 @@ class _Running:
 
     def __init__(self, process: Process, inbox: _Inbox, cleanup: contextlib.ExitStack) -> None:
         self.process, self.inbox = process, inbox
-        self.abandoned = False
         self.awaited = 0.0  # seconds spent waiting for output since the tool ended
         self.stopper: threading.Thread | None = None
         try:
@@ -169,16 +171,12 @@ class _Running:
         with pipe:
             chunks = iter(lambda: os.read(pipe.fileno(), _CHUNK), b"")
             for lines in split_lines(chunks, process.masker, process.max_line):
-                self.post([Line(raw, is_stderr, process) for raw in lines])
-        self.post(None)
-
-    def post(self, lines: list[Line] | None) -> None:
-        self.heard = math.inf  # a tool that waits for our consumer is not idle
-        while not self.abandoned:
-            with contextlib.suppress(queue.Full):
-                self.inbox.put((self, lines), timeout=_TICK)
-                break
-        self.heard = time.monotonic()
+                self.heard = math.inf  # a tool that waits for our consumer is not idle
+                if lines:
+                    batch, size = [Line(raw, is_stderr, process) for raw in lines], sum(map(len, lines)) + len(lines)
+                    self.inbox.put((self, batch), size, urgent=not process.linger)
+                self.heard = time.monotonic()
+        self.inbox.put((self, None), 0, urgent=True)
 
     def exited(self) -> bool:
         if self.process.returncode is None and (code := self.child.poll()) is not None:
@@ -187,7 +185,7 @@ class _Running:
         return self.process.returncode is not None
 
     def finished(self) -> bool:
-        return self.exited() and (not self.open_pipes or (self.awaited > _PIPES_OUTLIVE_TOOL and self.inbox.empty()))
+        return self.exited() and (not self.open_pipes or (self.awaited > _PIPES_OUTLIVE_TOOL and not self.inbox))
 
     def overdue(self) -> str | None:
         process, now = self.process, time.monotonic()
@@ -206,7 +204,7 @@ class _Running:
 
 
 def _batches(processes: Sequence[Process]) -> Generator[list[Line], None, None]:
-    inbox: _Inbox = queue.Queue(maxsize=8)
+    inbox: _Inbox = Inbox()
     tools: list[_Running] = []
     late: tuple[str, Process] | None = None
     start_guard()
@@ -219,6 +217,7 @@ def _batches(processes: Sequence[Process]) -> Generator[list[Line], None, None]:
                         tool.begin_stop()
                 yield from _one_tick(tools, inbox)
         finally:
+            inbox.close()
             _stop_all(tools)
     if late:
         raise ToolTimeout(f"{late[0]} Its last lines:\n{late[1].tail() or '(none)'}")
@@ -227,29 +226,26 @@ def _batches(processes: Sequence[Process]) -> Generator[list[Line], None, None]:
 def _one_tick(tools: list[_Running], inbox: _Inbox) -> Iterator[list[Line]]:
     """The lines that come in the next moment, or until a pipe closes. Asking after the tools for each costs more."""
     ended = [tool for tool in tools if tool.process.returncode is not None]
-    # With the pipes closed, only the exit code is still to come.
-    until = time.monotonic() + (_TICK if any(tool.open_pipes for tool in tools) else 0.002)
+    ticks = [max(_TICK, tool.process.linger) for tool in tools if tool.open_pipes]
+    until = time.monotonic() + min(ticks, default=0.002)  # with the pipes closed, only the exit code is still to come
     while (asked := time.monotonic()) < until:
         sleep(0)
-        try:
-            sender, lines = inbox.get(timeout=until - asked)
-        except queue.Empty:
+        posted = inbox.get(until - asked)
+        for tool in ended:
+            tool.awaited += time.monotonic() - asked
+        if not posted:
             return
-        finally:
-            for tool in ended:
-                tool.awaited += time.monotonic() - asked
+        sender, lines = posted
         if lines is None:
             sender.open_pipes -= 1
             return
-        if lines:
-            sender.process._last_lines.extend(lines[-_TAIL_LINES:])
-            yield lines
+        sender.process._last_lines.extend(lines[-_TAIL_LINES:])
+        yield lines
 
 
 def _stop_all(tools: list[_Running]) -> None:
     try:
         for tool in tools:
-            tool.abandoned = True
             tool.begin_stop()
         for tool in tools:
             if tool.stopper:
