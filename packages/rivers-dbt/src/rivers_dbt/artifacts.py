@@ -1,7 +1,7 @@
 """What a command leaves in its target path."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +21,12 @@ def read_artifact(path: Path) -> dict[str, Any]:
         return {}
 
 
-def results_of(invocation_id: str, target_path: Path) -> list[DbtResult] | None:
-    """The command's final results. A kept target path can also hold those of an earlier command."""
+def results_of(invocation_id: str, target_path: Path, known: Container[str]) -> list[DbtResult] | None:
+    """The command's final results that are not `known`. A kept target path can also hold an earlier command's."""
     for name in (RUN_RESULTS, "sources.json"):
         artifact = read_artifact(target_path / name)
         if artifact and artifact["metadata"]["invocation_id"] == invocation_id:
-            return final_results(artifact)
+            return final_results(artifact, known)
     return None
 
 

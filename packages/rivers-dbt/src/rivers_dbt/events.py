@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -81,6 +81,8 @@ class Planned:
 
 @dataclass(frozen=True)
 class Started:
+    """`unique_id` is empty if dbt did not say which node it is."""
+
     unique_id: str
 
 
@@ -116,12 +118,16 @@ def decode(line: str) -> Iterator[Log | Progress | Strays]:
         parsed = json.loads(line)
         info, data = parsed["info"], parsed.get("data", {})
         name, log = info["name"], Log(info["level"], _whole_words(info["msg"]), info.get("invocation_id", ""))
-    except (ValueError, KeyError, TypeError, RecursionError):
+        node = data.get("node_info", {})
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         yield Log("raw", line)
+        if line == "{}":  # all that dbt logs of an event that holds an infinite number. It may have been a start.
+            yield Started("")
         return
     yield log
-    if name == "NodeFinished":
-        node, result = data["node_info"], data["run_result"]
+    # dbt leaves an event blank if it cannot serialize it. That node's result is then among the final ones.
+    if name == "NodeFinished" and node.get("unique_id"):
+        result = data["run_result"]
         more = {
             **node.get("node_relation", {}),
             "unique_id": node["unique_id"],
@@ -131,7 +137,7 @@ def decode(line: str) -> Iterator[Log | Progress | Strays]:
         if finished.failed or node.get("materialized") != "ephemeral":  # its success is only a compilation
             yield finished
     elif name == "LogStartLine":
-        yield Started(data["node_info"]["unique_id"])
+        yield Started(node.get("unique_id", ""))
     elif name == "GenericExceptionOnRun":
         yield Raised(data["unique_id"], _whole_words(data["exc"].removeprefix("Exception on worker thread. ")))
     elif name == "RiversPlanned":
@@ -143,9 +149,9 @@ def decode(line: str) -> Iterator[Log | Progress | Strays]:
         yield Strays(**data)
 
 
-def final_results(artifact: Mapping[str, Any]) -> list[DbtResult]:
-    """The results in `run_results.json` or `sources.json`."""
-    return [_result(result, "") for result in artifact["results"]]
+def final_results(artifact: Mapping[str, Any], known: Container[str]) -> list[DbtResult]:
+    """The results in `run_results.json` or `sources.json`, but for those of the nodes in `known`."""
+    return [_result(result, "") for result in artifact["results"] if result["unique_id"] not in known]
 
 
 def _whole_words(message: str) -> str:

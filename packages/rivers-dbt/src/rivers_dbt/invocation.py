@@ -133,7 +133,7 @@ class DbtInvocation:
                 yield from verdicts.conclude(None)
                 self._forbid_repeats(command, ledger)
             else:
-                final = results_of(verdicts.invocation_id, command.target_path)
+                final = results_of(verdicts.invocation_id, command.target_path, known=verdicts.results)
                 yield from verdicts.conclude(final)
                 yield from self._account(command, ledger, completed=final is not None)
             finally:

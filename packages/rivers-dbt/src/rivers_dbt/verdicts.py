@@ -68,8 +68,11 @@ class Verdicts:
                 yield from self._release(self._judge(event))
 
     def conclude(self, final: list[DbtResult] | None) -> Iterator[rs.Materialization]:
-        """Take the results that dbt wrote at its end. None means that it did not get there."""
-        for key in self._started & self._names.keys():
+        """Take the further results that dbt wrote at its end. None means that it did not get there."""
+        started = set(self._started)
+        if "" in started:
+            started |= self._names.keys() if final is None else {result.unique_id for result in final}
+        for key in (started & self._names.keys()) - {each.unique_id for each in final or () if each.status in BUILT}:
             if key not in self.results or (final is None and self.results[key].failed):
                 self._may_have_appended(key, "dbt stopped while it was building this, so ")
         for result in final or ():

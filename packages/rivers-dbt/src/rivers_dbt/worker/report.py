@@ -8,7 +8,7 @@ from typing import Any
 
 from dbt import flags, selected_resources
 from dbt.adapters.factory import FACTORY
-from dbt_common.events.functions import msg_to_dict
+from dbt_common.events.contextvars import get_node_info
 from dbt_common.invocation import get_invocation_id
 
 from .describe import Describer
@@ -41,11 +41,11 @@ class Reporter:
         if info.name == "ConcurrencyLine":  # the selection is final, and nothing has run yet
             self._start()
         elif info.name == "LogStartLine":
-            self._send(info.name, {"node_info": {"unique_id": event.data.node_info.unique_id}}, info.level, info.msg)
+            self._send(info.name, {"node_info": {"unique_id": _unique_id(event.data)}}, info.level, info.msg)
             return
         elif info.name == "NodeFinished":
-            self._send(info.name, msg_to_dict(event)["data"])
-            self._finished(event.data.node_info.unique_id, event.data.run_result.status)
+            self._send(info.name, _outcome(event.data))
+            self._finished(_unique_id(event.data), event.data.run_result.status or get_node_info().get("node_status"))
         elif info.name == "EndRunResult" and self._describer:
             self._describer.add(*self._batched)
             self._describer.close()
@@ -89,7 +89,7 @@ class Reporter:
             relations = {node.unique_id: node for node in outputs}
             self._describer = Describer(adapter, relations, self._wanted, self._send, in_background=bool(selected))
 
-    def _finished(self, unique_id: str, status: str) -> None:
+    def _finished(self, unique_id: str, status: str | None) -> None:
         if not self._describer:
             return
         if status in BUILT and unique_id not in self._batched:
@@ -110,6 +110,32 @@ class Reporter:
                 self._pipe.write(line + "\n")
                 if now:
                     self._pipe.flush()
+
+
+def _unique_id(data: Any) -> str:
+    """dbt leaves an event blank if protobuf cannot hold a value of it, such as a date in the node's `meta`."""
+    return str(data.node_info.unique_id or get_node_info().get("unique_id", ""))
+
+
+def _outcome(data: Any) -> dict[str, Any]:
+    """Only what the step reads. dbt's own conversion is slow, and fails on an infinite number in `meta`."""
+    node, result = data.node_info, data.run_result
+    response = result.adapter_response
+    return {
+        "node_info": {
+            "unique_id": node.unique_id,
+            "node_name": node.node_name,
+            "materialized": node.materialized,
+            "node_relation": {"relation_name": node.node_relation.relation_name},
+        },
+        "run_result": {
+            "status": result.status,
+            "message": result.message,
+            "execution_time": result.execution_time,
+            "num_failures": result.num_failures,
+            "adapter_response": {"rows_affected": response["rows_affected"]} if "rows_affected" in response else {},
+        },
+    }
 
 
 def _flag(name: str) -> bool:
