@@ -25,6 +25,7 @@ from dbt_runs import errors, run, tables, value
 from rivers.integrations.duckdb import DuckDBIOHandler, DuckDBResource
 
 from rivers_dbt import DbtError, DbtResource
+from rivers_dbt.worker.sweep import FILES_AT_ONCE
 
 NULLS = TABLE + "select null::int as id from range(3)"
 ALL = {"flour", "rye", "spelt"}
@@ -186,6 +187,16 @@ def test_a_meta_that_dbt_cannot_put_in_its_events_changes_no_result(project, mon
     assert "the test not_null_spelt_id on spelt failed" in outcome.failed["spelt"]
     assert "dbt stopped" not in errors(outcome)
     assert executable or list(value(outcome.materialized["rye"], "rivers/schema")) == ["id"]
+
+
+def test_a_long_build_deletes_its_sql_files_as_it_goes_unless_they_are_kept(tmp_path):
+    views = {f"models/loaf_{number}.sql": "select 1 as id" for number in range(FILES_AT_ONCE // 2)}
+    count = "create or replace table seen as from glob('{{ invocation_args_dict.target_path }}/**/loaf_*.sql')"
+    project = project_of(tmp_path, {**views, "dbt_project.yml": settings(**{"on-run-end": count})})
+    for target_path, files in ((None, 0), ("kept", FILES_AT_ONCE)):
+        DbtResource(project).cli(["run", "--threads", "1"], target_path=target_path).wait()
+        assert query(project, "select count(*) from seen") == [(files,)]
+    assert len(list(tmp_path.glob("models/*.sql"))) == len(views)
 
 
 def test_duckdb_io_handler_reads_the_right_table_or_raises(tmp_path):

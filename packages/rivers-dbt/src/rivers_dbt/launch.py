@@ -102,8 +102,13 @@ def _with_output_flags(request: Request) -> Args:
 def _worker_command(request: Request, args: list[str], private: Path) -> list[str]:
     if not _has_core():
         raise DbtError(f"dbt-core is not installed. Run `{INSTALL_DBT}`, or name another dbt with executable=.")
-    wanted = dataclasses.asdict(request.wanted)
-    job = {"args": args, "target_path": request.target_path, "wanted": wanted, "manifest": request.manifest}
+    job = {
+        "args": args,
+        "target_path": request.target_path,
+        "keep_artifacts": request.keep_artifacts,
+        "wanted": dataclasses.asdict(request.wanted),
+        "manifest": request.manifest,
+    }
     (private / "job.json").write_text(json.dumps(job, default=str))
     return [*warm.WORKER, "run", str(private / "job.json")]
 
