@@ -6,7 +6,6 @@ ours. Warm is its second run. The rows `patches` run only when they are named.
 
 import contextlib
 import functools
-import json
 import os
 import re
 import shutil
@@ -152,16 +151,11 @@ def growth():
     def spent(models):
         with copy_of(parsed(models)) as folder:
             output = measure([OURS, HERE / "dbt_own_part.py", folder]).output
-        return json.loads(re.search(r"^spent (.+)$", output, re.M)[1])
+        return float(re.search(r"^spent (\S+)$", output, re.M)[1])
 
-    rounds = [(spent(200), spent(2000)) for _ in range(REPEATS)]
-    for title, parts in (
-        ("Our own CPU time in a build of 2,000 models", ("import", "step", "readers", "in dbt")),
-        ("The same without importing our packages", ("step", "readers", "in dbt")),
-        ("The same in the step's thread alone", ("step",)),
-    ):
-        few, many = (statistics.median(sum(pair[size][part] for part in parts) for pair in rounds) for size in (0, 1))
-        yield title, f"{many:.2f} s", f"200 models {few:.2f} s", f"{many / few:.1f}x", "at most 10x", many <= 10 * few
+    few, many = side_by_side({models: functools.partial(spent, models) for models in (200, 2000)}).values()
+    title = "Our own CPU time, to define and follow a build of 2,000 models"
+    yield title, f"{many:.2f} s", f"200 models {few:.2f} s", f"{many / few:.1f}x", "at most 10x", many <= 10 * few
 
 
 def shapes():

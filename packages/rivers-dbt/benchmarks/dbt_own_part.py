@@ -1,11 +1,9 @@
-"""Prints the CPU time that rivers-dbt itself takes in a whole build, by part: neither dbt's nor rivers'.
+"""Prints the CPU time that rivers-dbt itself takes to define and to follow a whole build: neither dbt's nor rivers'.
 
-The line `spent` has the import, the step's thread (defining and following), the threads that read dbt's output, and
-our code inside dbt's process.
+It counts the step's thread, the threads that read dbt's output, and our reporting inside dbt's process. Imports are
+left out, because a fixed cost would hide growth. So are the patches, which stand in for dbt's own code.
 """
 
-import importlib
-import json
 import os
 import sys
 from pathlib import Path
@@ -14,11 +12,11 @@ import rivers as rs
 from dbt_stopwatch import SECONDS_FILE, Stopwatch
 from rivers.testing import memory_storage
 
-importing, stepping, reading = Stopwatch(), Stopwatch(), Stopwatch()
-with importing:
-    from rivers_dbt import DbtProject, DbtResource, warm
+from rivers_dbt import DbtProject, DbtResource, warm
+from rivers_integration_kit import process
 
-reading.time(importlib.import_module("rivers_integration_kit.process")._Running, "read")
+stepping, reading = Stopwatch(), Stopwatch()
+reading.time(process._Running, "read")
 in_dbt = Path(sys.argv[1], "seconds.txt").absolute()
 os.environ[SECONDS_FILE] = str(in_dbt)
 warm.WORKER = (*warm.WORKER[:-1], str(Path(__file__).with_name("dbt_stopwatch.py")), warm.WORKER[-1])
@@ -41,5 +39,6 @@ with stepping:
 repo = rs.CodeRepository(assets=[models], resources={"dbt": DbtResource(project)})
 repo.resolve(memory_storage())
 assert repo.materialize().success
-parts = {"import": importing.seconds, "step": stepping.seconds, "readers": reading.seconds}
-print("\nspent", json.dumps(parts | {"in dbt": float(in_dbt.read_text())}))
+parts = stepping.seconds, reading.seconds, float(in_dbt.read_text())
+print("\nstep {:.3f}, readers {:.3f}, in dbt {:.3f}".format(*parts))
+print("spent", sum(parts))

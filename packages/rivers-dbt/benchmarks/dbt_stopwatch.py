@@ -50,6 +50,7 @@ if __name__ == "__main__":
     reporter = importlib.import_module(f"{WORKER}.main").Reporter
     reporting, describing = Stopwatch(), Stopwatch()
     reporting.time(reporter, "__call__")
+    reporting.time(reporter, "finish")
     describing.time(importlib.import_module(f"{WORKER}.describe").Describer, "_flush")
     atexit.register(lambda: Path(os.environ[SECONDS_FILE]).write_text(str(reporting.seconds + describing.seconds)))
     runpy.run_path(sys.argv[0], run_name="__main__")
