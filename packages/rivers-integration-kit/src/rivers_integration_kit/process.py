@@ -174,9 +174,14 @@ class _Running:
                 self.heard = math.inf  # a tool that waits for our consumer is not idle
                 if lines:
                     batch, size = [Line(raw, is_stderr, process) for raw in lines], sum(map(len, lines)) + len(lines)
-                    self.inbox.put((self, batch), size, urgent=not process.linger)
+                    self.inbox.put((self, batch), size, urgent=not self.linger)
                 self.heard = time.monotonic()
         self.inbox.put((self, None), 0, urgent=True)
+
+    @property
+    def linger(self) -> float:
+        """Lines of a daemon that the tool left behind must not wait, or the inbox would never be empty."""
+        return self.process.linger if self.process.returncode is None else 0
 
     def exited(self) -> bool:
         if self.process.returncode is None and (code := self.child.poll()) is not None:
@@ -226,7 +231,7 @@ def _batches(processes: Sequence[Process]) -> Generator[list[Line], None, None]:
 def _one_tick(tools: list[_Running], inbox: _Inbox) -> Iterator[list[Line]]:
     """The lines that come in the next moment, or until a pipe closes. Asking after the tools for each costs more."""
     ended = [tool for tool in tools if tool.process.returncode is not None]
-    ticks = [max(_TICK, tool.process.linger) for tool in tools if tool.open_pipes]
+    ticks = [max(_TICK, tool.linger) for tool in tools if tool.open_pipes]
     until = time.monotonic() + min(ticks, default=0.002)  # with the pipes closed, only the exit code is still to come
     while (asked := time.monotonic()) < until:
         sleep(0)
