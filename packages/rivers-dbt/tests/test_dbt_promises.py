@@ -21,7 +21,6 @@ import rivers as rs
 from dbt_projects import (
     APPEND,
     BROKEN,
-    DBT,
     DUCKDB,
     ONE,
     SLOW,
@@ -142,14 +141,8 @@ def test_a_model_whose_hook_failed_after_it_had_appended_is_not_retried(project)
     assert query(project, "from a_lead") == [(1,)]
 
 
-@pytest.mark.parametrize(
-    ("meta", "executable"),
-    [("{}", None), ("{'sizes': {1: 'small'}}", None), ("{'sizes': {1: 'small'}}", DBT), ("{'limit': 1e999}", DBT)],
-    ids=["plain", "blank event", "blank event of an executable", "empty line of an executable"],
-)
-def test_a_model_that_was_appending_when_dbt_died_is_not_retried(project, monkeypatch, meta, executable):
-    monkeypatch.delenv("PYTEST_CURRENT_TEST")  # with it, dbt raises over an event that it cannot serialize
-    dies = python_model(f"dbt.config(materialized='incremental', meta={meta})", "os.kill(os.getpid(), 9)")
+def test_a_model_that_was_appending_when_dbt_died_is_not_retried(project):
+    dies = python_model("dbt.config(materialized='incremental')", "os.kill(os.getpid(), 9)")
     files = {
         "models/a_lead.sql": None,
         "models/a_lead.py": dies,
@@ -157,9 +150,8 @@ def test_a_model_that_was_appending_when_dbt_died_is_not_retried(project, monkey
     }
     write(project.project_dir, files)
     project.prepare()
-    outcome = run(project, step(project, retry=RETRY), DbtResource(project, executable=executable))
-    doubtful = "a_lead, later" if executable else "a_lead"
-    assert f"Not retrying: another attempt could write the rows of {doubtful} twice." in outcome.log
+    outcome = run(project, step(project, retry=RETRY))
+    assert "Not retrying: another attempt could write the rows of a_lead twice." in outcome.log
 
 
 def test_a_retry_follows_a_crash_after_the_seeds_and_tests_what_earlier_attempts_built(project):

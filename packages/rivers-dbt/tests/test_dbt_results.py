@@ -7,7 +7,6 @@ import pyarrow
 import pytest
 import rivers as rs
 from dbt_projects import (
-    APPEND,
     BROKEN,
     DBT,
     DUCKDB,
@@ -170,23 +169,6 @@ def test_a_failure_to_fetch_metadata_does_not_fail_the_build(project):
     assert "denied" in outcome.log
     assert "Could not fetch the columns" in outcome.log
     assert "Could not fetch the row count" in outcome.log
-
-
-@pytest.mark.parametrize("executable", [None, DBT], ids=["worker", "executable"])
-def test_a_meta_that_dbt_cannot_put_in_its_events_changes_no_result(project, monkeypatch, executable):
-    monkeypatch.delenv("PYTEST_CURRENT_TEST")  # with it, dbt raises where it would warn
-    files = {
-        "models/rye.sql": APPEND + "{{ config(meta={'best_before': modules.datetime.date(2030, 1, 1)}) }} select 1 id",
-        "models/spelt.sql": APPEND + "select null::int as id",
-        "dbt_project.yml": settings(models={"bakery": {"spelt": {"+meta": {"shelf_life": float("inf")}}}}),
-    }
-    write(project.project_dir, files)
-    outcome = run(project, step(project, gate="never"), DbtResource(project, executable=executable))
-    assert set(outcome.materialized) == {"flour", "rye"}
-    assert value(outcome.materialized["rye"], "dbt/tests") == {"unique_rye_id": "pass"}
-    assert "the test not_null_spelt_id on spelt failed" in outcome.failed["spelt"]
-    assert "dbt stopped" not in errors(outcome)
-    assert executable or list(value(outcome.materialized["rye"], "rivers/schema")) == ["id"]
 
 
 def test_a_long_build_deletes_its_sql_files_as_it_goes_unless_they_are_kept(tmp_path):

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict
 import rivers_integration_kit as kit
 
 _EXCERPT = re.compile(r"LINE \d+: .*")
-_CUT_WORD = re.compile(r"(?<=: \.\.\.)\S+|(?<!\S)\S+\.\.\.$")
+_CUT_WORD = re.compile(r"(?<=: \.\.\.)\S+|(?<!\S)\S+\.\.\.(?=$|\\n)")  # dbt also logs the `repr` of an error
 
 
 class DbtResult(BaseModel):
@@ -121,8 +121,6 @@ def decode(line: str) -> Iterator[Log | Progress | Strays]:
         node = data.get("node_info", {})
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         yield Log("raw", line)
-        if line == "{}":  # all that dbt logs of an event that holds an infinite number. It may have been a start.
-            yield Started("")
         return
     yield log
     # dbt leaves an event blank if it cannot serialize it. That node's result is then among the final ones.
@@ -138,6 +136,8 @@ def decode(line: str) -> Iterator[Log | Progress | Strays]:
             yield finished
     elif name == "LogStartLine":
         yield Started(node.get("unique_id", ""))
+    elif name == "Note" and log.message.startswith("type LogStartLineMsg is not serializable"):
+        yield Started("")
     elif name == "GenericExceptionOnRun":
         yield Raised(data["unique_id"], _whole_words(data["exc"].removeprefix("Exception on worker thread. ")))
     elif name == "RiversPlanned":

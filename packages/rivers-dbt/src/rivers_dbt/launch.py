@@ -72,7 +72,7 @@ def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
             idle_timeout=request.idle_timeout,
             grace=_GRACE,
             max_line=_LONGEST_EVENT,
-            linger=_LINGER,
+            linger=0 if request.executable else _LINGER,  # we read its manifest before it writes that again
             spawn=functools.partial(warm.spawn, str(target.settings.get("type"))) if forks else kit.spawn_command,
         )
         yield process

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 import rivers_integration_kit as kit
 from rivers_dbt.args import Args
 from rivers_dbt.artifacts import OwnManifest
-from rivers_dbt.events import DbtResult, Described, Log, Planned, Progress, Strays, decode
+from rivers_dbt.events import DbtResult, Described, Log, Planned, Progress, Started, Strays, decode
 from rivers_dbt.launch import Request, launch
 
 _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "raw": logging.INFO, "warn": logging.WARNING}
@@ -50,8 +50,8 @@ class Transcript:
                         if isinstance(event, Log):
                             self._log(event)
                             continue
-                        if self._request.executable and isinstance(event, DbtResult):
-                            yield from self._from_manifest(event.unique_id)
+                        if self._request.executable and isinstance(event, Started | DbtResult):
+                            yield from self._from_manifest(event)
                         yield event
             except kit.ToolTimeout as timeout:  # its own last lines would be JSON
                 raise kit.ToolTimeout(f"{str(timeout).splitlines()[0]}\n{self.tail()}") from None
@@ -61,11 +61,12 @@ class Transcript:
     def tail(self) -> str:
         return "\n".join(self._last)
 
-    def _from_manifest(self, unique_id: str) -> Iterator[Planned | Described]:
+    def _from_manifest(self, event: Started | DbtResult) -> Iterator[Planned | Described]:
         if not self._own_manifest:
             self._own_manifest = OwnManifest(self._request.target_path, self._request.wanted)
             yield self._own_manifest.planned()
-        yield from self._own_manifest.described(unique_id)
+        if isinstance(event, DbtResult):
+            yield from self._own_manifest.described(event.unique_id)
 
     def _log(self, log: Log) -> None:
         self.invocation_id = log.invocation_id or self.invocation_id

@@ -44,7 +44,6 @@ class Verdicts:
         self._tests: dict[str, dict[str, str]] = {}
         self._failed: set[str] = set()
         self._started: set[str] = set()
-        self._in_batches: set[str] = set()
         self._warned_of_place = False
 
     def hear(self, event: Progress) -> Iterator[rs.Materialization]:
@@ -63,22 +62,20 @@ class Verdicts:
                 yield from self._release([event.unique_id])
             # Each batch is reported under its model's id, so only the final results tell how the model did.
             case DbtResult() if event.unique_id in self.planned.batched:
-                self._in_batches.add(event.unique_id)
+                self._started.add(event.unique_id)
             case DbtResult() if event.resource_type != "source":
                 yield from self._release(self._judge(event))
 
     def conclude(self, final: list[DbtResult] | None) -> Iterator[rs.Materialization]:
         """Take the further results that dbt wrote at its end. None means that it did not get there."""
-        started = set(self._started)
-        if "" in started:
-            started |= self._names.keys() if final is None else {result.unique_id for result in final}
-        for key in (started & self._names.keys()) - {each.unique_id for each in final or () if each.status in BUILT}:
+        started = self._may_have_started(final)
+        for key in started - {result.unique_id for result in final or () if result.status != "skipped"}:
             if key not in self.results or (final is None and self.results[key].failed):
                 self._may_have_appended(key, "dbt stopped while it was building this, so ")
         for result in final or ():
             if result.unique_id not in self.results:
                 self._judge(result, ran=result.status != "skipped")
-        for key in (self._in_batches - self.results.keys()) & self._names.keys():
+        for key in (started & self.planned.batched) - self.results.keys():
             self._fail(key, "dbt stopped before it had confirmed all its batches", bad_data=self._writes)
         self._describes = False
         if final is not None and not self.planned.exact:
@@ -122,6 +119,15 @@ class Verdicts:
         elif self._writes and self._names and result.resource_type in ("model", "seed", "snapshot"):
             self._ledger.log.warning(f"dbt built {key}, which is not an output of this run. It is not recorded.")
         return [key]
+
+    def _may_have_started(self, final: list[DbtResult] | None) -> set[str]:
+        """The outputs that dbt began. A start that names no node can be that of any."""
+        if "" not in self._started:
+            return self._started & self._names.keys()
+        # A skip has a message when --fail-fast caused it, which also cancels running nodes.
+        never_ran = {each.unique_id for each in final or () if each.status == "skipped" and not each.message}
+        selected = self._names.keys() if final is None else {each.unique_id for each in final} - never_ran
+        return (self._started | selected) & self._names.keys()
 
     def _may_have_appended(self, key: str, why: str = "") -> None:
         if self._writes and self._outputs[self._names[key]].appends:
