@@ -153,9 +153,16 @@ def growth():
             output = measure([OURS, HERE / "dbt_own_part.py", folder]).output
         return float(re.search(r"^spent (\S+)$", output, re.M)[1])
 
-    few, many = side_by_side({models: functools.partial(spent, models) for models in (200, 2000)}).values()
+    # A machine's speed drifts over the minute that a large build takes, so each is set against its small neighbours.
+    before, rounds = [spent(200) for _ in range(3)], []
+    for _ in range(REPEATS):
+        many, after = spent(2000), [spent(200) for _ in range(3)]
+        rounds.append((many / statistics.mean(before + after), many))
+        before = after
+    ratio, many = statistics.median_low(rounds)
     title = "Our own CPU time, to define and follow a build of 2,000 models"
-    yield title, f"{many:.2f} s", f"200 models {few:.2f} s", f"{many / few:.1f}x", "at most 10x", many <= 10 * few
+    result = f"{ratio:.1f}x ({min(rounds)[0]:.1f} to {max(rounds)[0]:.1f})"
+    yield title, f"{many:.2f} s", f"200 models {many / ratio:.2f} s", result, "at most 10x", ratio <= 10
 
 
 def shapes():
