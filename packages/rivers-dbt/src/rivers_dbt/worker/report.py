@@ -17,7 +17,7 @@ from .sweep import Sweeper
 from .wanted import BUILT, OUTPUT_TYPES, Wanted
 
 _FAILED = ("error", "fail", "partial success")
-# These go out with the result that follows at once, so that the step wakes up once for both.
+# These go out with the result that follows at once, so that both take one write and one read.
 _BEFORE_NODE_FINISHED = ("LogModelResult", "LogSeedResult", "LogSnapshotResult", "LogTestResult")
 
 
