@@ -209,7 +209,7 @@ def install_wheel(session: nox.Session, package: str, folder: Path, resolution: 
 
     install_with()
     plugin = "" if package == KIT else package.replace("rivers-", ".")
-    session.run("python", "-c", f"import rivers.integrations{plugin}, rivers_integration_kit.cli")
+    session.run("python", "-c", f"import rivers.integrations{plugin}, rivers_integration_kit.cli.commands")
     session.run("rivers-integrations", "list")
     install_with(*PACKAGES[package].split(","))
     companions = [f"packages/{name}[{PACKAGES[name]}]" for name in TESTED_WITH.get(package, [])]

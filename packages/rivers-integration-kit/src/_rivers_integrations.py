@@ -13,7 +13,7 @@ class Finder:
     def find_spec(name: str, path: "Sequence[str] | None" = None, target: object = None) -> "ModuleSpec | None":
         if name != "rivers.integrations" and not name.startswith("rivers.integrations."):
             return None
-        from rivers_integration_kit.discovery import find_spec
+        from rivers_integration_kit.discovery.plugins import find_spec
 
         return find_spec(name, path)
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, SecretStr
 from test_kit_steps import Vault, leave_alone, outputs, reader_of, tool
 
 import rivers_integration_kit as kit
-from rivers_integration_kit.iteration import Stopped
+from rivers_integration_kit.process.iteration import Stopped
 from rivers_integration_kit.testing import materialize
 
 

@@ -33,7 +33,7 @@ def site(tmp_path):
             return done.stdout
 
         def cli(self, *arguments, **env):
-            return self.run(f"from rivers_integration_kit.cli import app; app({list(arguments)})", **env)
+            return self.run(f"from rivers_integration_kit.cli.commands import app; app({list(arguments)})", **env)
 
     return Site()
 
@@ -161,5 +161,5 @@ def test_doctor_takes_a_distributions_name_and_names_what_is_bundled_and_what_a_
 
 
 def test_doctor_notices_that_the_start_up_hook_did_not_run(site):
-    done = site.run("from rivers_integration_kit.cli import app; app(['doctor', 'none'])", "-S", path=sys.path)
+    done = site.run("from rivers_integration_kit.cli.commands import app; app(['doctor', 'none'])", "-S", path=sys.path)
     assert "activate()" in done.stdout

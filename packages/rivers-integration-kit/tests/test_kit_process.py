@@ -206,6 +206,6 @@ def test_lingering_lines_wait_for_the_next_ones(tmp_path):
     assert seen[-3:] == [("17", True), ("18", True), ("19", True)]
 
 
-def test_a_tool_that_fills_the_inbox_does_not_wait_out_the_linger():
+def test_a_tool_that_fills_the_queue_does_not_wait_out_the_linger():
     process = kit.Process(["seq", "500000"], linger=3600)
     assert [int(line.raw) for line in process] == list(range(1, 500_001))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pydantic import SecretStr, ValidationError
 
 import rivers_integration_kit as kit
-from rivers_integration_kit.lines import CUT_MARK, split_lines
+from rivers_integration_kit.process.lines import CUT_MARK, split_lines
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 PASSWORD = "s3cr@t/x!"

@@ -9,8 +9,9 @@ import rivers as rs
 from pydantic import BaseModel, SecretStr
 
 import rivers_integration_kit as kit
-from rivers_integration_kit import host, ledger
-from rivers_integration_kit.retries import retry_delay
+from rivers_integration_kit import host
+from rivers_integration_kit.steps import ledger
+from rivers_integration_kit.steps.retries import retry_delay
 from rivers_integration_kit.testing import materialize, wait_until
 
 

@@ -1,23 +1,23 @@
 """What every rivers integration plugin needs. Each part is usable alone."""
 
-from rivers_integration_kit.columns import Column, column_schema
-from rivers_integration_kit.discovery import activate
+from rivers_integration_kit.discovery.findings import Finding
+from rivers_integration_kit.discovery.plugins import activate
 from rivers_integration_kit.errors import ToolError, ToolTimeout, causes
-from rivers_integration_kit.files import private_dir, process_dir, replacing
-from rivers_integration_kit.findings import Finding
 from rivers_integration_kit.host import Context
-from rivers_integration_kit.iteration import Iteration, sleep
-from rivers_integration_kit.ledger import Ledger
-from rivers_integration_kit.locks import locked
-from rivers_integration_kit.orphans import if_orphaned
-from rivers_integration_kit.outputs import asset_name, check_names, code_version, complete, table_metadata
-from rivers_integration_kit.partitions import Partition, partition_of, partitions_of
-from rivers_integration_kit.process import Child, Line, Process, interleave, spawn_command
-from rivers_integration_kit.resources import ToolResource
-from rivers_integration_kit.secrets import Masker, is_secret_name
-from rivers_integration_kit.step_state import memory_of
-from rivers_integration_kit.steps import asset_per_output, multi_asset, taking
-from rivers_integration_kit.variables import resolve
+from rivers_integration_kit.process.iteration import Iteration, sleep
+from rivers_integration_kit.process.orphans import if_orphaned
+from rivers_integration_kit.process.runner import Child, Line, Process, interleave, spawn_command
+from rivers_integration_kit.process.temporary_files import private_dir, process_dir, replacing
+from rivers_integration_kit.secrets.masker import Masker, is_secret_name
+from rivers_integration_kit.secrets.variables import resolve
+from rivers_integration_kit.steps.ledger import Ledger
+from rivers_integration_kit.steps.multi_asset import asset_per_output, multi_asset, taking
+from rivers_integration_kit.steps.outputs import asset_name, check_names, code_version, complete, table_metadata
+from rivers_integration_kit.steps.resources import ToolResource
+from rivers_integration_kit.steps.state import memory_of
+from rivers_integration_kit.tables.columns import Column, column_schema
+from rivers_integration_kit.tables.locks import locked
+from rivers_integration_kit.tables.partitions import Partition, partition_of, partitions_of
 
 __all__ = [
     "Child",

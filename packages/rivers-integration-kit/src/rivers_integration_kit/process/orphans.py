@@ -40,7 +40,7 @@ def start_guard() -> subprocess.Popen[bytes]:
     with _sending:
         if _guard is None or _guard.poll() is not None:
             _guard = subprocess.Popen(
-                [sys.executable, "-I", "-S", str(Path(__file__).with_name("_guard.py"))],
+                [sys.executable, "-I", "-S", str(Path(__file__).with_name("guard.py"))],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -11,9 +11,9 @@ import rivers as rs
 
 from rivers_integration_kit import host
 from rivers_integration_kit.errors import ToolError, ToolTimeout
-from rivers_integration_kit.iteration import Stopped, current_stopper
-from rivers_integration_kit.metadata import masked
-from rivers_integration_kit.step_state import masker_of, state_of
+from rivers_integration_kit.process.iteration import Stopped, current_stopper
+from rivers_integration_kit.steps.metadata import masked
+from rivers_integration_kit.steps.state import masker_of, state_of
 
 PROGRESS_EVERY = 30.0
 _LONGEST_REASON, _MOST_REASONS = 12_000, 50

@@ -16,7 +16,7 @@ _GO_VERB = re.compile(r"%[-+# 0-9.]*(.|$)")
 _SHORTEST_BASE64 = 6
 
 
-def spellings(secret: str) -> set[str]:
+def encodings_of(secret: str) -> set[str]:
     """Every form of a secret to look for, including the password inside it when it is a URL."""
     inner = _TYPED_URL_PASSWORD.findall(secret) + _NAMED_SECRET.findall(secret)
     wholes = {secret, secret.strip(), *inner}

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from rivers_integration_kit.orphans import if_orphaned
+from rivers_integration_kit.process.orphans import if_orphaned
 
 
 @contextlib.contextmanager

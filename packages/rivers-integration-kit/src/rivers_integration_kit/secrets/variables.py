@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from pydantic import SecretStr
 
-from rivers_integration_kit.secrets import Masker
+from rivers_integration_kit.secrets.masker import Masker
 
 _REFERENCE = re.compile(r"\$(?P<literal>\$)?(?:\{(?P<braced>[A-Za-z_]\w*)\}|<(?P<angled>[A-Za-z_]\w*)>)", re.ASCII)
 # `;name=` starts JDBC's properties, which are not percent-encoded and may hold an `@`.

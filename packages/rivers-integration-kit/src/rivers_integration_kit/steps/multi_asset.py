@@ -10,9 +10,9 @@ from typing import Any, get_args
 import rivers as rs
 
 from rivers_integration_kit import host
-from rivers_integration_kit.metadata import RESULTS, replaced
-from rivers_integration_kit.ordering import watch
-from rivers_integration_kit.step_state import Gate, StepState
+from rivers_integration_kit.steps.metadata import RESULTS, replaced
+from rivers_integration_kit.steps.ordering import watch
+from rivers_integration_kit.steps.state import Gate, StepState
 
 Body = Callable[..., Any]
 

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from rivers_integration_kit import host
 from rivers_integration_kit.errors import ToolError, causes
-from rivers_integration_kit.iteration import Stopper
-from rivers_integration_kit.metadata import RESULTS, masked, replaced
-from rivers_integration_kit.retries import retry_delay
-from rivers_integration_kit.secrets import Masker
+from rivers_integration_kit.process.iteration import Stopper
+from rivers_integration_kit.secrets.masker import Masker
+from rivers_integration_kit.steps.metadata import RESULTS, masked, replaced
+from rivers_integration_kit.steps.retries import retry_delay
 
 Gate = Literal["bad_data", "any_failure", "never"]
 

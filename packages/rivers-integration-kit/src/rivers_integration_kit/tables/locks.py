@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rivers_integration_kit.errors import ToolError, ToolTimeout
-from rivers_integration_kit.iteration import sleep
+from rivers_integration_kit.process.iteration import sleep
 
 _POLL = 0.05
 _REMIND_EVERY = 30.0

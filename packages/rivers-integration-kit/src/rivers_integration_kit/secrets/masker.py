@@ -11,7 +11,7 @@ from ahocorasick_rs import AhoCorasick
 from pydantic import BaseModel, SecretBytes, SecretStr
 
 from rivers_integration_kit.errors import ToolError
-from rivers_integration_kit.spellings import URL_PASSWORD, spellings
+from rivers_integration_kit.secrets.secret_encodings import URL_PASSWORD, encodings_of
 
 MASK = "***"
 COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -44,7 +44,7 @@ class Masker(logging.Filter):
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         super().__init__()
         self._secrets: set[str] = set()
-        self._spellings: set[str] = set()
+        self._encodings: set[str] = set()
         self._matcher: AhoCorasick | None = None
         self._changing = threading.Lock()
         self.add(*secrets)
@@ -56,7 +56,7 @@ class Masker(logging.Filter):
         with self._changing:
             for secret in set(secrets) - self._secrets:
                 self._secrets.add(secret)
-                self._spellings |= spellings(secret)
+                self._encodings |= encodings_of(secret)
                 self._matcher = None
 
     def add_from(self, value: object) -> None:
@@ -98,7 +98,7 @@ class Masker(logging.Filter):
     def trim(self, text: str) -> str:
         """Shorten a text that was cut off, so that it does not end in a part of a secret."""
         with self._changing:
-            end = max(0, len(text) - max(map(len, self._spellings), default=0))
+            end = max(0, len(text) - max(map(len, self._encodings), default=0))
         for start, stop in sorted(self._spans(text), reverse=True):
             if start < end < stop:
                 end = start
@@ -152,7 +152,7 @@ class Masker(logging.Filter):
     def _spans(self, text: str) -> Iterator[tuple[int, int]]:
         if "://" in text and "@" in text:
             yield from (match.span(1) for match in URL_PASSWORD.finditer(text))
-        if not self._spellings:
+        if not self._encodings:
             return
         # The matcher takes no lone surrogates. Replacing them keeps every position.
         searched = text if text.isascii() else text.encode(errors="replace").decode()
@@ -169,5 +169,5 @@ class Masker(logging.Filter):
 
     def _build(self) -> AhoCorasick:
         with self._changing:
-            matcher = self._matcher = AhoCorasick([text.encode(errors="replace").decode() for text in self._spellings])
+            matcher = self._matcher = AhoCorasick([text.encode(errors="replace").decode() for text in self._encodings])
         return matcher

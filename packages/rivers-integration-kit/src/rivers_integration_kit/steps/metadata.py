@@ -6,7 +6,7 @@ from typing import Any
 
 import rivers as rs
 
-from rivers_integration_kit.secrets import Masker
+from rivers_integration_kit.secrets.masker import Masker
 
 RESULTS = (rs.Materialization, rs.Observation, rs.Output)
 

@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from rivers_integration_kit.errors import ToolError, ToolTimeout
-from rivers_integration_kit.inbox import Inbox
-from rivers_integration_kit.iteration import Iteration, sleep
-from rivers_integration_kit.lines import split_lines
-from rivers_integration_kit.orphans import if_orphaned, start_guard
-from rivers_integration_kit.secrets import Masker
-from rivers_integration_kit.stopping import kill_group, stop_tree
+from rivers_integration_kit.process.iteration import Iteration, sleep
+from rivers_integration_kit.process.line_queue import LineQueue
+from rivers_integration_kit.process.lines import split_lines
+from rivers_integration_kit.process.orphans import if_orphaned, start_guard
+from rivers_integration_kit.process.stopping import kill_group, stop_tree
+from rivers_integration_kit.secrets.masker import Masker
 
 _TICK = 0.05
 _CHUNK = 65536
@@ -143,14 +143,14 @@ def interleave(processes: Sequence[Process]) -> Generator[Line, None, None]:
             yield from batch
 
 
-_Inbox = Inbox[tuple["_Running", list[Line] | None]]
+_Queue = LineQueue[tuple["_Running", list[Line] | None]]
 
 
 class _Running:
-    """A started tool, with a thread that reads each of its pipes into the inbox."""
+    """A started tool, with a thread that reads each of its pipes into the queue."""
 
-    def __init__(self, process: Process, inbox: _Inbox, cleanup: contextlib.ExitStack) -> None:
-        self.process, self.inbox = process, inbox
+    def __init__(self, process: Process, queue: _Queue, cleanup: contextlib.ExitStack) -> None:
+        self.process, self.queue = process, queue
         self.awaited = 0.0  # seconds spent waiting for output since the tool ended
         self.stopper: threading.Thread | None = None
         try:
@@ -174,13 +174,13 @@ class _Running:
                 self.heard = math.inf  # a tool that waits for our consumer is not idle
                 if lines:
                     batch, size = [Line(raw, is_stderr, process) for raw in lines], sum(map(len, lines)) + len(lines)
-                    self.inbox.put((self, batch), size, urgent=not self.linger)
+                    self.queue.put((self, batch), size, urgent=not self.linger)
                 self.heard = time.monotonic()
-        self.inbox.put((self, None), 0, urgent=True)
+        self.queue.put((self, None), 0, urgent=True)
 
     @property
     def linger(self) -> float:
-        """Lines of a daemon that the tool left behind must not wait, or the inbox would never be empty."""
+        """Lines of a daemon that the tool left behind must not wait, or the queue would never be empty."""
         return self.process.linger if self.process.returncode is None else 0
 
     def exited(self) -> bool:
@@ -190,7 +190,7 @@ class _Running:
         return self.process.returncode is not None
 
     def finished(self) -> bool:
-        return self.exited() and (not self.open_pipes or (self.awaited > _PIPES_OUTLIVE_TOOL and not self.inbox))
+        return self.exited() and (not self.open_pipes or (self.awaited > _PIPES_OUTLIVE_TOOL and not self.queue))
 
     def overdue(self) -> str | None:
         process, now = self.process, time.monotonic()
@@ -209,33 +209,33 @@ class _Running:
 
 
 def _batches(processes: Sequence[Process]) -> Generator[list[Line], None, None]:
-    inbox: _Inbox = Inbox()
+    queue: _Queue = LineQueue()
     tools: list[_Running] = []
     late: tuple[str, Process] | None = None
     start_guard()
     with contextlib.ExitStack() as cleanup:
         try:
-            tools.extend(_Running(process, inbox, cleanup) for process in processes)
+            tools.extend(_Running(process, queue, cleanup) for process in processes)
             while not all(tool.finished() for tool in tools):
                 if not late and (late := next(((why, t.process) for t in tools if (why := t.overdue())), None)):
                     for tool in tools:
                         tool.begin_stop()
-                yield from _one_tick(tools, inbox)
+                yield from _one_tick(tools, queue)
         finally:
-            inbox.close()
+            queue.close()
             _stop_all(tools)
     if late:
         raise ToolTimeout(f"{late[0]} Its last lines:\n{late[1].tail() or '(none)'}")
 
 
-def _one_tick(tools: list[_Running], inbox: _Inbox) -> Iterator[list[Line]]:
+def _one_tick(tools: list[_Running], queue: _Queue) -> Iterator[list[Line]]:
     """The lines that come in the next moment, or until a pipe closes. Asking after the tools for each costs more."""
     ended = [tool for tool in tools if tool.process.returncode is not None]
     ticks = [max(_TICK, tool.linger) for tool in tools if tool.open_pipes]
     until = time.monotonic() + min(ticks, default=0.002)  # with the pipes closed, only the exit code is still to come
     while (asked := time.monotonic()) < until:
         sleep(0)
-        posted = inbox.get(until - asked)
+        posted = queue.get(until - asked)
         for tool in ended:
             tool.awaited += time.monotonic() - asked
         if not posted:

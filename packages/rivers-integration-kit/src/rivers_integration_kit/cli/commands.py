@@ -14,8 +14,8 @@ from importlib_metadata import version
 from rich.console import Console
 from rich.table import Table
 
-from rivers_integration_kit.discovery import PACKAGE, installed_plugins
-from rivers_integration_kit.findings import Finding
+from rivers_integration_kit.discovery.findings import Finding
+from rivers_integration_kit.discovery.plugins import PACKAGE, installed_plugins
 
 app = typer.Typer(help="Inspect the plugins under rivers.integrations.", no_args_is_help=True, add_completion=False)
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from rivers_integration_kit.secrets import COLOUR_CODE, Masker
+from rivers_integration_kit.secrets.masker import COLOUR_CODE, Masker
 
 CUT_MARK = " [the rest of this line was dropped]"
 

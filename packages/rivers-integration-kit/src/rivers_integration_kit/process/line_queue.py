@@ -9,7 +9,7 @@ T = TypeVar("T")
 _FULL = 1 << 19
 
 
-class Inbox(Generic[T]):
+class LineQueue(Generic[T]):
     """A queue of bounded size, in which an item that is not urgent waits for the consumer and does not wake it."""
 
     def __init__(self) -> None:
@@ -23,7 +23,7 @@ class Inbox(Generic[T]):
         return len(self._items)
 
     def put(self, item: T, size: int, *, urgent: bool) -> None:
-        """Wait for room. Once the inbox is closed, the item is dropped."""
+        """Wait for room. Once the queue is closed, the item is dropped."""
         with self._has_room:
             while self._size >= _FULL and not self._closed:
                 self._has_room.wait()
@@ -34,7 +34,7 @@ class Inbox(Generic[T]):
                     self._calls.notify()
 
     def get(self, seconds: float) -> T | None:
-        """The oldest item. An empty inbox first waits for an urgent one, but no longer than `seconds`."""
+        """The oldest item. An empty queue first waits for an urgent one, but no longer than `seconds`."""
         with self._calls:
             if not self._items:
                 self._calls.wait(seconds)

@@ -1,0 +1,1 @@
+"""Finds the installed plugins, and checks the tools that they need."""

@@ -1,0 +1,1 @@
+"""Runs a tool, and leaves nothing behind."""

@@ -1,0 +1,1 @@
+"""Steps, and what they promise: true records, retries and the gate."""
