@@ -3,8 +3,8 @@
 import random
 from types import SimpleNamespace
 
-from rivers_dbt.plan import pattern
-from rivers_dbt.worker import patches
+from rivers_dbt.compat import patches
+from rivers_dbt.definition.selection import pattern
 
 if __name__ == "__main__":
     from dbt.contracts.graph.manifest import Manifest

@@ -10,10 +10,10 @@ from dbt_projects import DBT, DUCKDB, profiles, query, write
 from dbt_speed_project import FILES, LOAVES, MACROS
 
 from rivers_dbt import DbtError, DbtProject, DbtResource
-from rivers_dbt.manifest import manifest_at
-from rivers_dbt.plan import Selection, pattern
-from rivers_dbt.selections import selected_ids
-from rivers_dbt.worker import patches
+from rivers_dbt.compat import patches
+from rivers_dbt.definition.manifest import manifest_at
+from rivers_dbt.definition.selection import Selection, pattern
+from rivers_dbt.run.listing import selected_ids
 
 # Names of temporary tables, which differ between any two runs.
 TEMPORARY = re.compile(rb"__dbt_tmp[\w-]*")
@@ -159,4 +159,4 @@ def test_selections_hold_what_dbt_ls_lists(tmp_path):
     assert all(expected)
     project = DbtProject(tmp_path)
     manifest = manifest_at(project.manifest_path)
-    assert [sorted(selected_ids(each, manifest, project._location())) for each in selections] == expected
+    assert [sorted(selected_ids(each, manifest, project._settings())) for each in selections] == expected

@@ -12,8 +12,9 @@ from dbt_runs import errors, publisher, run, tables, value
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rivers_dbt import DbtProject, DbtResource, plan
-from rivers_dbt.args import Args
+from rivers_dbt import DbtProject, DbtResource
+from rivers_dbt.definition.selection import pattern
+from rivers_dbt.plan.args import Args
 from rivers_integration_kit.testing import still_running
 
 ONE = "select 1 as id"
@@ -193,8 +194,8 @@ def test_a_pattern_selects_its_node_and_nothing_in_a_folder_of_that_name(parts, 
     from dbt.graph.selector_spec import RAW_SELECTOR_PATTERN
 
     fqn = ["bakery", *parts]
-    assert not set(plan.pattern(fqn)) & set(" ,")
-    spec = RAW_SELECTOR_PATTERN.match(plan.pattern(fqn))
+    assert not set(pattern(fqn)) & set(" ,")
+    spec = RAW_SELECTOR_PATTERN.match(pattern(fqn))
     assert (spec["method"], spec["children"]) == ("fqn", None)
     assert is_selected_node(fqn, spec["value"], False)
     assert not is_selected_node([*fqn, inner], spec["value"], False)

@@ -8,7 +8,8 @@ import pytest
 import yaml
 from dbt_projects import outputs, project_of, query, step, write
 
-from rivers_dbt import DbtError, DbtResource, parses
+from rivers_dbt import DbtError, DbtResource
+from rivers_dbt.run import parse_cache
 
 # Its alias and its meta are fixed when it is parsed.
 MODEL = "{{ config(alias=var('name', 'plain'), meta={'key': var('key', '')}) }} select 1 as id"
@@ -35,7 +36,7 @@ def files(project):
 
 
 def test_each_set_of_vars_is_parsed_once_and_old_parses_do_not_pile_up(project, parses_fully, monkeypatch):
-    monkeypatch.setattr(parses, "_KEPT", 2)
+    monkeypatch.setattr(parse_cache, "_KEPT", 2)
     before = files(project)
     rye, oat = ("--vars", "{name: rye}"), ("--vars", "{name: oat}")
     assert [parses_fully(*args) for args in (rye, (), oat)] == [True, False, True]

@@ -13,7 +13,7 @@ import pytest
 from dbt_projects import project_of, query, write
 
 from rivers_dbt import DbtError, DbtResource
-from rivers_dbt.worker import patches
+from rivers_dbt.compat import patches
 from rivers_integration_kit.testing.runs import still_running, wait_until
 
 SPY = """

@@ -9,11 +9,11 @@ from pydantic import PrivateAttr, model_validator
 from pydantic_settings import SettingsConfigDict
 
 import rivers_integration_kit as kit
-from rivers_dbt.args import words_of
-from rivers_dbt.invocation import DbtInvocation
-from rivers_dbt.location import Location, ProjectFields, absolute, absolute_profiles_dir, absolute_program
-from rivers_dbt.plan import Definition
-from rivers_dbt.worker.wanted import Wanted
+from rivers_dbt.compat.report_options import ReportOptions
+from rivers_dbt.definition.step import Definition
+from rivers_dbt.plan.args import words_of
+from rivers_dbt.run.run import DbtInvocation
+from rivers_dbt.run.settings import ProjectFields, Settings, absolute, absolute_profiles_dir, absolute_program
 
 IS_DBT_STEP = "dbt/step"
 _INHERITED = ("profiles_dir", "profile", "target", "executable")
@@ -84,7 +84,7 @@ class DbtResource(kit.ToolResource):
                 f"{context.asset_name!r} must take its DbtResource as a parameter, as in `dbt: DbtResource`. "
                 "One that the body makes itself does not know the outputs."
             )
-        location = Location(
+        settings = Settings(
             project_dir=self.project_dir,
             target_dir=self._definition.target_dir if self._definition else Path("target"),
             profiles_dir=self.profiles_dir,
@@ -93,9 +93,9 @@ class DbtResource(kit.ToolResource):
             executable=self.executable,
             timeout=self.timeout,
             idle_timeout=self.idle_timeout,
-            wanted=Wanted(columns=self.column_schema, compiled_sql=self.compiled_sql, row_count=self.row_count),
+            report=ReportOptions(columns=self.column_schema, compiled_sql=self.compiled_sql, row_count=self.row_count),
         )
-        return DbtInvocation(location, words_of(args), context, self._definition, target_path)
+        return DbtInvocation(settings, words_of(args), context, self._definition, target_path)
 
 
 def bind(definition: Definition, argument: Any) -> Any:

@@ -13,9 +13,9 @@ _NAME = "_rivers_dbt_worker"
 
 if __name__ == "__main__":
     gc.disable()  # importing dbt makes many objects and no garbage
-    spec = importlib.util.spec_from_file_location(_NAME, Path(__file__).with_name("__init__.py"))
+    spec = importlib.util.spec_from_file_location(_NAME, Path(__file__).parents[1] / "__init__.py")
     assert spec
     sys.modules[_NAME] = importlib.util.module_from_spec(spec)
     if sys.argv[1] == "serve":
-        importlib.import_module(f"{_NAME}.server").serve(float(sys.argv[2]))
-    importlib.import_module(f"{_NAME}.main").main(Path(sys.argv[2]))
+        importlib.import_module(f"{_NAME}.worker.server").serve(float(sys.argv[2]))
+    importlib.import_module(f"{_NAME}.worker.main").main(Path(sys.argv[2]))

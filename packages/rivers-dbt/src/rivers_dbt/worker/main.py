@@ -9,16 +9,16 @@ import threading
 from pathlib import Path
 from typing import NoReturn
 
-from . import patches
-from .loading import without_recorder
-from .wanted import Wanted
+from ..compat import patches
+from ..compat.imports import without_recorder
+from ..compat.report_options import ReportOptions
 
 with without_recorder():
     patches.apply()
 
     from dbt.cli.main import dbtRunner
 
-    from .report import Reporter
+    from ..compat.reporter import Reporter
 
 _DEBUG_EVENTS_REPORTED = ("NodeFinished", "EndRunResult", "GenericExceptionOnRun")
 # Python's own thresholds make it walk through a large manifest again and again, for half of a short run.
@@ -31,9 +31,9 @@ def main(job_file: Path) -> NoReturn:
     """Run the job that `launch` wrote, and exit with the code that the `dbt` command would give."""
     job = json.loads(job_file.read_bytes())
     sys.argv = ["dbt", *job["args"]]  # dbt reads it for `invocation_args_dict`
-    wanted = Wanted(**job["wanted"])
-    reporter = Reporter(wanted, Path(job["target_path"]), keep_artifacts=job["keep_artifacts"])
-    if not wanted.debug:
+    report = ReportOptions(**job["report"])
+    reporter = Reporter(report, Path(job["target_path"]), keep_artifacts=job["keep_artifacts"])
+    if not report.debug:
         patches.DEBUG_EVENTS_HEARD[reporter] = _DEBUG_EVENTS_REPORTED
     manifest = patches.manifest_for_listing(Path(job["manifest"])) if job.get("manifest") else None
     gc.freeze()

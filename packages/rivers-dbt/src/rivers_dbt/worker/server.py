@@ -1,7 +1,7 @@
 """The fork server. It imports dbt and does nothing else, so each run starts from the same untouched state.
 
 Its stdin is one end of a socket pair whose other end only its parent holds. There is no address that anyone else could
-connect to, and the socket closes when the parent dies. `warm.py` is the other side.
+connect to, and the socket closes when the parent dies. `run/warm_server.py` is the other side.
 
 A request is the name of an adapter, with five descriptors: a socket for this run, and both ends of its two pipes. On
 that socket the child says its pid and reads its job, and later the server says the exit code.
@@ -20,8 +20,8 @@ from collections.abc import ItemsView, Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from . import lessons
-from .loading import preload
+from ..compat import cache_warming
+from ..compat.imports import preload
 
 REQUEST_SIZE = 64
 _DESCRIPTORS = 5
@@ -44,7 +44,7 @@ def serve(idle_seconds: float) -> NoReturn:
             _report_exits(runs)
         if parent not in ready:
             if learning in ready:
-                lessons.learn(learning)
+                cache_warming.learn(learning)
             continue
         adapter, descriptors, _, _ = socket.recv_fds(parent, REQUEST_SIZE, _DESCRIPTORS)
         if not adapter:
@@ -56,7 +56,7 @@ def serve(idle_seconds: float) -> NoReturn:
             signal.set_wakeup_fd(-1)
             for other in (parent, woken, waker, learning, *runs.values()):
                 other.close()
-            lessons.send_to(teaching)
+            cache_warming.send_to(teaching)
             _become_child(run, pipes, variables)
         runs[pid] = run
         for pipe in pipes:

@@ -1,0 +1,234 @@
+"""A dbt project, and the assets that its manifest defines."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import rivers as rs
+from pydantic import PrivateAttr, ValidationInfo, field_validator
+
+import rivers_integration_kit as kit
+from rivers_dbt.definition.manifest import manifest_at
+from rivers_dbt.definition.node import DbtNode, meta_of, node_of
+from rivers_dbt.definition.outputs import Outputs
+from rivers_dbt.definition.selection import Selection, source_pattern
+from rivers_dbt.definition.sources import external_name
+from rivers_dbt.definition.step import Definition
+from rivers_dbt.definition.tables import table_metadata
+from rivers_dbt.errors import REFRESH_MANIFEST, DbtError
+from rivers_dbt.plan.args import Args, words_of
+from rivers_dbt.plan.plan import selects_for_itself
+from rivers_dbt.resource import IS_DBT_STEP, DbtResource, bind
+from rivers_dbt.run.destination import target_of
+from rivers_dbt.run.listing import selected_ids
+from rivers_dbt.run.prepare import prepare
+from rivers_dbt.run.run import Result
+from rivers_dbt.run.settings import ProjectFields, Settings, absolute, absolute_profiles_dir, absolute_program
+
+_SPLIT = "Use DbtProject.model_assets(), or split the models into two definitions with select= and exclude=."
+
+
+class DbtProject(ProjectFields):
+    """A dbt project. Its manifest defines the assets.
+
+    Attributes:
+        project_dir: The project's root.
+        target_path: Where under that root the manifest is kept.
+        profiles_dir: Where to find `profiles.yml`. None leaves the search to dbt.
+        profile: A profile to use instead of the project's.
+        target: A target to use instead of the profile's default.
+        executable: A dbt program to run instead of the dbt-core that is installed here.
+        asset_def_fn: Builds the output of each model, seed and snapshot. The default is `DbtNode.output_def`.
+        source_asset_fn: Names the asset that loads a source, or returns None. See `sources_from`.
+    """
+
+    target_path: Path = Path("target")
+    asset_def_fn: Callable[[DbtNode], rs.AssetDef] | None = None
+    source_asset_fn: Callable[[DbtNode], str | None] | None = None
+
+    _has_source_assets: bool = PrivateAttr(default=False)
+    _has_unlinked_sources: bool = PrivateAttr(default=False)
+
+    def __init__(self, project_dir: str | Path, **fields: Any) -> None:
+        super().__init__(**fields | {"project_dir": project_dir})
+
+    @field_validator("project_dir")
+    @classmethod
+    def _is_a_project(cls, path: Path) -> Path:
+        if not (absolute(path) / "dbt_project.yml").is_file():
+            raise ValueError(f"There is no dbt_project.yml in {absolute(path)}. Pass the directory that holds it.")
+        return absolute(path)
+
+    @field_validator("profiles_dir")
+    @classmethod
+    def _absolute_profiles_dir(cls, path: Path | None, info: ValidationInfo) -> Path | None:
+        return path and absolute_profiles_dir(path, info.data.get("project_dir", Path()))
+
+    @field_validator("executable")
+    @classmethod
+    def _absolute_program(cls, program: str | None) -> str | None:
+        return absolute_program(program)
+
+    @property
+    def manifest_path(self) -> Path:
+        return self.project_dir / self.target_path / "manifest.json"
+
+    def prepare(self, *, if_stale: bool = False) -> None:
+        """Run `dbt parse`, and replace the manifest in one step. Many processes may call it at once.
+
+        Args:
+            if_stale: First run `dbt deps` if packages are missing, and parse only if something has changed.
+
+        Raises:
+            DbtError: dbt cannot parse the project.
+        """
+        prepare(self._settings(), if_stale=if_stale)
+
+    def assets(
+        self, *, select: str = "fqn:*", exclude: str = "", selector: str = "", **options: Any
+    ) -> Callable[[Callable[..., Any]], rs.MultiAsset]:
+        """Decorate a generator to make one step, with an output for each selected model, seed and snapshot.
+
+        Args:
+            select: dbt's `--select`.
+            exclude: dbt's `--exclude`.
+            selector: A name from `selectors.yml`, instead of the other two.
+            options: `retry`, `gate`, and the options of `rivers.Asset.from_multi`.
+
+        Raises:
+            FileNotFoundError: There is no manifest.
+            DbtError: dbt cannot evaluate the selection.
+            ValueError: The selection holds no output, or the outputs' names are missing or not unique.
+        """
+        outputs = self._outputs(Selection(select, exclude, selector))
+        defs, binder = list(outputs.defs.values()), functools.partial(bind, outputs.as_one_step())
+
+        def decorate(body: Callable[..., Any]) -> rs.MultiAsset:
+            if not (inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body)):
+                raise TypeError(
+                    f"{getattr(body, '__name__', body)} must be a generator or an async generator: "
+                    'write `yield from dbt.cli(["build"], context)`.'
+                )
+            return kit.multi_asset(body, defs, bind=binder, memory={IS_DBT_STEP: True}, how_to_split=_SPLIT, **options)
+
+        return decorate
+
+    def model_assets(
+        self,
+        *,
+        select: str = "fqn:*",
+        exclude: str = "",
+        selector: str = "",
+        resource_key: str = "dbt",
+        args: Sequence[str] = ("build",),
+        **options: Any,
+    ) -> list[rs.MultiAsset]:
+        """One step for each selected model, seed and snapshot, which also runs that node's tests.
+
+        Args:
+            select: dbt's `--select`.
+            exclude: dbt's `--exclude`.
+            selector: A name from `selectors.yml`, instead of the other two.
+            resource_key: The name of the `DbtResource` in the repository.
+            args: The command that each step runs.
+            options: As for `assets`. They apply to each step.
+        """
+        args = words_of(args)
+        if selects_for_itself(Args.parse(args, {})):
+            raise ValueError("With a selection in args, every step would build all of it. Use select= or selector=.")
+        outputs = self._outputs(Selection(select, exclude, selector))
+        runs = {name: functools.partial(_run_step, each, args) for name, each in outputs.as_separate_steps().items()}
+        return kit.asset_per_output(outputs.defs.values(), runs.__getitem__, resource_key=resource_key, **options)
+
+    def source_assets(self, *, resource: DbtResource | None = None, **options: Any) -> list[rs.ExternalAsset]:
+        """An external asset for each source that nothing loads. `dbt source freshness` observes it.
+
+        Call it before `assets` and `model_assets`, which then give their outputs a dep on these assets.
+
+        Args:
+            resource: Runs the observations, since rivers gives an observer no resources. The default is the project's.
+            options: Go to `rivers.Asset.external`.
+        """
+        manifest, resource = manifest_at(self.manifest_path), resource or DbtResource(self)
+        target = target_of(self._settings().args(["parse"]), self.project_dir)
+        sources = [node_of(entry.props) for entry in manifest.entries.values() if entry.resource_type == "source"]
+        sources = [source for source in sources if not self._loader(source)]
+        kit.check_names((source.unique_id, rs.AssetDef(external_name(source))) for source in sources)
+        if self._has_unlinked_sources:
+            advice = "Call source_assets() before assets() and model_assets(), or those get no dep on the sources."
+            warnings.warn(advice, stacklevel=2)
+        self._has_source_assets = True
+        return [
+            _external_asset(each, table_metadata(each.props, manifest, target), resource, options) for each in sources
+        ]
+
+    def _settings(self) -> Settings:
+        fields = DbtResource(self)  # with what the environment adds
+        target_dir = self.manifest_path.parent
+        return Settings(
+            self.project_dir, target_dir, fields.profiles_dir, fields.profile, fields.target, fields.executable
+        )
+
+    def _outputs(self, selection: Selection) -> Outputs:
+        settings, manifest = self._settings(), manifest_at(self.manifest_path)
+        target, selected = (
+            target_of(settings.args(["parse"]), self.project_dir),
+            selected_ids(selection, manifest, settings),
+        )
+        asset_def_fn = self.asset_def_fn or DbtNode.output_def
+        return Outputs(manifest, settings.target_dir, target, selection, selected, asset_def_fn, self._source_asset)
+
+    def _loader(self, source: DbtNode) -> str | None:
+        return meta_of(source).asset or (self.source_asset_fn(source) if self.source_asset_fn else None)
+
+    def _source_asset(self, source: DbtNode) -> str | None:
+        name = self._loader(source) or (external_name(source) if self._has_source_assets else None)
+        self._has_unlinked_sources |= not name
+        return name
+
+
+def _run_step(definition: Definition, args: Sequence[str], context: kit.Context, resource: Any) -> Iterator[Result]:
+    if not isinstance(resource, DbtResource):
+        raise TypeError(f"The resource of {context.asset_name} is a {type(resource).__name__}, not a DbtResource.")
+    yield from bind(definition, resource).cli(args, context)
+
+
+def _external_asset(
+    source: DbtNode, where: Mapping[str, str], resource: DbtResource, options: Mapping[str, Any]
+) -> rs.ExternalAsset:
+    default = source.output_def()
+    fields: dict[str, Any] = {"io_handler": rs.InMemoryIOHandler(), "kinds": ["dbt"], "tags": default.tags}
+    fields |= {"group": default.group, **options, "name": external_name(source)}
+    fields["metadata"] = {**(default.metadata or {}), **where, **options.get("metadata", {})}
+    limits = source.props.get("freshness") or {}
+    if not any((limits.get(key) or {}).get("count") is not None for key in ("warn_after", "error_after")):
+        return rs.Asset.external(**fields)
+
+    unique_id, selector = source.unique_id, source_pattern(source.props["fqn"])
+
+    # rivers cannot take an Observation from a worker process. An async observer stays in the main one.
+    async def observe(context: rs.AssetExecutionContext) -> rs.Observation:  # type: ignore[type-arg]
+        return await _observe(resource, unique_id, selector, context)
+
+    return rs.Asset.external(observe, **fields)
+
+
+async def _observe(resource: DbtResource, unique_id: str, selector: str, context: kit.Context) -> rs.Observation:
+    invocation = resource.cli(["source", "freshness", "--select", selector], context)
+    try:
+        await invocation.async_wait()
+    except DbtError:
+        if not any(result.max_loaded_at for result in invocation.results):
+            raise
+    for result in invocation.results:
+        if result.unique_id == unique_id and result.max_loaded_at:
+            metadata: dict[str, Any] = {
+                "dbt/freshness": result.status,
+                "dbt/max_loaded_at": result.max_loaded_at.isoformat(),
+                "dbt/age": rs.MetadataValue.duration(result.age or 0.0),
+            }
+            return rs.Observation(metadata=metadata, data_version=result.max_loaded_at.isoformat())
+    raise DbtError(f"dbt source freshness said nothing about {unique_id}. {REFRESH_MANIFEST}")

@@ -1,0 +1,1 @@
+"""From the project's files and manifest to outputs, deps and code versions, when the definitions load."""

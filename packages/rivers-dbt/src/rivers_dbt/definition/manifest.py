@@ -1,0 +1,128 @@
+"""Reads `manifest.json` once per process, and keeps little of it."""
+
+import functools
+import json
+import marshal
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rivers_dbt.compat.report_options import OUTPUT_TYPES
+
+_SECTIONS = ("nodes", "sources", "unit_tests", "functions")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A node of the graph. `packed` is the whole entry of a model, seed, snapshot or source, kept small."""
+
+    unique_id: str
+    resource_type: str
+    fqn: list[str]
+    parents: list[str]
+    attached: str | None
+    is_table: bool
+    is_foreign: bool
+    packed: bytes
+
+    @property
+    def props(self) -> dict[str, Any]:
+        props: dict[str, Any] = marshal.loads(self.packed)
+        return props
+
+    @property
+    def is_test(self) -> bool:
+        return self.resource_type in ("test", "unit_test")
+
+
+class Macro(NamedTuple):
+    name: str
+    package: str
+    sql: str
+    calls: list[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    """`identity` differs from one parse to the next."""
+
+    project: str
+    adapter: str
+    identity: str
+    entries: dict[str, Entry]
+    macros: dict[str, Macro]
+
+    def reads(self, unique_id: str) -> list[Entry]:
+        """What a node reads, directly or through ephemeral models and functions. Those are listed too."""
+        found: dict[str, Entry] = {}
+        stack = list(reversed(self.entries[unique_id].parents))
+        while stack:
+            if (entry := self.entries.get(stack.pop())) and entry.unique_id not in found:
+                found[entry.unique_id] = entry
+                stack += [] if entry.is_table else entry.parents
+        return list(found.values())
+
+    def descendants(self, unique_ids: Iterable[str]) -> set[str]:
+        found: set[str] = set()
+        stack = list(unique_ids)
+        while stack:
+            fresh = {child.unique_id for child in self.children(stack.pop())} - found
+            found |= fresh
+            stack += fresh
+        return found
+
+    def children(self, unique_id: str) -> Iterator[Entry]:
+        return iter(self._children.get(unique_id, ()))
+
+    @functools.cached_property
+    def _children(self) -> dict[str, list[Entry]]:
+        children: dict[str, list[Entry]] = {}
+        for entry in self.entries.values():
+            for parent in entry.parents:
+                children.setdefault(parent, []).append(entry)
+        return children
+
+
+_by_path: dict[Path, tuple[tuple[int, ...], Manifest]] = {}
+
+
+def manifest_at(path: Path) -> Manifest:
+    """The manifest, read again only when the file has changed."""
+    if not path.exists():
+        raise FileNotFoundError(f"There is no dbt manifest at {path}. Call DbtProject.prepare(), or run `dbt parse`.")
+    stat = path.stat()
+    stamp = (stat.st_ino, stat.st_mtime_ns, stat.st_size)
+    if path not in _by_path or _by_path[path][0] != stamp:
+        _by_path[path] = (stamp, read_manifest(path))
+    return _by_path[path][1]
+
+
+def read_manifest(path: Path) -> Manifest:
+    try:
+        whole = json.loads(path.read_bytes(), object_hook=_reduce)
+        about = whole["metadata"]
+        entries = {key: entry for section in _SECTIONS for key, entry in whole.get(section, {}).items()}
+        identity = f"{about['invocation_id']} {about['generated_at']}"
+        return Manifest(about["project_name"], about["adapter_type"], identity, entries, whole["macros"])
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"{path} is not a whole dbt manifest ({error!r}). Call DbtProject.prepare().") from None
+
+
+def _reduce(item: dict[str, Any]) -> Any:
+    """Shrink each node as soon as it is parsed, so that the whole manifest is never in memory."""
+    if "original_file_path" not in item or "unique_id" not in item:
+        return item
+    kind, depends_on = item["resource_type"], item.get("depends_on") or {}
+    if kind == "macro":
+        return Macro(item["name"], item["package_name"], item["macro_sql"], depends_on.get("macros", []))
+    return Entry(
+        unique_id=item["unique_id"],
+        resource_type=kind,
+        fqn=item.get("fqn", []),
+        parents=depends_on.get("nodes", []),
+        attached=item.get("attached_node"),
+        is_table=kind in OUTPUT_TYPES and item["config"]["materialized"] != "ephemeral",
+        is_foreign=not item["original_file_path"],  # a plugin such as dbt-loom brought it from another project
+        packed=marshal.dumps(item) if kind in OUTPUT_TYPES or kind == "source" else b"",
+    )

@@ -1,0 +1,36 @@
+"""What `rivers-integrations doctor` says about dbt."""
+
+import importlib.metadata
+import os
+import re
+import shutil
+from collections.abc import Iterator
+
+import rivers_integration_kit as kit
+from rivers_dbt.compat import patches
+from rivers_dbt.errors import INSTALL_DBT
+
+_OLDEST = (1, 9)
+
+
+def doctor() -> Iterator[kit.Finding]:
+    """Check for dbt-core and an adapter, or for the program that `DBT_EXECUTABLE` names."""
+    if executable := os.environ.get("DBT_EXECUTABLE"):
+        found = shutil.which(executable)
+        fix = "Point DBT_EXECUTABLE at a dbt program, or unset it."
+        yield kit.Finding("dbt executable", bool(found), found or f"{executable} is not a program", fix)
+        return
+    installed = [each for each in importlib.metadata.distributions() if re.match(r"dbt[-_]", each.name or "")]
+    core = next((each.version for each in installed if each.name in ("dbt-core", "dbt_core")), "")
+    recent = tuple(map(int, re.findall(r"\d+", core)[:2])) >= _OLDEST
+    yield kit.Finding("dbt-core 1.9 or later", recent, core or "not installed", INSTALL_DBT)
+    adapters = sorted(f"{each.name} {each.version}" for each in installed if _is_adapter(each))
+    yield kit.Finding("dbt adapter", bool(adapters), ", ".join(adapters) or "none installed", INSTALL_DBT)
+    if recent:
+        on = patches.enabled()
+        detail = "on" if on else "off: this dbt is newer than those tested, or RIVERS_DBT_PATCHES is 0"
+        yield kit.Finding("speed patches", on, detail, "dbt works without them, more slowly.", optional=True)
+
+
+def _is_adapter(distribution: importlib.metadata.Distribution) -> bool:
+    return any(file.match("dbt/adapters/*/__version__.py") for file in distribution.files or ())

@@ -1,0 +1,1 @@
+"""From a step's outputs and partition to dbt's arguments. Pure."""

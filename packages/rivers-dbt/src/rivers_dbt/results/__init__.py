@@ -1,0 +1,1 @@
+"""From what dbt says to a verdict on each output. Pure."""

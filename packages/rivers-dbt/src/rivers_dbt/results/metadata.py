@@ -1,0 +1,25 @@
+"""The metadata of a materialization."""
+
+from collections.abc import Mapping
+
+import rivers as rs
+
+import rivers_integration_kit as kit
+from rivers_dbt.results.events import DbtResult, Described
+
+
+def metadata_of(
+    result: DbtResult, about: Described, tests: Mapping[str, str] | None, invocation_id: str, masker: kit.Masker
+) -> dict[str, object]:
+    mask = masker.mask
+    columns = [kit.Column(mask(c.name), c.type, c.description and mask(c.description)) for c in about.columns]
+    return {  # the web UI lists the first three
+        "dbt/row_count": about.row_count,
+        "dbt/rows_affected": result.rows_affected,
+        "dbt/execution_time": rs.MetadataValue.duration(result.execution_time),
+        "dbt/message": result.message,
+        "dbt/tests": tests,
+        "dbt/compiled_sql": rs.MetadataValue.sql(about.compiled_sql) if about.compiled_sql else None,
+        "dbt/invocation_id": invocation_id,
+        "rivers/schema": kit.column_schema(columns) if columns else None,
+    }

@@ -1,0 +1,189 @@
+"""Turns dbt's results into a verdict on each output."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+import rivers as rs
+
+import rivers_integration_kit as kit
+from rivers_dbt.compat.report_options import BUILT
+from rivers_dbt.definition.step import Output
+from rivers_dbt.results.events import DbtResult, Described, Planned, Progress, Raised, Started
+from rivers_dbt.results.metadata import metadata_of
+
+# What dbt says, as a success, of a clone that exists and of a materialized view that it would not change.
+_LEFT_ALONE = re.compile(r"No-op$|skip ")
+
+
+class Verdicts:
+    """Follows one command. An output is materialized once it is built, described, and through its tests.
+
+    Args:
+        outputs: The run's outputs, by name.
+        writes: The command's successes mean that data was written.
+        runs_tests: The command runs an output's tests after it has built it.
+        describes: A `Described` follows each success.
+
+    Attributes:
+        results: The last word on each node so far, by unique id.
+        unrecorded: The outputs that were built, but have no materialization.
+    """
+
+    def __init__(
+        self, ledger: kit.Ledger, outputs: Mapping[str, Output], *, writes: bool, runs_tests: bool, describes: bool
+    ) -> None:
+        self.results: dict[str, DbtResult] = {}
+        self.unrecorded: dict[str, DbtResult] = {}
+        self.planned = Planned()
+        self.invocation_id = ""
+        self._ledger, self._outputs = ledger, outputs
+        self._names = {output.unique_id: name for name, output in outputs.items()}
+        self._writes, self._runs_tests, self._describes = writes, runs_tests, describes
+        self._described: dict[str, Described] = {}
+        self._raised: dict[str, list[str]] = {}
+        self._awaited: dict[str, set[str]] = {}
+        self._tests: dict[str, dict[str, str]] = {}
+        self._failed: set[str] = set()
+        self._started: set[str] = set()
+        self._warned_of_place = False
+
+    def hear(self, event: Progress) -> Iterator[rs.Materialization]:
+        match event:
+            case Planned():
+                self.planned = event
+                for key in event.tests if self._runs_tests else ():
+                    for owner in self._owners(key) if key.startswith("test.") else ():  # unit tests come first
+                        self._awaited.setdefault(owner, set()).add(key)
+            case Started():
+                self._started.add(event.unique_id)
+            case Raised():
+                self._raised.setdefault(event.unique_id, []).append(event.message)
+            case Described():
+                self._described[event.unique_id] = event
+                yield from self._release([event.unique_id])
+            # Each batch is reported under its model's id, so only the final results tell how the model did.
+            case DbtResult() if event.unique_id in self.planned.batched:
+                self._started.add(event.unique_id)
+            case DbtResult() if event.resource_type != "source":
+                yield from self._release(self._judge(event))
+
+    def conclude(self, final: list[DbtResult] | None) -> Iterator[rs.Materialization]:
+        """Take the further results that dbt wrote at its end. None means that it did not get there."""
+        started = self._may_have_started(final)
+        for key in started - {result.unique_id for result in final or () if result.status != "skipped"}:
+            if key not in self.results or (final is None and self.results[key].failed):
+                self._may_have_appended(key, "dbt stopped while it was building this, so ")
+        for result in final or ():
+            if result.unique_id not in self.results:
+                self._judge(result, ran=result.status != "skipped")
+        for key in (started & self.planned.batched) - self.results.keys():
+            self._fail(key, "dbt stopped before it had confirmed all its batches", bad_data=self._writes)
+        self._describes = False
+        if final is not None and not self.planned.exact:
+            self._awaited = {key: tests & self.results.keys() for key, tests in self._awaited.items()}
+        yield from self._release(list(self.unrecorded))
+        for key in self.unrecorded:
+            if key not in self._failed:
+                self._fail(key, "dbt built it, but stopped before its tests had finished")
+            if self._outputs[self._names[key]].appends:
+                self._fail(key, "its new rows are in the table", retry=False)
+
+    def owed_tests(self) -> dict[str, list[str]]:
+        """By unique id, the fqn of each data test that was to run and did not pass."""
+        settled = {key for key, result in self.results.items() if result.status in ("pass", "warn")}
+        owed = (self.planned.tests if self.planned.exact else self.results).keys() - settled
+        return {key: test.fqn for key, test in self.planned.tests.items() if key in owed and key.startswith("test.")}
+
+    def _judge(self, result: DbtResult, *, ran: bool = True) -> list[str]:
+        """Note a result, and return the outputs that it may have completed."""
+        key, test = result.unique_id, self.planned.tests.get(result.unique_id)
+        message = "; ".join(dict.fromkeys(self._raised.get(key, ()))) if result.failed_batches else ""
+        changes = {
+            "message": self._ledger.masker.mask(message or result.message),
+            "tested": () if not test else (test.attached,) if test.attached else tuple(test.parents),
+        }
+        result = self.results[key] = result.model_copy(update=changes)
+        if test:
+            return self._judge_test(result, ran)
+        if result.failed or (result.status == "skipped" and result.resource_type != "exposure"):
+            if key in self._names:
+                self._fail(key, _reason(result), bad_data=self._writes and result.status == "partial success")
+                if result.failed and self._outputs[self._names[key]].fails_late:
+                    self._may_have_appended(key)
+            else:
+                self._ledger.problem(f"- {result.name}: {_reason(result)}")
+        elif result.status == "success" and _LEFT_ALONE.match(result.message):
+            return []
+        elif self._writes and result.status in BUILT and key in self._names:
+            self.unrecorded[key] = result
+            self._check_place(result)
+        elif self._writes and self._names and result.resource_type in ("model", "seed", "snapshot"):
+            self._ledger.log.warning(f"dbt built {key}, which is not an output of this run. It is not recorded.")
+        return [key]
+
+    def _may_have_started(self, final: list[DbtResult] | None) -> set[str]:
+        """The outputs that dbt began. A start that names no node can be that of any."""
+        if "" not in self._started:
+            return self._started & self._names.keys()
+        # A skip has a message when --fail-fast caused it, which also cancels running nodes.
+        never_ran = {each.unique_id for each in final or () if each.status == "skipped" and not each.message}
+        selected = self._names.keys() if final is None else {each.unique_id for each in final} - never_ran
+        return (self._started | selected) & self._names.keys()
+
+    def _may_have_appended(self, key: str, why: str = "") -> None:
+        if self._writes and self._outputs[self._names[key]].appends:
+            self._fail(key, f"{why}its new rows may be in the table", retry=False)
+
+    def _check_place(self, result: DbtResult) -> None:
+        expected = self._outputs[self._names[result.unique_id]].relation
+        if result.relation not in (None, expected) and not self._warned_of_place:
+            self._warned_of_place = True
+            self._ledger.log.warning(
+                f"dbt built {result.relation}, but the asset's metadata says {expected}. Assets that read it through "
+                "an IO handler will look there. Give the DbtProject the same profile and target as this command."
+            )
+
+    def _judge_test(self, result: DbtResult, ran: bool) -> list[str]:
+        owners = self._owners(result.unique_id)
+        for owner in owners:
+            self._tests.setdefault(owner, {})[result.name] = result.status
+            if ran:
+                self._awaited.get(owner, set()).discard(result.unique_id)
+            if result.failed:
+                self._fail(owner, _reason(result), bad_data=result.resource_type == "test")
+        if result.failed and not owners:
+            self._ledger.problem(f"- {_reason(result)}")
+        return owners
+
+    def _owners(self, test_id: str) -> list[str]:
+        """The outputs that answer for a test: the one that declares it, or else all that it reads."""
+        test = self.planned.tests[test_id]
+        return [test.attached] if test.attached in self._names else [key for key in test.parents if key in self._names]
+
+    def _fail(self, key: str, reason: str, *, bad_data: bool = False, retry: bool = True) -> None:
+        self._failed.add(key)
+        self._ledger.failed(self._names[key], reason, bad_data=bad_data, retry=retry)
+
+    def _release(self, keys: Iterable[str]) -> Iterator[rs.Materialization]:
+        for key in keys:
+            waits = self._awaited.get(key) or (self._describes and key not in self._described)
+            if key in self.unrecorded and key not in self._failed and not waits:
+                result, about = self.unrecorded.pop(key), self._described.pop(key, Described(key, []))
+                metadata = metadata_of(result, about, self._tests.get(key), self.invocation_id, self._ledger.masker)
+                yield self._ledger.written(self._names[key], metadata)
+
+
+def _reason(result: DbtResult) -> str:
+    if result.resource_type in ("test", "unit_test"):
+        nodes = ", ".join(key.split(".", 2)[-1] for key in result.tested)
+        rows = "" if result.failures is None else f" with {result.failures} failing row{'s' * (result.failures != 1)}"
+        verb = "failed" if result.status == "fail" else "could not run"
+        return f"the test {result.name}{f' on {nodes}' if nodes else ''} {verb}{rows}: {result.message}"
+    if result.failed_batches:
+        batches = ", ".join(f"{start:%Y-%m-%d %H:%M}".removesuffix(" 00:00") for start, _ in result.failed_batches)
+        return f"{result.status}, these batches are not built: {batches}: {result.message}"
+    if result.status == "skipped":
+        return f"skipped: {result.message or 'something upstream of it failed'}"
+    if result.resource_type == "source" and result.max_loaded_at:
+        return f"the source is stale: its newest row is from {result.max_loaded_at.isoformat(' ', 'seconds')}"
+    return result.message or result.status

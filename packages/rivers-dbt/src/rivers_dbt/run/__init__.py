@@ -1,0 +1,1 @@
+"""Starts dbt and follows it: processes, files and locks."""

@@ -1,0 +1,48 @@
+"""Finds a command's target in `profiles.yml`, to know where it writes. dbt reads the file again for itself."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from dotenv import dotenv_values
+
+from rivers_dbt.definition.profile import ProfileTarget
+from rivers_dbt.definition.project_files import read_yaml, render
+from rivers_dbt.plan.args import Args
+
+
+def target_of(args: Args, project_dir: Path) -> ProfileTarget:
+    """The target that dbt will pick for these arguments."""
+    rendered = functools.partial(render, env=args.env, variables=cli_vars(args))
+    name = args.value("--profile") or rendered(read_yaml(project_dir / "dbt_project.yml").get("profile"))
+    try:
+        profile = read_yaml(profiles_file(args, project_dir))[name]
+        target = args.value("--target", "-t") or rendered(profile.get("target", "default"))
+        return ProfileTarget(dict(rendered(profile["outputs"][target])), project_dir, str(target))
+    except (LookupError, TypeError, AttributeError, ValueError):
+        return ProfileTarget({}, project_dir)
+
+
+def with_dotenv(args: Args, project_dir: Path) -> Iterator[Args]:
+    """The command as dbt sees it from 1.12 on, if there is a `.env` file for it to load."""
+    files = (folder / ".env" for folder in (project_dir, *project_dir.parents))
+    if file := next(filter(os.path.isfile, files), None):
+        with contextlib.suppress(OSError, ValueError):  # an older dbt runs whatever state the file is in
+            yield Args(args.words, {name: value or "" for name, value in dotenv_values(file).items()} | dict(args.env))
+
+
+def profiles_file(args: Args, project_dir: Path) -> Path:
+    default = project_dir if (project_dir / "profiles.yml").exists() else Path.home() / ".dbt"
+    return project_dir / (args.value("--profiles-dir") or default) / "profiles.yml"
+
+
+def cli_vars(args: Args, option: str = "--vars") -> dict[str, Any]:
+    try:
+        given = yaml.safe_load(args.value(option) or "{}") if args.has(option) else {}
+    except (yaml.YAMLError, ValueError):
+        return {}
+    return given if isinstance(given, dict) else {}

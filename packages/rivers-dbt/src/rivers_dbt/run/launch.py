@@ -1,0 +1,121 @@
+"""Starts dbt: in a worker process of ours, or as the program that `executable=` names."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import rivers_integration_kit as kit
+from rivers_dbt.compat.report_options import ReportOptions
+from rivers_dbt.errors import INSTALL_DBT, DbtError
+from rivers_dbt.plan.args import Args
+from rivers_dbt.run import warm_server
+from rivers_dbt.run.destination import target_of
+from rivers_dbt.run.parse_cache import ParseCache
+
+PARTIAL_PARSE = "partial_parse.msgpack"
+_GRACE = 25.0
+_LINGER = 0.25
+_LONGEST_EVENT = 64 << 20  # one event lists every selected test
+_NO_TARGET_PATH = ("clean", "debug", "deps", "init")
+
+
+@dataclass(frozen=True, repr=False)
+class Request:
+    """One dbt command.
+
+    Attributes:
+        args: The command with its project, profile and selection, and the whole environment. It has no flag for the
+            console's log or for the target path. It can be very long and hold secrets.
+        project_dir: The working directory.
+        target_path: An existing directory for dbt's artifacts.
+        keep_artifacts: Someone will read the target path, so dbt must write all of its files there.
+        saved_parse: The project's `partial_parse.msgpack`, to start from. It may be missing, and is never written.
+        report: What the worker reports.
+        executable: Another dbt than the one that is installed here.
+        manifest: For a `dbt ls` of unique ids, a `manifest.json` that it may answer from, instead of the files.
+    """
+
+    args: Args
+    project_dir: Path
+    target_path: Path
+    keep_artifacts: bool
+    saved_parse: Path
+    report: ReportOptions
+    executable: str | None = None
+    timeout: float | None = None
+    idle_timeout: float | None = None
+    manifest: Path | None = None
+
+
+@contextlib.contextmanager
+def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
+    """A process, not yet started, whose lines `events.decode` understands. Iterate it inside the block."""
+    target = target_of(request.args, request.project_dir)
+    parse = ParseCache(request.saved_parse, request.target_path / PARTIAL_PARSE, request.args, target, masker)
+    parse.lend()
+    args = list(_with_output_flags(request).words)
+    forks = not request.executable and warm_server.idle_seconds(request.args.env)
+    with kit.private_dir() as private:
+        command = [request.executable, *args] if request.executable else _worker_command(request, args, private)
+        process = kit.Process(
+            command,
+            name="dbt",
+            env=request.args.env,
+            cwd=request.project_dir,
+            masker=masker,
+            timeout=request.timeout,
+            idle_timeout=request.idle_timeout,
+            grace=_GRACE,
+            max_line=_LONGEST_EVENT,
+            linger=0 if request.executable else _LINGER,  # we read its manifest before it writes that again
+            spawn=functools.partial(warm_server.spawn, str(target.settings.get("type")))
+            if forks
+            else kit.spawn_command,
+        )
+        yield process
+    # `prepare` puts its parse in the place of the saved one.
+    if process.returncode in (0, 1) and not (request.keep_artifacts and request.args.command == "parse"):
+        parse.keep()
+
+
+def _with_output_flags(request: Request) -> Args:
+    args = request.args
+    if not args.command:
+        return args
+    if args.command not in _NO_TARGET_PATH:
+        args = args.plus("--target-path", str(request.target_path))
+    keeps_log = request.keep_artifacts or args.value("--log-path")
+    args = args.default("--log-level-file", args.value("--log-level-file") or ("debug" if keeps_log else "none"))
+    args = args.default("--log-path", args.value("--log-path") or request.target_path)
+    if request.executable:  # results are debug events, and its manifest says which test belongs to which model
+        args = args.default("--log-format-file", args.value("--log-format-file") or "debug")
+        args = args.without("--write-json", "--no-write-json")
+        return args.plus("--write-json", "--no-quiet", "--log-level", "debug", "--log-format", "json")
+    if not request.keep_artifacts and not args.has("--write-json", "--no-write-json"):
+        args = args.plus("--no-write-json")
+    return args.plus("--log-level", "none")
+
+
+def _worker_command(request: Request, args: list[str], private: Path) -> list[str]:
+    if not _has_core():
+        raise DbtError(f"dbt-core is not installed. Run `{INSTALL_DBT}`, or name another dbt with executable=.")
+    job = {
+        "args": args,
+        "target_path": request.target_path,
+        "keep_artifacts": request.keep_artifacts,
+        "report": dataclasses.asdict(request.report),
+        "manifest": request.manifest,
+    }
+    (private / "job.json").write_text(json.dumps(job, default=str))
+    return [*warm_server.WORKER, "run", str(private / "job.json")]
+
+
+def _has_core() -> bool:
+    spec = importlib.util.find_spec("dbt")
+    folders = spec.submodule_search_locations if spec else None
+    return any(Path(folder, "cli", "main.py").exists() for folder in folders or ())

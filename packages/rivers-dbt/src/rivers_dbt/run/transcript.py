@@ -1,0 +1,81 @@
+"""Runs a request, logs what dbt says, and yields the rest as events."""
+
+import collections
+import logging
+from collections.abc import Generator, Iterator
+
+import rivers_integration_kit as kit
+from rivers_dbt.plan.args import Args
+from rivers_dbt.results.events import DbtResult, Described, Log, Planned, Progress, Started, Strays, decode
+from rivers_dbt.run.artifacts import OwnManifest
+from rivers_dbt.run.launch import Request, launch
+
+_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "raw": logging.INFO, "warn": logging.WARNING}
+_SILENT = logging.CRITICAL
+_KEPT, _WIDTH, _LONGEST_MESSAGE = 20, 500, 100_000
+
+CONSOLE_FLAGS = ("--quiet", "--no-quiet", "-q", "--log-level", "--log-format")
+
+
+def console_level(args: Args) -> int:
+    """How much of dbt's log the user asked for. Results come whatever it is."""
+    level = (args.value("--log-level") or "info").lower()
+    if level == "none":
+        return _SILENT
+    if args.is_on("--quiet", "-q"):
+        return logging.ERROR
+    return logging.DEBUG if args.is_on("--debug", "-d") else _LEVELS.get(level, logging.ERROR)
+
+
+class Transcript:
+    """One start of dbt.
+
+    Attributes:
+        errors: dbt's last error messages.
+    """
+
+    def __init__(self, request: Request, ledger: kit.Ledger, level: int) -> None:
+        self.returncode: int | None = None
+        self.invocation_id = ""
+        self.errors: collections.deque[str] = collections.deque(maxlen=_KEPT)
+        self._request, self._ledger, self._level = request, ledger, level
+        self._last: collections.deque[str] = collections.deque(maxlen=_KEPT)
+        self._own_manifest: OwnManifest | None = None
+
+    def events(self) -> Generator[Progress | Strays, None, None]:
+        with launch(self._request, self._ledger.masker) as process:
+            try:
+                for line in process:
+                    for event in decode(line.raw):
+                        if isinstance(event, Log):
+                            self._log(event)
+                            continue
+                        if self._request.executable and isinstance(event, Started | DbtResult):
+                            yield from self._from_manifest(event)
+                        yield event
+            except kit.ToolTimeout as timeout:  # its own last lines would be JSON
+                raise kit.ToolTimeout(f"{str(timeout).splitlines()[0]}\n{self.tail()}") from None
+            finally:
+                self.returncode = process.returncode
+
+    def tail(self) -> str:
+        return "\n".join(self._last)
+
+    def _from_manifest(self, event: Started | DbtResult) -> Iterator[Planned | Described]:
+        if not self._own_manifest:
+            self._own_manifest = OwnManifest(self._request.target_path, self._request.report)
+            yield self._own_manifest.planned()
+        if isinstance(event, DbtResult):
+            yield from self._own_manifest.described(event.unique_id)
+
+    def _log(self, log: Log) -> None:
+        self.invocation_id = log.invocation_id or self.invocation_id
+        level = _LEVELS.get(log.level, logging.ERROR)
+        if not log.message.strip() or level < min(self._level, logging.INFO):
+            return
+        message = self._ledger.masker.mask(log.message)[:_LONGEST_MESSAGE]
+        self._last.append(message[:_WIDTH])
+        if level == logging.ERROR and not any(message in earlier for earlier in self.errors):
+            self.errors.append(message)
+        if level >= self._level:
+            self._ledger.log.log(level, message)

@@ -1,0 +1,188 @@
+"""Starts each run as a fork of a server that has already imported dbt. `worker/server.py` is the other side."""
+
+import atexit
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import rivers_integration_kit as kit
+from rivers_dbt.worker.server import REQUEST_SIZE
+
+WORKER = (sys.executable, "-P", "-u", str(Path(__file__).parents[1] / "worker" / "boot.py"))
+_IDLE = "RIVERS_DBT_SERVER_IDLE"
+_DEFAULT_IDLE = 60.0
+_TICK = 0.05
+_ATTEMPTS = 3
+# Python and native libraries read these as they load, where the server cannot see it.
+_READ_AT_START = ("PYTHON", "LANG", "LC_", "TZ", "LD_", "DYLD_", "MALLOC", "OMP_", "OPENBLAS_", "OPENSSL_", _IDLE)
+
+
+def idle_seconds(env: Mapping[str, str]) -> float:
+    """How long a server waits for the next run. 0 means that there is no server."""
+    try:
+        seconds = float(env.get(_IDLE) or _DEFAULT_IDLE)
+        if not 0 <= seconds <= 1e9:
+            raise ValueError
+    except ValueError:
+        raise ValueError(f"{_IDLE} must be a number of seconds, or 0 for no server, not {env[_IDLE]!r}.") from None
+    # Python resolves a relative PYTHONPATH once, against the directory that it starts in.
+    relative = any(not os.path.isabs(entry) for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry)
+    return seconds if hasattr(os, "fork") and not relative else 0
+
+
+def spawn(adapter: str, process: kit.Process) -> kit.Child:
+    """A `spawn` for a process whose command ends in a job file."""
+    env = dict(process.env or {})
+    limit = min(process.timeout or float("inf"), process.idle_timeout or float("inf"))
+    deadline = time.monotonic() + limit
+    for _ in range(_ATTEMPTS):
+        server = _server_for(env)
+        with contextlib.ExitStack() as unless_started:
+            run = _Run(unless_started)
+            with contextlib.suppress(ConnectionError):  # the server has just ended, being idle
+                run.request(server, adapter)
+                while (hello := run.receive(_TICK)) is None:
+                    kit.sleep(0)
+                    if time.monotonic() > deadline:
+                        server.give_up()
+                        raise kit.ToolTimeout(f"dbt was stopped: it did not start within its timeout of {limit:g} s.")
+                server.has_forked = True
+                if server.agrees(env, hello["variables"]):
+                    run.start(hello["pid"], {"job": str(process.command[-1]), "cwd": str(process.cwd), "env": env})
+                    unless_started.pop_all()
+                    return run
+        server.close()
+    return kit.spawn_command(process)  # if Python itself cannot start, this says why
+
+
+class _Server:
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._env, self._setting = env, _setting()
+        self._sending = threading.Lock()
+        self.has_forked = False
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*WORKER, "serve", str(idle_seconds(env))],
+                env=env,
+                cwd="/",
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        threading.Thread(target=self._reap, daemon=True).start()
+
+    def agrees(self, env: Mapping[str, str], variables: Iterable[str] = ()) -> bool:
+        """Whether a dbt that started now, in this environment, would have imported the same."""
+        names = {*variables, *(name for name in (*env, *self._env) if name.startswith(_READ_AT_START))}
+        return self._setting == _setting() and all(env.get(name) == self._env.get(name) for name in names)
+
+    def send(self, adapter: str, descriptors: list[int]) -> None:
+        with self._sending:
+            if self.socket.fileno() < 0:
+                raise BrokenPipeError
+            socket.send_fds(self.socket, [adapter.encode().ljust(REQUEST_SIZE)[:REQUEST_SIZE]], descriptors)
+
+    def close(self) -> None:
+        """The server ends once its runs have."""
+        with self._sending:
+            self.socket.close()
+
+    def give_up(self) -> None:
+        self.close()
+        if not self.has_forked:
+            self._process.kill()
+
+    def _reap(self) -> None:
+        self._process.wait()
+        self.close()
+
+
+class _Run:
+    """A child of the server, as the kit's `Child`."""
+
+    def __init__(self, closing: contextlib.ExitStack) -> None:
+        self.pid = 0
+        self._code: int | None = None
+        self._received = b""
+        self._socket, self._theirs = map(closing.enter_context, socket.socketpair())
+        pipes = [os.pipe(), os.pipe()]
+        self.stdout, self.stderr = (closing.enter_context(open(end, "rb")) for end, _ in pipes)  # noqa: SIM115
+        self._writers = [closing.enter_context(open(end, "wb")) for _, end in pipes]  # noqa: SIM115
+
+    def request(self, server: _Server, adapter: str) -> None:
+        given: list[socket.socket | BinaryIO] = [self._theirs, *self._writers]
+        server.send(adapter, [*(each.fileno() for each in given), self.stdout.fileno(), self.stderr.fileno()])
+        for each in given:
+            each.close()
+
+    def start(self, pid: int, order: object) -> None:
+        self.pid = pid
+        self._socket.settimeout(None)
+        self._socket.sendall(json.dumps(order).encode() + b"\n")
+
+    def receive(self, seconds: float) -> Any:
+        """The next message, or None if it does not come in time."""
+        self._socket.settimeout(seconds)
+        with contextlib.suppress(TimeoutError, BlockingIOError):
+            while b"\n" not in self._received:
+                if not (chunk := self._socket.recv(65536)):
+                    raise ConnectionResetError
+                self._received += chunk
+            line, _, self._received = self._received.partition(b"\n")
+            if self.pid or isinstance(message := json.loads(line), dict):
+                return json.loads(line)
+            raise ConnectionResetError(f"the child ended with {message} before it spoke")
+        return None
+
+    def poll(self) -> int | None:
+        if self._code is None:
+            try:
+                self._code = self.receive(0)
+            except ConnectionError:  # the server was killed, and now the kit kills the run
+                self._code = -signal.SIGKILL
+            if self._code is not None:
+                self._socket.close()
+        return self._code
+
+
+_server: _Server | None = None
+_choosing = threading.Lock()
+
+
+def _server_for(env: Mapping[str, str]) -> _Server:
+    global _server
+    with _choosing:
+        if _server and not _server.agrees(env):
+            _server.close()
+        if not _server or _server.socket.fileno() < 0:
+            _server = _Server(env)
+        return _server
+
+
+def _setting() -> object:
+    """What a child inherits besides the environment: the user, and the installed packages."""
+    folders = [folder for folder in sys.path if folder.endswith("-packages") and os.path.isdir(folder)]
+    return os.geteuid(), os.getegid(), [os.stat(folder).st_mtime_ns for folder in folders]
+
+
+def _let_go() -> None:
+    global _server, _choosing
+    if _server:
+        _server.socket.close()
+    _server, _choosing = None, threading.Lock()
+
+
+atexit.register(_let_go)
+if hasattr(os, "fork"):
+    os.register_at_fork(after_in_child=_let_go)  # or the server would not notice its parent's death
