@@ -14,7 +14,8 @@ import yaml
 from harness import OURS, PEERS, REPEATS, measure, report, side_by_side
 
 from rivers_integration_kit.testing import closed_proxy, delayed, postgres_server
-from rivers_sling import SlingReplication, binaries
+from rivers_sling import SlingReplication
+from rivers_sling.run import binaries
 
 CONTENDER = Path(__file__).with_name("sling_contender.py")
 PEER_ENV = {"RIVERS_INTEGRATIONS_DISABLE": "*", "DAGSTER_DISABLE_TELEMETRY": "1"}

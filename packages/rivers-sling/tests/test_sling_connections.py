@@ -15,8 +15,9 @@ from sling_site import replication, rows_written, step
 
 import rivers_sling
 from rivers_integration_kit.testing import materialize
-from rivers_sling import SlingConnection, SlingError, SlingReplication, SlingResource, binaries
-from rivers_sling.connections import Endpoint
+from rivers_sling import SlingConnection, SlingError, SlingReplication, SlingResource
+from rivers_sling.definition.connections import Endpoint
+from rivers_sling.run import binaries
 
 PASSWORD = "s3cr@t/x!"
 

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from rivers_sling.log import LogReader, Outcome, message_of
+from rivers_sling.results.events import LogReader, Outcome, message_of
 
 
 def recorded(name):

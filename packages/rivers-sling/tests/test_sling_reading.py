@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sling_site import replication
 
-from rivers_sling import SlingReplication, document
+from rivers_sling import SlingReplication
+from rivers_sling.definition import document
 
 CLEAN = """\
 source: LIBRARY

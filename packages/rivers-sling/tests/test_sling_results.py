@@ -9,7 +9,8 @@ import rivers as rs
 from sling_site import Site, replication, rows_written, step, value
 
 from rivers_integration_kit.testing import PluginContract, Scenario, materialize
-from rivers_sling import SlingConnection, SlingReplication, SlingResource, binaries
+from rivers_sling import SlingConnection, SlingReplication, SlingResource
+from rivers_sling.run import binaries
 
 
 class TestSlingContract(PluginContract):

@@ -8,14 +8,14 @@ from pydantic import Field, PositiveInt, field_validator
 from pydantic_settings import SettingsConfigDict
 
 import rivers_integration_kit as kit
-from rivers_sling import probes
-from rivers_sling.cli import Cli
-from rivers_sling.connections import Endpoint, SlingConnection, with_connections
+from rivers_sling.assets import SlingReplication
+from rivers_sling.definition.connections import Endpoint, SlingConnection, with_connections
 from rivers_sling.errors import SlingError
-from rivers_sling.job import prepare
-from rivers_sling.replication import SlingReplication
-from rivers_sling.results import Result
-from rivers_sling.run import Run
+from rivers_sling.results.verdicts import Result
+from rivers_sling.run import probes
+from rivers_sling.run.command import Cli
+from rivers_sling.run.prepare import prepare
+from rivers_sling.run.run import Run
 
 _NO_FILE = "Correct the path of a source. A target is created by its first load."
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from rivers_sling.objects import comparable
+from rivers_sling.definition.tables import comparable
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _RECORD = re.compile(r'(?:[^{]* \| )?(\{"lvl":.*)')  # with threads, a line starts with its stream's name

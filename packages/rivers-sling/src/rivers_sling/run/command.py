@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import rivers_integration_kit as kit
-from rivers_sling import binaries, document
-from rivers_sling.connections import Endpoint
+from rivers_sling.definition import document
+from rivers_sling.definition.connections import Endpoint
+from rivers_sling.run import binaries
 
 _FORCED = {"SLING_LOGGING": "JSON", "SLING_SHOW_PROGRESS": "false"}
 

@@ -6,8 +6,8 @@ from datetime import datetime, time
 from typing import Any
 
 import rivers_integration_kit as kit
-from rivers_sling.config import is_unquoted_variable
-from rivers_sling.document import as_text, typed
+from rivers_sling.definition.config import is_unquoted_variable
+from rivers_sling.definition.document import as_text, typed
 
 VARIABLE = re.compile(r"\{([^{}\s]+)\}")
 PARTITION_VARIABLE = re.compile(r"\{partition_(?:key|start|end)\}")

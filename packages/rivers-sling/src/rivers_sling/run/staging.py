@@ -9,10 +9,10 @@ the old rows when a source breaks off: Sling itself would put what it had read i
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rivers_sling.cli import Cli
-from rivers_sling.log import Outcome
-from rivers_sling.objects import sql_name, sql_text, table_of
-from rivers_sling.plan import Load, Route
+from rivers_sling.definition.tables import sql_name, sql_text, table_of
+from rivers_sling.plan.loads import Load, Route
+from rivers_sling.results.events import Outcome
+from rivers_sling.run.command import Cli
 
 # A copy keeps a table's rows and column types, and these options shape nothing else.
 _PLAIN_OPTIONS = {

@@ -7,15 +7,17 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import rivers_integration_kit as kit
-from rivers_sling import plan, probes, staging, wildcards
-from rivers_sling.cli import Cli
-from rivers_sling.connections import Endpoint, with_connections
+from rivers_sling.definition import wildcards
+from rivers_sling.definition.connections import Endpoint, with_connections
 from rivers_sling.errors import SlingError
-from rivers_sling.job import Job
-from rivers_sling.log import LogReader, Outcome, message_of
-from rivers_sling.plan import Load
-from rivers_sling.results import Result, Tally
-from rivers_sling.undo import Undo
+from rivers_sling.plan import loads as plan
+from rivers_sling.plan.loads import Load
+from rivers_sling.results.events import LogReader, Outcome, message_of
+from rivers_sling.results.verdicts import Result, Verdicts
+from rivers_sling.run import probes, staging
+from rivers_sling.run.command import Cli
+from rivers_sling.run.prepare import Job
+from rivers_sling.run.undo import Undo
 
 _ONE_READER_AT_A_TIME = ("", "api", "duckdb", "ducklake", "ftp", "sftp")
 
@@ -55,13 +57,13 @@ class Run:
         # A file that is empty or cut off is more often a fault than news, so it must not empty its table.
         if route.source.is_database and (not route.target.is_files or all(load.replaces for load in loads)):
             self.cli.default("SLING_ALLOW_EMPTY", "true")
-        tally = Tally(self.ledger, self.outputs, loads, expanded, route.target)
+        verdicts = Verdicts(self.ledger, self.outputs, loads, expanded, route.target)
         try:
             with contextlib.closing(self._outcomes(loads)) as outcomes:
                 for outcome in outcomes:
-                    yield from tally.add(outcome)
+                    yield from verdicts.add(outcome)
         except kit.ToolTimeout:
-            tally.abandon()
+            verdicts.abandon()
             raise
 
     def _expand(self, selected: set[str]) -> tuple[list[Load], set[str]]:

@@ -9,10 +9,10 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rivers_sling.cli import Cli
-from rivers_sling.log import Outcome
-from rivers_sling.objects import sql_name, sql_text
-from rivers_sling.plan import Load, Route
+from rivers_sling.definition.tables import sql_name, sql_text
+from rivers_sling.plan.loads import Load, Route
+from rivers_sling.results.events import Outcome
+from rivers_sling.run.command import Cli
 
 
 class _Place(NamedTuple):

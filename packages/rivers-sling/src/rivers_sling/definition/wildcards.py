@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from rivers_sling.objects import comparable
+from rivers_sling.definition.tables import comparable
 
 _PER_STREAM = re.compile(r"\{stream[_.](table(_lower|_upper)?|name|file_path|file_name)\}")
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import rivers_integration_kit as kit
-from rivers_sling.connections import sling_home
+from rivers_sling.definition.connections import sling_home
 from rivers_sling.errors import SlingError
 
 _SYSTEM = {"darwin": "mac", "win32": "windows"}.get(sys.platform, "linux")

@@ -7,10 +7,10 @@ from typing import Any
 import rivers as rs
 
 import rivers_integration_kit as kit
-from rivers_sling.connections import Endpoint
-from rivers_sling.log import Outcome
-from rivers_sling.objects import table_of
-from rivers_sling.plan import Load
+from rivers_sling.definition.connections import Endpoint
+from rivers_sling.definition.tables import table_of
+from rivers_sling.plan.loads import Load
+from rivers_sling.results.events import Outcome
 
 Result = rs.Materialization | rs.Observation
 
@@ -24,7 +24,7 @@ _GAP = (
 )
 
 
-class Tally:
+class Verdicts:
     """Waits for every load of an output, since a wildcard has many.
 
     Args:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import rivers_integration_kit as kit
-from rivers_sling import connections, document, variables
-from rivers_sling.connections import Endpoint, SlingConnection, with_connections
-from rivers_sling.plan import Load, Route, for_partition
-from rivers_sling.streams import sql_files, with_defaults
+from rivers_sling.definition import connections, document, variables
+from rivers_sling.definition.connections import Endpoint, SlingConnection, with_connections
+from rivers_sling.definition.streams import sql_files, with_defaults
+from rivers_sling.plan.loads import Load, Route, for_partition
 
 
 @dataclass(frozen=True)

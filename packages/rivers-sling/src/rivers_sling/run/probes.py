@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import rivers_integration_kit as kit
-from rivers_sling import log, wildcards
-from rivers_sling.cli import Cli
-from rivers_sling.connections import Endpoint, with_connections
+from rivers_sling.definition import wildcards
+from rivers_sling.definition.connections import Endpoint, with_connections
 from rivers_sling.errors import SlingError
-from rivers_sling.job import Job
-from rivers_sling.plan import Load
+from rivers_sling.plan.loads import Load
+from rivers_sling.results import events as log
+from rivers_sling.run.command import Cli
+from rivers_sling.run.prepare import Job
 
 AS_JSON = {"SLING_OUTPUT": "json"}
 

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rivers_sling import variables
-from rivers_sling.connections import Endpoint
-from rivers_sling.objects import Table, comparable, resolve_object, stream_variables, table_of
-from rivers_sling.variables import partition_variables
+from rivers_sling.definition import variables
+from rivers_sling.definition.connections import Endpoint
+from rivers_sling.definition.tables import Table, comparable, resolve_object, stream_variables, table_of
+from rivers_sling.definition.variables import partition_variables
 
 _WHERE_IN_SQL = re.compile(r"\{where_(cond|and|clause)\}")
 _SLINGS_WINDOW = "{incremental_where_cond}"

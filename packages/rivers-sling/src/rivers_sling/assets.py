@@ -9,10 +9,10 @@ from typing import Any
 import rivers as rs
 
 import rivers_integration_kit as kit
-from rivers_sling import variables, wildcards
-from rivers_sling.config import load
-from rivers_sling.objects import looks_like_file, resolve_object, table_of
-from rivers_sling.streams import SlingStream, sql_files, with_defaults
+from rivers_sling.definition import variables, wildcards
+from rivers_sling.definition.config import load
+from rivers_sling.definition.streams import SlingStream, sql_files, with_defaults
+from rivers_sling.definition.tables import looks_like_file, resolve_object, table_of
 
 _HOW_TO_SPLIT = "Use stream_assets(), which gives each stream a step of its own."
 

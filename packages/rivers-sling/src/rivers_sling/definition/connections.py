@@ -13,8 +13,8 @@ from urllib.parse import parse_qsl, unquote
 from pydantic import BaseModel, ConfigDict, SecretStr, field_validator, model_validator
 
 import rivers_integration_kit as kit
-from rivers_sling import document
-from rivers_sling.variables import map_text
+from rivers_sling.definition import document
+from rivers_sling.definition.variables import map_text
 
 _RESERVED = re.compile(
     r"""HOME|PATH|PWD|SHELL|USER|LANG|TZ|TERM|TMPDIR|TMP|TEMP|USERPROFILE|SYSTEMROOT|DEBUG|ENV_YAML

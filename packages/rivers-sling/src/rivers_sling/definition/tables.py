@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rivers_sling.variables import VARIABLE
+from rivers_sling.definition.variables import VARIABLE
 
 _WORD = re.compile(r'"([^"]*)"|`([^`]*)`|([^."`]+)')
 _FILE = re.compile(r"[/\\]|\.(csv|tsv|jsonl?|jsonlines|ndjson|parquet|xlsx|xml|avro|arrow|gz|zst)$", re.IGNORECASE)

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import SecretStr
 
-from rivers_sling import document
+from rivers_sling.definition import document
 
 _KEYS = {
     "replication": "source target hooks defaults streams env",

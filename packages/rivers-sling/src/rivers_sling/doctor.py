@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator
 
 import rivers_integration_kit as kit
-from rivers_sling.binaries import SLING_FIX, duckdb_cli, installed_sling
-from rivers_sling.connections import sling_home
+from rivers_sling.definition.connections import sling_home
 from rivers_sling.errors import SlingError
+from rivers_sling.run.binaries import SLING_FIX, duckdb_cli, installed_sling
 
 
 def doctor() -> Iterator[kit.Finding]:

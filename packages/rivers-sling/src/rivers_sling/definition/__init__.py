@@ -1,0 +1,1 @@
+"""From a replication to outputs and code versions. It reads files, when the definitions load."""

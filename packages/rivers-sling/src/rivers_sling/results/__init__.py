@@ -1,0 +1,1 @@
+"""From what Sling says to a verdict on each output. No I/O."""
