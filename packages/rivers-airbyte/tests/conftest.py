@@ -4,7 +4,8 @@ import pytest
 from airbyte_openapi import violations
 from airbyte_stand_in import StandIn
 
-from rivers_airbyte import AirbyteResource, api
+from rivers_airbyte import AirbyteResource
+from rivers_airbyte.run import api
 
 
 @pytest.fixture(autouse=True)

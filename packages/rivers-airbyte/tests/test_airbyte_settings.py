@@ -11,7 +11,7 @@ from airbyte_stand_in import CLIENT_ID, StandIn
 
 import rivers_integration_kit as kit
 from rivers_airbyte import AirbyteError, AirbyteResource, doctor
-from rivers_airbyte.server import server_of
+from rivers_airbyte.run.server import server_of
 from rivers_integration_kit.testing.servers import free_port
 
 

@@ -17,7 +17,7 @@ import rivers as rs
 
 from rivers_integration_kit.testing import free_port, materialize, wait_until
 from rivers_onetl import OnetlResource
-from rivers_onetl.session import find_java
+from rivers_onetl.run.session import find_java
 
 os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
 

@@ -16,8 +16,8 @@ from onetl.strategy import IncrementalBatchStrategy
 from onetl_site import connect, resource
 
 from rivers_integration_kit.testing import Postgres
-from rivers_onetl.marks import Mark
-from rivers_onetl.series import Series
+from rivers_onetl.state.marks import Mark
+from rivers_onetl.state.series import Series
 
 POINTS = ["before_read", "after_read", "in_write", "after_write", "after_save", "before_release"]
 

@@ -262,7 +262,7 @@ def test_the_files_that_came_before_a_timeout_are_in_the_mark(ftp, tmp_path, mon
     operation = downloader(ftp, tmp_path / "in", hwm=FileListHWM(name="drop"))
     with monkeypatch.context() as patch:  # each file takes 250 s
         late = SimpleNamespace(monotonic=lambda: clock() + 250 * len(list(tmp_path.glob("in/*.csv"))))
-        patch.setattr("rivers_onetl.step.time", late)
+        patch.setattr("rivers_onetl.run.run.time", late)
         assert "took longer than 600 s" in fetch_new(onetl, operation).failed["copy"]
     assert len(onetl.read_mark("drop").value) == 3
     rest = facts(fetch_new(onetl, operation))

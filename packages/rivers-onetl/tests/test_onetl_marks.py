@@ -16,8 +16,8 @@ from onetl_site import resource
 
 from rivers_integration_kit.testing import wait_until
 from rivers_onetl import OnetlError, OnetlResource
-from rivers_onetl.claims import claimed
-from rivers_onetl.marks import MarkStore, Owner
+from rivers_onetl.state.leases import claimed
+from rivers_onetl.state.marks import MarkStore, Owner
 
 LOG = logging.getLogger("test")
 OWNER = Owner("copy", "somewhere")
@@ -104,7 +104,7 @@ def test_runs_on_one_machine_take_turns(store):
 
 
 def test_runs_on_different_machines_take_turns(store, monkeypatch):
-    monkeypatch.setattr("rivers_onetl.claims.this_machine", lambda: threading.current_thread().name)
+    monkeypatch.setattr("rivers_onetl.state.leases.this_machine", lambda: threading.current_thread().name)
     inside, most_inside = [], []
 
     def hold(seconds):
@@ -174,7 +174,7 @@ def test_a_mark_is_whole_after_a_kill_while_saving(onetl, tmp_path):
     program = f"""
 import itertools, logging
 from etl_entities.hwm import FileListHWM
-from rivers_onetl.marks import MarkStore
+from rivers_onetl.state.marks import MarkStore
 hwm = FileListHWM(name="drop", directory="/", value=[f"/{{n:04000}}" for n in range(5000)])
 with MarkStore({onetl.hwm_store_url!r}, {{}}, 60).open("drop", logging.getLogger()) as mark:
     for _ in range(200):

@@ -10,7 +10,7 @@ from onetl.strategy import IncrementalStrategy
 from onetl_site import connect, facts, fill, ids, needs_jdbc, run
 
 from rivers_integration_kit import Partition
-from rivers_onetl.windows import Limit
+from rivers_onetl.plan.partitions import Limit
 
 pytestmark = needs_jdbc
 

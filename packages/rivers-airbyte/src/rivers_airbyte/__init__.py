@@ -1,12 +1,12 @@
 """Airbyte connections and connectors as rivers assets. Also importable as `rivers.integrations.airbyte`."""
 
 from rivers_airbyte.assets import connection_assets, sync_task, table_assets
-from rivers_airbyte.connection import AirbyteConnection, AirbyteDestination, AirbyteStream
 from rivers_airbyte.connectors.discovery import connector_source
+from rivers_airbyte.definition.connection import AirbyteConnection, AirbyteDestination, AirbyteStream
+from rivers_airbyte.doctor import doctor
 from rivers_airbyte.errors import AirbyteError, AirbyteTimeout
-from rivers_airbyte.health import doctor
-from rivers_airbyte.job import AirbyteJob
 from rivers_airbyte.resource import AirbyteResource
+from rivers_airbyte.results.events import AirbyteJob
 
 __all__ = [
     "AirbyteConnection",

@@ -7,8 +7,7 @@ from typing import Any
 import rivers as rs
 
 import rivers_integration_kit as kit
-from rivers_airbyte.catalog import columns_of
-from rivers_airbyte.connection import (
+from rivers_airbyte.definition.connection import (
     AirbyteConnection,
     AirbyteDestination,
     AirbyteStream,
@@ -16,9 +15,10 @@ from rivers_airbyte.connection import (
     snake_case,
     step_name,
 )
-from rivers_airbyte.job import AirbyteJob
-from rivers_airbyte.plan import MEMORY_KEY, Definition, Target
-from rivers_airbyte.tables import table_of
+from rivers_airbyte.definition.tables import table_of
+from rivers_airbyte.plan import MEMORY_KEY, Definition, OutputTable
+from rivers_airbyte.results.events import AirbyteJob
+from rivers_airbyte.run.catalog import columns_of
 
 AssetDefFn = Callable[[AirbyteConnection, AirbyteStream], rs.AssetDef]
 Columns = Mapping[str, Any] | Sequence[kit.Column]
@@ -54,7 +54,7 @@ def connection_assets(
     if not connection.streams:
         raise ValueError(f"The Airbyte connection {connection.name!r} has no enabled streams.")
     derived, columns = normalization_tables or {}, columns or {}
-    outputs: list[tuple[rs.AssetDef, Target]] = []
+    outputs: list[tuple[rs.AssetDef, OutputTable]] = []
     known: set[str] = set()
     for stream in connection.streams:
         key = stream.label if stream.label in derived or stream.label in columns else stream.name
@@ -68,7 +68,7 @@ def connection_assets(
             output.name = output.name and name_prefix + output.name
             version = kit.code_version(connection.connection_id, stream.model_dump(), table)
             kit.complete(output, metadata=table_of(connection, stream, table), code_version=version)
-            outputs.append((output, Target(stream, table is not None, _columns(columns.get(table or key)))))
+            outputs.append((output, OutputTable(stream, table is not None, _columns(columns.get(table or key)))))
     if unknown := sorted({*derived, *columns} - known):
         raise ValueError(f"normalization_tables or columns name {', '.join(unknown)}, which is not a stream or table.")
     kit.check_names((f"the stream {target.stream.label}", output) for output, target in outputs)

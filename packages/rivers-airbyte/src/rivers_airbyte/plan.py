@@ -7,15 +7,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import rivers_integration_kit as kit
-from rivers_airbyte.connection import AirbyteConnection, AirbyteStream
-from rivers_airbyte.tables import unaccented
+from rivers_airbyte.definition.connection import AirbyteConnection, AirbyteStream
+from rivers_airbyte.definition.tables import unaccented
 
 MEMORY_KEY = "airbyte"
 RELOAD = "Reload the code location."
 
 
 @dataclass(frozen=True)
-class Target:
+class OutputTable:
     """What an output stands for: a stream's table, or one that normalization derives from it."""
 
     stream: AirbyteStream
@@ -28,7 +28,7 @@ class Definition:
     """The connection as it was when the step was defined, and the target of each output."""
 
     connection: AirbyteConnection
-    targets: Mapping[str, Target]
+    targets: Mapping[str, OutputTable]
 
 
 @dataclass

@@ -9,14 +9,16 @@ from typing import Any
 import rivers as rs
 
 import rivers_integration_kit as kit
-from rivers_airbyte import assets, run, workspace
-from rivers_airbyte.api import LOG, Api
-from rivers_airbyte.connection import AirbyteConnection, AirbyteStream, check_id
-from rivers_airbyte.health import check_server
-from rivers_airbyte.job import AirbyteJob
+from rivers_airbyte import assets
+from rivers_airbyte.definition import workspace
+from rivers_airbyte.definition.connection import AirbyteConnection, AirbyteStream, check_id
+from rivers_airbyte.doctor import check_server
 from rivers_airbyte.plan import MEMORY_KEY
-from rivers_airbyte.server import Settings, server_of
-from rivers_airbyte.snapshot import load_connection, load_connections
+from rivers_airbyte.results.events import AirbyteJob
+from rivers_airbyte.run import run
+from rivers_airbyte.run.api import LOG, Api
+from rivers_airbyte.run.server import Settings, server_of
+from rivers_airbyte.run.snapshot import load_connection, load_connections
 
 
 class AirbyteResource(Settings):

@@ -13,17 +13,17 @@ from pydantic import Field, PositiveFloat, SecretStr, field_validator
 from pydantic_settings import SettingsConfigDict
 
 import rivers_integration_kit as kit
-from rivers_onetl import hiding, session
 from rivers_onetl.errors import OnetlError, reason
-from rivers_onetl.marks import MarkStore, mark_name
-from rivers_onetl.step import Result, Step, output_of
+from rivers_onetl.run import secrets, session
+from rivers_onetl.run.run import Result, Run, output_of
+from rivers_onetl.state.marks import MarkStore, mark_name
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
-    from rivers_onetl.files import Operation
-    from rivers_onetl.plan import Reader, Writer
-    from rivers_onetl.rows import Transform
+    from rivers_onetl.plan.plan import Reader, Writer
+    from rivers_onetl.run.file_transfer import Operation
+    from rivers_onetl.run.row_transfer import Transform
 
 DEFAULT_STORE = ".rivers/onetl"
 _log = logging.getLogger("rivers_onetl")
@@ -73,7 +73,7 @@ class OnetlResource(kit.ToolResource):
     @property
     def spark(self) -> "SparkSession":
         """The session. Spark starts on first use, once for each process, and ends with the process."""
-        settings = hiding.resolved(self.config | ({"spark.master": self.master} if self.master else {}))
+        settings = secrets.resolved(self.config | ({"spark.master": self.master} if self.master else {}))
         return session.session({name: _text(value) for name, value in settings.items()})
 
     def transfer(
@@ -110,8 +110,8 @@ class OnetlResource(kit.ToolResource):
                 `if_exists` left the target alone.
         """
         # Imported on use: onETL's readers and writers take a third of a second to load.
-        from rivers_onetl.plan import plan
-        from rivers_onetl.rows import RowTransfer
+        from rivers_onetl.plan.plan import plan
+        from rivers_onetl.run.row_transfer import RowTransfer
 
         planned = plan(context, reader, writer, strategy, partition_column, _listed(files))
         return RowTransfer(self._step(context, output), planned, transform).run()
@@ -138,13 +138,13 @@ class OnetlResource(kit.ToolResource):
             ValueError: The combination would destroy or skip files. Nothing was written.
             OnetlError: Names each file that failed. The mark does not cover them.
         """
-        from rivers_onetl.files import FileTransfer
+        from rivers_onetl.run.file_transfer import FileTransfer
 
         return FileTransfer(self._step(context, output), operation, strategy, _listed(files)).run()
 
     def check(self, *connections: BaseConnection) -> list[kit.Finding]:
         """Try every connection, and report on each. One that fails does not raise, and its secrets are masked."""
-        hiding.learn(connections)
+        secrets.learn(connections)
         return [_try(connection) for connection in connections]
 
     def mark_names(self) -> list[str]:
@@ -164,7 +164,7 @@ class OnetlResource(kit.ToolResource):
         """
         store, name = self._store(), mark_name(name, partition)
         if not store.was_ever_set(name):
-            raise ValueError(f"There is no mark {name!r} in {hiding.masker.mask(store.url)}. See mark_names().")
+            raise ValueError(f"There is no mark {name!r} in {secrets.masker.mask(store.url)}. See mark_names().")
         store.overwrite(name, None, _log)
 
     def set_mark(self, hwm: HWM[Any], *, partition: str | None = None) -> None:
@@ -175,8 +175,8 @@ class OnetlResource(kit.ToolResource):
             raise ValueError("Say what the mark is of: give the HWM its source=, directory= or topic=.")
         self._store().overwrite(mark_name(hwm.name, partition), hwm, _log)
 
-    def _step(self, context: kit.Context, output: str | None) -> Step:
-        return Step(context, output_of(context, output), self._store, self._notes, self.timeout)
+    def _step(self, context: kit.Context, output: str | None) -> Run:
+        return Run(context, output_of(context, output), self._store, self._notes, self.timeout)
 
     def _notes(self) -> MarkStore:
         # A transfer without a mark must not need the default folder, which a pod refuses.
@@ -188,7 +188,7 @@ class OnetlResource(kit.ToolResource):
                 "In a pod the default folder for marks is lost with the pod, and every run would load everything "
                 "again. Set hwm_store_url to a bucket or to a mounted volume."
             )
-        url, options = hiding.resolved([self.hwm_store_url or DEFAULT_STORE, self.hwm_store_options])
+        url, options = secrets.resolved([self.hwm_store_url or DEFAULT_STORE, self.hwm_store_options])
         return MarkStore(url, {name: _text(value) for name, value in options.items()}, self.hwm_lease)
 
 
@@ -203,9 +203,9 @@ def _listed(files: Files | None) -> list[Any] | None:
 
 
 def _try(connection: BaseConnection) -> kit.Finding:
-    subject = hiding.masker.mask(str(connection))
+    subject = secrets.masker.mask(str(connection))
     try:
         connection.check()
     except Exception as error:
-        return kit.Finding(subject, False, hiding.masker.mask(reason(error)))
+        return kit.Finding(subject, False, secrets.masker.mask(reason(error)))
     return kit.Finding(subject, True, "works")

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import rivers_integration_kit as kit
-from rivers_airbyte.connection import AirbyteStream, snake_case
 from rivers_airbyte.connectors.protocol import Call, Connector, Json, secret_keys
 from rivers_airbyte.connectors.streams import choose
+from rivers_airbyte.definition.connection import AirbyteStream, snake_case
 from rivers_airbyte.errors import INSTALL_DLT
-from rivers_airbyte.workers import fetch_once
+from rivers_airbyte.run.worker_cache import fetch_once
 
 if TYPE_CHECKING:
     from dlt.extract import DltSource

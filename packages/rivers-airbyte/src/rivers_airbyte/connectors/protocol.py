@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import rivers_integration_kit as kit
-from rivers_airbyte.api import LOG
 from rivers_airbyte.errors import AirbyteError
+from rivers_airbyte.run.api import LOG
 
 Json = dict[str, Any]
 

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 
-from rivers_airbyte.connection import StreamKey
 from rivers_airbyte.connectors.protocol import Call, Connector, Json
 from rivers_airbyte.connectors.streams import Chosen
+from rivers_airbyte.definition.connection import StreamKey
 from rivers_airbyte.errors import AirbyteError
 
 # Numbers the records of a merged stream, so that the last one of each key wins.

@@ -4,8 +4,8 @@ import collections
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from rivers_airbyte.connection import AirbyteStream
 from rivers_airbyte.connectors.protocol import Json
+from rivers_airbyte.definition.connection import AirbyteStream
 
 # For each of Airbyte's sync modes: the source's mode, the destination's, and dlt's write disposition.
 _MODES = {

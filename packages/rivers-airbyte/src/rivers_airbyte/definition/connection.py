@@ -8,7 +8,7 @@ from typing import Any
 import rivers as rs
 from pydantic import AliasPath, Field, model_validator
 
-from rivers_airbyte.api import Reply
+from rivers_airbyte.run.api import Reply
 
 StreamKey = tuple[str | None, str]
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import rivers_integration_kit as kit
-from rivers_onetl.series import Series
+from rivers_onetl.state.series import Series
 
 
 def this_machine() -> str:

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import rivers_integration_kit as kit
-from rivers_airbyte.api import Api
-from rivers_airbyte.claims import Claim, first_sync_after, latest_jobs
 from rivers_airbyte.errors import AirbyteError, AirbyteTimeout, RequestFailed
-from rivers_airbyte.job import AirbyteJob, JobDetails
-from rivers_airbyte.progress import Reporter
-from rivers_airbyte.server import Settings
+from rivers_airbyte.results.events import AirbyteJob, JobDetails
+from rivers_airbyte.run.api import Api
+from rivers_airbyte.run.cancellation import OwnJob, first_sync_after, latest_jobs
+from rivers_airbyte.run.job_log import Reporter
+from rivers_airbyte.run.server import Settings
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class Sync:
         self._api, self._settings, self._connection_id = api, settings, connection_id
         self._deadline = time.monotonic() + _or_never(settings.poll_timeout)
         self._guard = contextlib.ExitStack()
-        self._ours: Claim | None = None
+        self._ours: OwnJob | None = None
 
     def run(self, link: Callable[[int], str]) -> AirbyteJob:
         """Return the job once it has succeeded. `link` gives the address of a job, for errors."""
@@ -73,14 +73,14 @@ class Sync:
         while True:
             before = jobs[-1].job_id if jobs else -1
             if jobs is not None and all(job.ended for job in jobs):
-                self._claim(Claim(server, connection_id, first_after=before))
+                self._claim(OwnJob(server, connection_id, first_after=before))
             try:
                 body = {"connectionId": connection_id, "jobType": "sync"}
                 started = api.call("POST", "jobs", AirbyteJob, retry=False, json=body)
             except RequestFailed as error:
                 failure = error
             else:
-                self._claim(Claim(server, connection_id, started.job_id))
+                self._claim(OwnJob(server, connection_id, started.job_id))
                 self.unconfirmed = False
                 return started
             # A job that appears from now on could be a scheduled one, so it is never cancelled.
@@ -156,7 +156,7 @@ class Sync:
                     f"{failure}"
                 )
 
-    def _claim(self, claim: Claim | None) -> None:
+    def _claim(self, claim: OwnJob | None) -> None:
         """Say which job to cancel if the wait is interrupted, or this process is killed."""
         with self._guard.pop_all():
             self._ours = claim if self._settings.cancel_on_interrupt else None

@@ -8,14 +8,14 @@ from typing import Any
 import rivers as rs
 
 import rivers_integration_kit as kit
-from rivers_airbyte.api import Api, segment
-from rivers_airbyte.catalog import fetch_columns
-from rivers_airbyte.connection import AirbyteConnection, StreamKey
+from rivers_airbyte.definition.connection import AirbyteConnection, StreamKey
 from rivers_airbyte.errors import AirbyteError, RequestFailed
-from rivers_airbyte.job import AirbyteJob, StreamCounts
 from rivers_airbyte.plan import RELOAD, Definition, plan
-from rivers_airbyte.server import Settings, server_of
-from rivers_airbyte.sync import Sync
+from rivers_airbyte.results.events import AirbyteJob, StreamCounts
+from rivers_airbyte.run.api import Api, segment
+from rivers_airbyte.run.catalog import fetch_columns
+from rivers_airbyte.run.server import Settings, server_of
+from rivers_airbyte.run.sync_job import Sync
 
 
 def fetch_connection(api: Api, connection_id: str, *, retry: bool = True) -> AirbyteConnection:

@@ -14,19 +14,17 @@ from onetl.strategy import BaseStrategy
 from onetl.strategy.batch_hwm_strategy import BatchHWMStrategy
 
 import rivers_integration_kit as kit
-from rivers_onetl import strategies
+from rivers_onetl.compat import strategies
 from rivers_onetl.errors import OnetlError, reason
-from rivers_onetl.marks import Owner
-from rivers_onetl.step import Result, Step, folder_address, is_within
+from rivers_onetl.run.run import Result, Run, folder_address, is_within
+from rivers_onetl.state.marks import Owner
 
 Operation = FileDownloader | FileUploader | FileMover
 _MOST_NAMED = 50
 
 
 class FileTransfer:
-    def __init__(
-        self, step: Step, operation: Operation, strategy: BaseStrategy | None, files: list[Any] | None
-    ) -> None:
+    def __init__(self, step: Run, operation: Operation, strategy: BaseStrategy | None, files: list[Any] | None) -> None:
         if not isinstance(operation, Operation):
             raise TypeError(
                 "transfer_files() takes a FileDownloader, a FileUploader or a FileMover, not "
@@ -153,7 +151,7 @@ class FileTransfer:
 class _Timed:
     """A connection that refuses further work after the step's deadline."""
 
-    def __init__(self, connection: Any, step: Step) -> None:
+    def __init__(self, connection: Any, step: Run) -> None:
         self._connection, self._step = connection, step
 
     def __getattr__(self, name: str) -> Any:

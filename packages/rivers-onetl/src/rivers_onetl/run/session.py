@@ -11,8 +11,8 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from rivers_onetl import hiding
 from rivers_onetl.errors import OnetlError
+from rivers_onetl.run import secrets
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -114,7 +114,7 @@ def _launch(settings: Mapping[str, str]) -> Any:
 
 def _relay(descriptor: int, tail: collections.deque[str]) -> None:
     with open(descriptor, encoding="utf-8", errors="replace") as output:
-        for line in map(hiding.masker.mask, output):
+        for line in map(secrets.masker.mask, output):
             tail.append(line)
             with contextlib.suppress(OSError, ValueError):  # the JVM would block if nobody read on
                 sys.stderr.write(line)

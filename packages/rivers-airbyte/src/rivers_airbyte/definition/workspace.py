@@ -8,9 +8,9 @@ from typing import Any
 import rivers as rs
 
 import rivers_integration_kit as kit
-from rivers_airbyte.api import LOG
 from rivers_airbyte.assets import AssetDefFn, connection_asset
-from rivers_airbyte.connection import AirbyteConnection, AirbyteStream, step_name, tell_apart
+from rivers_airbyte.definition.connection import AirbyteConnection, AirbyteStream, step_name, tell_apart
+from rivers_airbyte.run.api import LOG
 
 
 def default_group(connection: AirbyteConnection) -> str | None:

@@ -5,17 +5,17 @@ import time
 from dataclasses import dataclass
 
 import rivers_integration_kit as kit
-from rivers_airbyte.api import LOG, Api, Page
 from rivers_airbyte.errors import AirbyteError, RequestFailed
-from rivers_airbyte.job import AirbyteJob
-from rivers_airbyte.server import Server
+from rivers_airbyte.results.events import AirbyteJob
+from rivers_airbyte.run.api import LOG, Api, Page
+from rivers_airbyte.run.server import Server
 
 _LONGEST_WAIT = 2
 _Jobs = Page[AirbyteJob]
 
 
 @dataclass(frozen=True)
-class Claim:
+class OwnJob:
     """Our job. Until Airbyte has told us its id, it is the first sync after the last job that we saw."""
 
     server: Server

@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import AliasPath, Field
 
 import rivers_integration_kit as kit
-from rivers_airbyte.api import Api, Reply
-from rivers_airbyte.connection import AirbyteStream, StreamKey
+from rivers_airbyte.definition.connection import AirbyteStream, StreamKey
+from rivers_airbyte.run.api import Api, Reply
 
 _BY_TYPE = {
     "boolean": "boolean",

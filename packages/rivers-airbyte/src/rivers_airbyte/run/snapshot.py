@@ -8,12 +8,12 @@ from typing import Literal
 from pydantic import ValidationError
 
 import rivers_integration_kit as kit
-from rivers_airbyte.api import LOG, Api, Reply, segment
-from rivers_airbyte.connection import AirbyteConnection, AirbyteDestination, tell_apart
+from rivers_airbyte.definition.connection import AirbyteConnection, AirbyteDestination, tell_apart
 from rivers_airbyte.errors import AirbyteError, RequestFailed
-from rivers_airbyte.run import fetch_connection
-from rivers_airbyte.server import Settings, server_of
-from rivers_airbyte.workers import fetch_once
+from rivers_airbyte.run.api import LOG, Api, Reply, segment
+from rivers_airbyte.run.run import fetch_connection
+from rivers_airbyte.run.server import Settings, server_of
+from rivers_airbyte.run.worker_cache import fetch_once
 
 _NO_DESTINATION = "Outputs may lack table/schema, because Airbyte did not show their destination: %s"
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 import rivers_integration_kit as kit
-from rivers_airbyte.api import Api, Page
-from rivers_airbyte.catalog import fetch_columns
-from rivers_airbyte.connection import AirbyteConnection
+from rivers_airbyte.definition.connection import AirbyteConnection
 from rivers_airbyte.errors import INSTALL_DLT, RequestFailed
-from rivers_airbyte.server import Settings, server_of
+from rivers_airbyte.run.api import Api, Page
+from rivers_airbyte.run.catalog import fetch_columns
+from rivers_airbyte.run.server import Settings, server_of
 
 
 def doctor() -> Iterator[kit.Finding]:

@@ -10,24 +10,24 @@ from onetl.connection.db_connection.jdbc_connection import JDBCConnection
 from onetl.file import FileDFWriter
 
 import rivers_integration_kit as kit
-from rivers_onetl import strategies, threads
+from rivers_onetl.compat import strategies, writers
+from rivers_onetl.compat.spark_jobs import Jobs, RowCounter
+from rivers_onetl.definition.tables import column_schema
 from rivers_onetl.errors import OnetlError
-from rivers_onetl.jobs import Jobs, RowCounter
-from rivers_onetl.marks import Owner
-from rivers_onetl.plan import Plan
-from rivers_onetl.step import Result, Step
-from rivers_onetl.tables import column_schema
+from rivers_onetl.plan.plan import Plan
+from rivers_onetl.run.run import Result, Run
+from rivers_onetl.state.marks import Owner
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
 Transform = Callable[["DataFrame"], "DataFrame"]
 
-threads.install()
+writers.install()
 
 
 class RowTransfer:
-    def __init__(self, step: Step, plan: Plan, transform: Transform | None) -> None:
+    def __init__(self, step: Run, plan: Plan, transform: Transform | None) -> None:
         self._step, self._plan, self._transform = step, plan, transform
 
     def run(self) -> Result:

@@ -12,9 +12,10 @@ from onetl.strategy import BaseStrategy
 from onetl.strategy.batch_hwm_strategy import BatchHWMStrategy
 
 import rivers_integration_kit as kit
-from rivers_onetl import strategies, windows
-from rivers_onetl.step import folder_address, is_within
-from rivers_onetl.tables import table_address
+from rivers_onetl.compat import strategies
+from rivers_onetl.definition.tables import table_address
+from rivers_onetl.plan import partitions
+from rivers_onetl.run.run import folder_address, is_within
 
 Reader = DBReader | FileDFReader
 Writer = DBWriter | FileDFWriter
@@ -28,7 +29,7 @@ class Plan:
     writer: Any
     strategy: Any
     files: list[Any] | None
-    limits: list[windows.Limit]
+    limits: list[partitions.Limit]
     per_partition: bool
     target: str
     mode: str
@@ -72,11 +73,11 @@ def plan(
     if files is not None and isinstance(reader, DBReader):
         raise ValueError("files= is for a FileDFReader, and this is a DBReader.")
     own_strategy, own_reader = strategies.fresh(strategy, reader)
-    limits = windows.limits_of(context, partition_column)
-    own_reader, left = windows.limited(own_reader, limits)
+    limits = partitions.limits_of(context, partition_column)
+    own_reader, left = partitions.limited(own_reader, limits)
     if strategies.is_incremental(own_strategy) and getattr(own_strategy, "stop", None) is not None:
         # onETL would move the mark up to `stop`, past rows that have yet to arrive. Now it finds the last row itself.
-        own_reader = windows.within(own_reader, Window(own_reader.hwm.expression, stop_at=Edge(own_strategy.stop)))
+        own_reader = partitions.within(own_reader, Window(own_reader.hwm.expression, stop_at=Edge(own_strategy.stop)))
         own_strategy.stop = None
     if isinstance(writer, DBWriter):
         target = table_address(writer.connection, writer.target)
@@ -88,7 +89,7 @@ def plan(
     return found
 
 
-def _objection(plan: Plan, limits: list[windows.Limit]) -> str | None:
+def _objection(plan: Plan, limits: list[partitions.Limit]) -> str | None:
     mode, strategy = f"if_exists={plan.mode!r}", type(plan.strategy).__name__
     replaces_all = plan.mode.startswith("replace_entire")
     replaces_part = plan.replaces and not replaces_all and not _writes_whole_partitions(plan)

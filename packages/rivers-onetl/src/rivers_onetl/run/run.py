@@ -13,15 +13,15 @@ from etl_entities.hwm import HWM
 from onetl._util.process import get_process_info
 
 import rivers_integration_kit as kit
-from rivers_onetl import hiding
 from rivers_onetl.errors import OnetlError, reason
-from rivers_onetl.marks import Mark, MarkStore, Owner, mark_name
+from rivers_onetl.run import secrets
+from rivers_onetl.state.marks import Mark, MarkStore, Owner, mark_name
 
 Result = rs.Materialization | rs.Observation
 
 
 @dataclass
-class Step:
+class Run:
     """One transfer for one output.
 
     Attributes:
@@ -43,13 +43,13 @@ class Step:
 
     def run(self, target: str, models: list[Any], work: Callable[[kit.Ledger], Result]) -> Result:
         with kit.Ledger(self.context, [self.output], title="onETL failed", error=OnetlError) as ledger:
-            ledger.masker.add(*hiding.learn(models))
+            ledger.masker.add(*secrets.learn(models))
             try:
                 with kit.locked(tables=[target], log=ledger.log):
                     self.deadline = self.timeout and time.monotonic() + self.timeout
                     return work(ledger)
             except Exception as error:
-                ledger.masker.add(*hiding.learn([]))  # those of the store, and of connections that a transform made
+                ledger.masker.add(*secrets.learn([]))  # those of the store, and of connections that a transform made
                 ledger.failed(self.output, reason(error), bad_data=self.bad_data, retry=self.may_repeat)
                 ledger.problem(self._aftermath(target), error)
         raise AssertionError("the ledger raises on a failure")

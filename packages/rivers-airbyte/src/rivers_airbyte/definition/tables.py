@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable
 
 import rivers_integration_kit as kit
-from rivers_airbyte.connection import AirbyteConnection, AirbyteDestination, AirbyteStream
+from rivers_airbyte.definition.connection import AirbyteConnection, AirbyteDestination, AirbyteStream
 
 
 def unaccented(name: str) -> str:

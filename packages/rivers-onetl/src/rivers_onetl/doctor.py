@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Iterable
 
 import rivers_integration_kit as kit
-from rivers_onetl.session import INSTALL_JAVA, INSTALL_PYSPARK, find_java
+from rivers_onetl.run.session import INSTALL_JAVA, INSTALL_PYSPARK, find_java
 
 
 def doctor() -> Iterable[kit.Finding]:

@@ -20,7 +20,7 @@ from pydantic.alias_generators import to_camel
 
 import rivers_integration_kit as kit
 from rivers_airbyte.errors import AirbyteError, RequestFailed
-from rivers_airbyte.server import Server
+from rivers_airbyte.run.server import Server
 
 if TYPE_CHECKING:
     import httpx

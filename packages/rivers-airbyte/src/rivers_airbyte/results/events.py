@@ -2,8 +2,8 @@
 
 from pydantic import AliasPath, Field
 
-from rivers_airbyte.api import Reply
-from rivers_airbyte.connection import AirbyteStream
+from rivers_airbyte.definition.connection import AirbyteStream
+from rivers_airbyte.run.api import Reply
 
 
 class AirbyteJob(Reply):

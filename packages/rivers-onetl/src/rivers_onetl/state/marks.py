@@ -17,10 +17,10 @@ from etl_entities.hwm import HWM, ColumnHWM, HWMTypeRegistry
 from obstore.store import LocalStore, from_url
 
 import rivers_integration_kit as kit
-from rivers_onetl.appends import AppendNotes
-from rivers_onetl.claims import claimed
 from rivers_onetl.errors import OnetlError
-from rivers_onetl.series import Series
+from rivers_onetl.state.append_notes import AppendNotes
+from rivers_onetl.state.leases import claimed
+from rivers_onetl.state.series import Series
 
 FORMAT = 1
 _REVISIONS_KEPT = 10

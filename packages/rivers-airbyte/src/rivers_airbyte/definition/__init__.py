@@ -1,0 +1,1 @@
+"""A connection's streams as outputs, with their names, tables and columns."""

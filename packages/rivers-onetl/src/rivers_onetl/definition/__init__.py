@@ -1,0 +1,1 @@
+"""Which table or folder an output writes."""

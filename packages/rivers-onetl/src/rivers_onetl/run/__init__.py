@@ -1,0 +1,1 @@
+"""Runs a transfer: Spark, servers and locks."""
