@@ -232,7 +232,7 @@ def test_an_async_body_loads_and_cancelling_it_stops_the_extraction(site):
 
 
 def test_the_log_follows_the_stages_and_the_users_own_progress_still_runs(site, monkeypatch, caplog):
-    monkeypatch.setattr("rivers_dlt.progress.LOG_EVERY", 0)
+    monkeypatch.setattr("rivers_dlt.run.progress.LOG_EVERY", 0)
     own = dlt.progress.log(logger=logging.getLogger("own"), dump_system_stats=False)
     loader, pipeline = DltSourceAssets(dlt.resource(rows(1, 2), name="eggs")), site.pipeline(progress=own)
     lines = []

@@ -18,7 +18,8 @@ from dlt.common.configuration.specs import BaseConfiguration
 from dlt.sources.rest_api import rest_api_source
 from dlt_site import Site, rows
 
-from rivers_dlt import DltSourceAssets, memos
+from rivers_dlt import DltSourceAssets
+from rivers_dlt.compat import memos
 
 
 @pytest.fixture(params=["duckdb", "postgres"])

@@ -14,7 +14,7 @@ from dlt_site import Site, rows
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from rivers_dlt import formats
+from rivers_dlt.run import formats
 
 ZONES = st.sampled_from([None, UTC, timezone(timedelta(hours=5, minutes=30)), timezone(timedelta(hours=-8))])
 # Without what sends a table as text. Hypothesis also draws the constants of whichever modules are imported.

@@ -19,11 +19,11 @@ from dlt.common.storages import FileStorage, ParsedLoadJobFileName
 from dlt.extract import DltSource
 from dlt.extract.extract import Extract
 
-from rivers_dlt import internals
-from rivers_dlt.cursors import State, put
-from rivers_dlt.isolation import Isolation
-from rivers_dlt.plan import Batch
-from rivers_dlt.progress import Progress
+from rivers_dlt.compat import internals
+from rivers_dlt.plan.cursors import State, put
+from rivers_dlt.plan.plan import Batch
+from rivers_dlt.run.isolation import Isolation
+from rivers_dlt.run.progress import Progress
 
 
 @dataclass(frozen=True)

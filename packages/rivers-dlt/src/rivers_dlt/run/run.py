@@ -13,14 +13,14 @@ from dlt.extract import DltSource
 from dlt.pipeline.exceptions import PipelineStepFailed
 
 import rivers_integration_kit as kit
+from rivers_dlt.definition.tables import Target
 from rivers_dlt.errors import Refused, is_interrupt, reason_of
-from rivers_dlt.extraction import Extraction
-from rivers_dlt.overwrites import disposition_of, disposition_of_table
-from rivers_dlt.packages import Packages
-from rivers_dlt.plan import Batch
-from rivers_dlt.progress import Progress
-from rivers_dlt.receipts import Receipt
-from rivers_dlt.target import Target
+from rivers_dlt.plan.plan import Batch
+from rivers_dlt.plan.refusals import disposition_of, disposition_of_table
+from rivers_dlt.run.extraction import Extraction
+from rivers_dlt.run.packages import Packages
+from rivers_dlt.run.progress import Progress
+from rivers_dlt.run.receipts import Receipt
 
 Result = rs.Materialization | rs.Observation
 

@@ -15,7 +15,7 @@ from dlt.common.configuration.utils import ResolvedValueTrace, deserialize_value
 from dlt.common.typing import is_any_type
 
 import rivers_integration_kit as kit
-from rivers_dlt.internals import patched
+from rivers_dlt.compat.internals import patched
 
 
 def resolved_so_far() -> set[str]:

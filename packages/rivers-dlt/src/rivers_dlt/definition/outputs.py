@@ -8,9 +8,9 @@ from dlt import Pipeline
 from dlt.extract import DltResource, DltSource
 
 import rivers_integration_kit as kit
-from rivers_dlt import internals
-from rivers_dlt.sources import lineage
-from rivers_dlt.target import Target, table_name
+from rivers_dlt.compat import internals
+from rivers_dlt.definition.sources import lineage
+from rivers_dlt.definition.tables import Target, table_name
 
 AssetDefFn = Callable[[DltResource], rs.AssetDef]
 

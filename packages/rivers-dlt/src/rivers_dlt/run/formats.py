@@ -21,9 +21,9 @@ from dlt.common.schema.utils import get_nested_tables
 from dlt.common.storages import FileStorage, LoadPackageInfo
 
 import rivers_integration_kit as kit
+from rivers_dlt.compat.internals import patched
+from rivers_dlt.definition.tables import is_duckdb
 from rivers_dlt.errors import is_interrupt
-from rivers_dlt.internals import patched
-from rivers_dlt.target import is_duckdb
 
 # Below this many bytes of JSON, the text is loaded in less time than pyarrow takes to import.
 WORTH_PARQUET = 40_000

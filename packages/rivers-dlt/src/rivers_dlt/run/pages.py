@@ -10,8 +10,8 @@ from typing import Any
 import dlt
 from dlt.extract import DltResource, DltSource
 
-from rivers_dlt import internals
-from rivers_dlt.sources import lineage
+from rivers_dlt.compat import internals
+from rivers_dlt.definition.sources import lineage
 
 _MOST_ROWS = 1000
 # A slow source must still show its progress, and notice that it was cancelled.

@@ -10,8 +10,8 @@ import pendulum
 from dlt.extract import DltResource
 from dlt.extract.incremental import Incremental, IncrementalResourceWrapper
 
+from rivers_dlt.compat.internals import patched
 from rivers_dlt.errors import Refused
-from rivers_dlt.internals import patched
 
 _ISO = re.compile(r"\d{4}-\d\d-\d\d(?:(?P<sep>[T ])\d\d:\d\d:\d\d(?P<fraction>\.\d+)?(?P<zone>Z|[+-]\d\d:?\d\d)?)?")
 _FIELDS = ("initial_value", "end_value", "range_start", "range_end", "lag", "allow_external_schedulers")

@@ -6,9 +6,9 @@ from typing import Any
 
 from dlt.extract import DltResource
 
-from rivers_dlt import internals
+from rivers_dlt.compat import internals
+from rivers_dlt.definition.sources import iterators_of, lineage
 from rivers_dlt.errors import Refused
-from rivers_dlt.sources import iterators_of, lineage
 
 # Most iterators take no weak reference. Holding them keeps their ids from being used again.
 _read: dict[int, Iterator[Any]] = {}

@@ -9,7 +9,7 @@ from dlt import Pipeline, Schema
 from dlt.extract import DltResource, DltSource
 from dlt.extract.extract import select_schema
 
-from rivers_dlt import internals
+from rivers_dlt.compat import internals
 
 Data: TypeAlias = DltSource | DltResource | Sequence[DltResource]
 Source: TypeAlias = Data | Callable[[], Data]

@@ -11,7 +11,7 @@ from dlt import Pipeline, Schema
 from dlt.common.schema.utils import get_nested_tables
 
 import rivers_integration_kit as kit
-from rivers_dlt.overwrites import disposition_of_table
+from rivers_dlt.plan.refusals import disposition_of_table
 
 _VERSION = 1
 _SQL_TYPES = {"timestamp": "timestamptz", "wei": "decimal(38,0)"}

@@ -18,11 +18,12 @@ from dlt.common.storages.load_package import LoadJobInfo
 from dlt.pipeline.exceptions import PipelineStepFailed
 
 import rivers_integration_kit as kit
-from rivers_dlt import formats, internals
+from rivers_dlt.compat import internals
+from rivers_dlt.definition.tables import Target
 from rivers_dlt.errors import Refused, is_interrupt, reason_of
-from rivers_dlt.progress import Progress
-from rivers_dlt.receipts import Receipt
-from rivers_dlt.target import Target
+from rivers_dlt.run import formats
+from rivers_dlt.run.progress import Progress
+from rivers_dlt.run.receipts import Receipt
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from dlt.common.normalizers.json.helpers import normalize_table_identifier
 from dlt.extract import DltResource
 
 import rivers_integration_kit as kit
-from rivers_dlt import internals
+from rivers_dlt.compat import internals
 
 
 def table_name(resource: DltResource, schema: Schema) -> str | None:

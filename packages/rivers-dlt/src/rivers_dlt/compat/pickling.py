@@ -15,7 +15,7 @@ from dlt.common.typing import ConfigValue, SecretValue
 from dlt.extract import DltResource, Incremental
 from dlt.extract.source import DltResourceDict
 
-from rivers_dlt import internals
+from rivers_dlt.compat import internals
 
 # Objects that dlt compares by identity, or that pickle looks for under a wrong name.
 _SINGLETONS = (type_helpers.py_type_to_sc_type, ConfigValue, SecretValue, DltResource.Empty, Incremental.EMPTY)

@@ -8,10 +8,10 @@ from typing import Any
 from dlt import Schema
 from dlt.extract import DltResource
 
-from rivers_dlt import internals
-from rivers_dlt.cursors import State, note, notes_in
+from rivers_dlt.compat import internals
+from rivers_dlt.definition.sources import lineage
 from rivers_dlt.errors import Refused
-from rivers_dlt.sources import lineage
+from rivers_dlt.plan.cursors import State, note, notes_in
 
 Rows = dict[str, dict[str, int]]
 

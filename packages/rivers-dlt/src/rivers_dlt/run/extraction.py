@@ -11,15 +11,16 @@ from dlt.extract import DltResource, DltSource
 from dlt.pipeline.exceptions import PipelineStepFailed
 
 import rivers_integration_kit as kit
-from rivers_dlt import internals, one_shots, pages, windows
-from rivers_dlt.cursors import Cursors, State
+from rivers_dlt.compat import cursor_bounds, internals
+from rivers_dlt.definition.sources import lineage
+from rivers_dlt.definition.tables import Target, table_name
 from rivers_dlt.errors import Refused, culprit_of, table_of
-from rivers_dlt.overwrites import Overwrites, Rows, disposition_of, is_named_in
-from rivers_dlt.plan import Batch, batches, families
-from rivers_dlt.progress import Progress
-from rivers_dlt.salvage import Salvage
-from rivers_dlt.sources import lineage
-from rivers_dlt.target import Target, table_name
+from rivers_dlt.plan.cursors import Cursors, State
+from rivers_dlt.plan.plan import Batch, batches, families
+from rivers_dlt.plan.refusals import Overwrites, Rows, disposition_of, is_named_in
+from rivers_dlt.run import pages, spent_iterators
+from rivers_dlt.run.progress import Progress
+from rivers_dlt.run.salvage import Salvage
 
 
 class Extraction:
@@ -72,7 +73,7 @@ class Extraction:
         if self._refresh and selected:  # a second package would drop what the first has loaded
             return [[list(selected)]]
         ties = {name: [*self._lineage(name), ("table", self._tables[name] or name)] for name in selected}
-        alone = {name for name in selected if one_shots.has_one(self.resources[name])}
+        alone = {name for name in selected if spent_iterators.has_one(self.resources[name])}
         alone |= {name for name in selected if self._cursors.borrows([name], selected)}
         state = self._state()
         return batches(families(selected, ties), alone, lambda *pair: self._cursors.agree(state, *pair))
@@ -112,7 +113,7 @@ class Extraction:
         batch, progress = [name for family in families for name in family], self._progress
         self._salvage.failures = {}
         for name in batch:
-            one_shots.check_unread(self.resources[name])
+            spent_iterators.check_unread(self.resources[name])
             self._overwrites.check_hints(name, batch)
         source = self._source.with_resources(*batch)
         pages.read_by_page(source)
@@ -134,7 +135,9 @@ class Extraction:
         with kit.locked(tables=names), contextlib.ExitStack() as stack:
             if self._window:
                 for each in cursors.values():
-                    stack.enter_context(windows.bounded(each, *self._window, keep_own_range=self._is_made_for_run))
+                    stack.enter_context(
+                        cursor_bounds.bounded(each, *self._window, keep_own_range=self._is_made_for_run)
+                    )
             yield
 
     @contextlib.contextmanager
@@ -143,9 +146,9 @@ class Extraction:
         state, schema = dlt.current.source_state(), source.schema
         tables: Sequence[Mapping[str, Any]] = schema.data_tables(seen_data_only=True)
         owners = {table["name"]: table["resource"] for table in tables if "resource" in table}
-        doubtful = [name for name in batch if one_shots.may_be_spent(self.resources[name])]
+        doubtful = [name for name in batch if spent_iterators.may_be_spent(self.resources[name])]
         for name in batch:
-            one_shots.mark_read(self.resources[name])
+            spent_iterators.mark_read(self.resources[name])
         with self._cursors.extracting(state, before, batch, from_start=bool(self._refresh)):
             yield
         for name in batch:
@@ -153,7 +156,7 @@ class Extraction:
             if not rows[name] and (table := self._tables[name]):
                 rows[name] = {table: 0}
             if name in doubtful and disposition_of(self.resources[name]) == "replace" and not any(rows[name].values()):
-                raise one_shots.spent(name)
+                raise spent_iterators.spent(name)
         self._overwrites.check_rows(rows, schema, owners, state)
 
     def _as_raised(self, cause: Exception) -> PipelineStepFailed:

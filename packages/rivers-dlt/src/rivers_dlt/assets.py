@@ -11,12 +11,14 @@ from dlt.common.configuration.exceptions import ConfigFieldMissingException
 from dlt.extract import DltResource
 
 import rivers_integration_kit as kit
-from rivers_dlt import internals, memos, pickling, secrets, sources
+from rivers_dlt.compat import internals, memos, pickling
+from rivers_dlt.definition import sources
+from rivers_dlt.definition.outputs import AssetDefFn, define, output_def
+from rivers_dlt.definition.tables import Target
 from rivers_dlt.errors import DltError
-from rivers_dlt.outputs import AssetDefFn, define, output_def
-from rivers_dlt.progress import Progress
-from rivers_dlt.run import Result, Run
-from rivers_dlt.target import Target
+from rivers_dlt.run import secrets
+from rivers_dlt.run.progress import Progress
+from rivers_dlt.run.run import Result, Run
 
 _HOW_TO_SPLIT = "Split the source with with_resources(), and give each part a DltSourceAssets."
 

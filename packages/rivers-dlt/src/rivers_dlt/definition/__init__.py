@@ -1,0 +1,1 @@
+"""A source's resources as outputs, read when the definitions load."""

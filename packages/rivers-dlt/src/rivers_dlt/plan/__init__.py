@@ -1,0 +1,1 @@
+"""What to read together, and what is refused. Pure."""

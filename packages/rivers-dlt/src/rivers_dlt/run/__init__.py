@@ -1,0 +1,1 @@
+"""Runs the pipeline: extraction, packages, locks and the destination."""
