@@ -147,24 +147,6 @@ def memory():
         yield f"Memory of all processes, {title}", f"{ours:.0f} MB", compared, f"{share:.0%}", "100%", share <= 1
 
 
-def growth():
-    def spent(models):
-        with copy_of(parsed(models)) as folder:
-            output = measure([OURS, HERE / "dbt_own_part.py", folder]).output
-        return float(re.search(r"^spent (\S+)$", output, re.M)[1])
-
-    # A machine's speed drifts over the minute that a large build takes, so each is set against its small neighbours.
-    before, rounds = [spent(200) for _ in range(3)], []
-    for _ in range(REPEATS):
-        many, after = spent(2000), [spent(200) for _ in range(3)]
-        rounds.append((many / statistics.mean(before + after), many))
-        before = after
-    ratio, many = statistics.median_low(rounds)
-    title = "Our own CPU time, to define and follow a build of 2,000 models"
-    result = f"{ratio:.1f}x ({min(rounds)[0]:.1f} to {max(rounds)[0]:.1f})"
-    yield title, f"{many:.2f} s", f"200 models {many / ratio:.2f} s", result, "at most 10x", ratio <= 10
-
-
 def shapes():
     for title, shape in (
         ("wide (1 layer)", {"layers": 1}),
@@ -195,5 +177,5 @@ def patches():
 if __name__ == "__main__":
     with SCRATCH:
         check_fairness()
-        rows = [small, medium, one_of_many, selections, step_per_model, memory, growth, shapes, postgres]
+        rows = [small, medium, one_of_many, selections, step_per_model, memory, shapes, postgres]
         report([*rows, patches] if sys.argv[1:] else rows)

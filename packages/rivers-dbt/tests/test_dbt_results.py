@@ -15,7 +15,6 @@ from dbt_projects import (
     profiles,
     project_of,
     query,
-    settings,
     step,
     with_tests,
     write,
@@ -24,7 +23,6 @@ from dbt_runs import errors, run, tables, value
 from rivers.integrations.duckdb import DuckDBIOHandler, DuckDBResource
 
 from rivers_dbt import DbtError, DbtResource
-from rivers_dbt.worker.sweep import FILES_AT_ONCE
 
 NULLS = TABLE + "select null::int as id from range(3)"
 ALL = {"flour", "rye", "spelt"}
@@ -169,16 +167,6 @@ def test_a_failure_to_fetch_metadata_does_not_fail_the_build(project):
     assert "denied" in outcome.log
     assert "Could not fetch the columns" in outcome.log
     assert "Could not fetch the row count" in outcome.log
-
-
-def test_a_long_build_deletes_its_sql_files_as_it_goes_unless_they_are_kept(tmp_path):
-    views = {f"models/loaf_{number}.sql": "select 1 as id" for number in range(FILES_AT_ONCE // 2)}
-    count = "create or replace table seen as from glob('{{ invocation_args_dict.target_path }}/**/loaf_*.sql')"
-    project = project_of(tmp_path, {**views, "dbt_project.yml": settings(**{"on-run-end": count})})
-    for target_path, files in ((None, 0), ("kept", FILES_AT_ONCE)):
-        DbtResource(project).cli(["run", "--threads", "1"], target_path=target_path).wait()
-        assert query(project, "select count(*) from seen") == [(files,)]
-    assert len(list(tmp_path.glob("models/*.sql"))) == len(views)
 
 
 def test_duckdb_io_handler_reads_the_right_table_or_raises(tmp_path):

@@ -3,7 +3,6 @@
 import json
 import os
 import threading
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ from dbt.adapters.factory import FACTORY
 from dbt_common.events.contextvars import get_node_info
 from dbt_common.invocation import get_invocation_id
 
-from ..worker.sweep import Sweeper
 from .describer import Describer
 from .report_options import BUILT, OUTPUT_TYPES, ReportOptions
 
@@ -28,14 +26,12 @@ class _Strays(BaseException):
 class Reporter:
     """The callback for `dbtRunner`. It takes over stdout: whatever else is printed goes to stderr."""
 
-    def __init__(self, report: ReportOptions, target_path: Path, *, keep_artifacts: bool) -> None:
+    def __init__(self, report: ReportOptions, target_path: Path) -> None:
         self._report, self._target_path = report, target_path
-        self._sweeper = None if keep_artifacts else Sweeper(target_path)
         self._pipe = os.fdopen(os.dup(1), "w", encoding="ascii")
         os.dup2(2, 1)
         self._sending = threading.Lock()
         self._silent = False
-        self._nodes: Mapping[str, Any] = {}
         self._unfinished: set[str] = set()
         self._batched: set[str] = set()
         self._describer: Describer | None = None
@@ -81,7 +77,7 @@ class Reporter:
             self._send("RiversStrays", {"unique_ids": strays})
             self._silent = True
             raise _Strays
-        self._nodes, self._unfinished = manifest.nodes, selected
+        self._unfinished = selected
         self._batched = {node.unique_id for node in outputs if node.config.get("incremental_strategy") == "microbatch"}
         tests = {
             node.unique_id: [node.fqn, getattr(node, "attached_node", None), node.depends_on.nodes]
@@ -94,8 +90,6 @@ class Reporter:
             self._describer = Describer(adapter, relations, self._report, self._send, in_background=bool(selected))
 
     def _finished(self, unique_id: str, status: str | None) -> None:
-        if self._sweeper:
-            self._sweeper.add(self._nodes.get(unique_id))
         if not self._describer:
             return
         if status in BUILT and unique_id not in self._batched:

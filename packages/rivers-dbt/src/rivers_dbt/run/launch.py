@@ -19,7 +19,6 @@ from rivers_dbt.run.parse_cache import ParseCache
 
 PARTIAL_PARSE = "partial_parse.msgpack"
 _GRACE = 25.0
-_LINGER = 0.25
 _LONGEST_EVENT = 64 << 20  # one event lists every selected test
 _NO_TARGET_PATH = ("clean", "debug", "deps", "init")
 
@@ -72,7 +71,6 @@ def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
             idle_timeout=request.idle_timeout,
             grace=_GRACE,
             max_line=_LONGEST_EVENT,
-            linger=0 if request.executable else _LINGER,  # we read its manifest before it writes that again
             spawn=functools.partial(warm_server.spawn, str(target.settings.get("type")))
             if forks
             else kit.spawn_command,
@@ -107,7 +105,6 @@ def _worker_command(request: Request, args: list[str], private: Path) -> list[st
     job = {
         "args": args,
         "target_path": request.target_path,
-        "keep_artifacts": request.keep_artifacts,
         "report": dataclasses.asdict(request.report),
         "manifest": request.manifest,
     }

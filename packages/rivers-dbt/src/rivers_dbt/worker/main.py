@@ -32,7 +32,7 @@ def main(job_file: Path) -> NoReturn:
     job = json.loads(job_file.read_bytes())
     sys.argv = ["dbt", *job["args"]]  # dbt reads it for `invocation_args_dict`
     report = ReportOptions(**job["report"])
-    reporter = Reporter(report, Path(job["target_path"]), keep_artifacts=job["keep_artifacts"])
+    reporter = Reporter(report, Path(job["target_path"]))
     if not report.debug:
         patches.DEBUG_EVENTS_HEARD[reporter] = _DEBUG_EVENTS_REPORTED
     manifest = patches.manifest_for_listing(Path(job["manifest"])) if job.get("manifest") else None
