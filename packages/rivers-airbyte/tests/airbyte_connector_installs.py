@@ -8,7 +8,12 @@ from pathlib import Path
 
 import rivers_integration_kit as kit
 
-VERSIONS = {"faker": "7.2.1", "file": "0.5.39"}
+# For each connector, its package and that package's version.
+PACKAGES = {
+    "faker": ("airbyte-source-faker", "7.2.1"),
+    "file": ("airbyte-source-file", "0.5.39"),
+    "declarative-manifest": ("airbyte-cdk", "7.39.1"),
+}
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rivers-airbyte-tests")
 
 for name, value in (("DO_NOT_TRACK", "1"), ("RUNTIME__DLTHUB_TELEMETRY", "false")):
@@ -16,10 +21,11 @@ for name, value in (("DO_NOT_TRACK", "1"), ("RUNTIME__DLTHUB_TELEMETRY", "false"
 
 
 def installed(connector):
-    """The connector's program. The file connector needs Python 3.11 or older, so that is what both get."""
-    folder = CACHE / f"{connector}-{VERSIONS[connector]}"
+    """The connector's program. The file connector needs Python 3.11 or older, so that is what all get."""
+    package, version = PACKAGES[connector]
+    folder = CACHE / f"{connector}-{version}"
     python, complete = folder / "bin/python", folder / "complete"
-    requirement = f"airbyte-source-{connector}=={VERSIONS[connector]}"
+    requirement = f"{package}=={version}"
     with kit.locked(tables=[str(folder)]):
         if not (complete.exists() and python.exists()):
             shutil.rmtree(folder, ignore_errors=True)

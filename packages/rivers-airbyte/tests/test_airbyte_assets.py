@@ -6,7 +6,7 @@ from rivers.testing import memory_storage
 
 import rivers_integration_kit as kit
 from rivers_airbyte import AirbyteConnection, AirbyteStream, connection_assets, sync_task, table_assets
-from rivers_airbyte.run.catalog import columns_of
+from rivers_airbyte.definition.columns import columns_of
 from rivers_integration_kit.testing import materialize
 
 

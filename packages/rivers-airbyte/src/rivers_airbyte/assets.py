@@ -1,4 +1,4 @@
-"""A connection as a multi-asset, or as a task."""
+"""Builds steps: of a connection, of a workspace, of declared tables, and as a task."""
 
 import functools
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
@@ -14,14 +14,12 @@ from rivers_airbyte.definition.connection import (
     check_id,
     snake_case,
     step_name,
+    tell_apart,
 )
-from rivers_airbyte.definition.tables import table_of
-from rivers_airbyte.plan import MEMORY_KEY, Definition, OutputTable
+from rivers_airbyte.definition.outputs import MEMORY_KEY, AssetDefFn, Columns, Definition, define_outputs, listed
+from rivers_airbyte.definition.workspace import distinct_outputs
 from rivers_airbyte.results.events import AirbyteJob
-from rivers_airbyte.run.catalog import columns_of
-
-AssetDefFn = Callable[[AirbyteConnection, AirbyteStream], rs.AssetDef]
-Columns = Mapping[str, Any] | Sequence[kit.Column]
+from rivers_airbyte.run.api import LOG
 
 
 def connection_assets(
@@ -53,30 +51,11 @@ def connection_assets(
         raise TypeError("This takes an AirbyteConnection. Fetch one with get_connection(id), or use table_assets(id).")
     if not connection.streams:
         raise ValueError(f"The Airbyte connection {connection.name!r} has no enabled streams.")
-    derived, columns = normalization_tables or {}, columns or {}
-    outputs: list[tuple[rs.AssetDef, OutputTable]] = []
-    known: set[str] = set()
-    for stream in connection.streams:
-        key = stream.label if stream.label in derived or stream.label in columns else stream.name
-        output = (asset_def_fn or AirbyteConnection.output_def)(connection, stream)
-        tables = [
-            (output, None),
-            *((rs.AssetDef(table, group=output.group), table) for table in _list(derived.get(key))),
-        ]
-        for output, table in tables:
-            known.add(table or key)
-            output.name = output.name and name_prefix + output.name
-            version = kit.code_version(connection.connection_id, stream.model_dump(), table)
-            kit.complete(output, metadata=table_of(connection, stream, table), code_version=version)
-            outputs.append((output, OutputTable(stream, table is not None, _columns(columns.get(table or key)))))
-    if unknown := sorted({*derived, *columns} - known):
-        raise ValueError(f"normalization_tables or columns name {', '.join(unknown)}, which is not a stream or table.")
-    kit.check_names((f"the stream {target.stream.label}", output) for output, target in outputs)
-
+    outputs = define_outputs(connection, asset_def_fn, name_prefix, normalization_tables or {}, columns or {})
     options.setdefault("kinds", ["airbyte"])
     if "deps" in options:
-        options["deps"] = [dep for upstream in _list(options["deps"]) for dep in _deps(upstream)]
-    definition = Definition(connection, {output.name or "": target for output, target in outputs})
+        options["deps"] = [dep for upstream in listed(options["deps"]) for dep in _deps(upstream)]
+    definition = Definition(connection, {output.name or "": table for output, table in outputs})
     return functools.partial(
         kit.multi_asset,
         outputs=[output for output, _ in outputs],
@@ -93,6 +72,32 @@ def connection_asset(connection: AirbyteConnection, *, resource_key: str = "airb
             yield result
 
     return connection_assets(connection, **options)(kit.taking(body, resource_key))
+
+
+def workspace_assets(
+    workspace: Sequence[AirbyteConnection],
+    connection_filter: Callable[[AirbyteConnection], bool] | None,
+    name_prefix: str,
+    name_fn: Callable[[AirbyteConnection, AirbyteStream], str] | None,
+    asset_def_fn: AssetDefFn | None,
+    option_fns: Mapping[str, Callable[[AirbyteConnection], Any] | None],
+    options: dict[str, Any],
+) -> list[rs.MultiAsset]:
+    if "name" in options:
+        raise ValueError("Each step is named after its connection, so name= has no meaning here. Use name_prefix.")
+    # Over the whole workspace, so that two calls with different filters do not make two steps of one name.
+    tell_apart(workspace)
+    chosen = [each for each in workspace if each.streams and (not connection_filter or connection_filter(each))]
+    output_def = distinct_outputs(chosen, name_fn, asset_def_fn)
+    assets = []
+    for connection in sorted(chosen, key=step_name):
+        decided = {option: fn(connection) for option, fn in option_fns.items() if fn}
+        own = {option: value for option, value in decided.items() if value is not None}
+        assets.append(connection_asset(connection, name_prefix=name_prefix, asset_def_fn=output_def, **options | own))
+    kit.check_names((f"a stream of {asset.name}", output) for asset in assets for output in asset.output_defs)
+    if not assets:
+        LOG.warning(f"None of the Airbyte workspace's {len(workspace)} connections passes the filter and has streams.")
+    return assets
 
 
 def table_assets(
@@ -114,7 +119,7 @@ def table_assets(
         options: Those of `AirbyteResource.connection_asset`, such as `deps`, `columns` and `normalization_tables`.
     """
     check_id(connection_id)
-    streams = [AirbyteStream(name=table) if isinstance(table, str) else table for table in _list(tables)]
+    streams = [AirbyteStream(name=table) if isinstance(table, str) else table for table in listed(tables)]
     destination = AirbyteDestination(database=database, default_schema=schema)
     connection = AirbyteConnection(
         connection_id=connection_id, name=connection_id, streams=streams, destination=destination
@@ -154,12 +159,8 @@ def sync_task(
         job: AirbyteJob = await resource.model_copy(update=changes).async_sync(connection_id, log=context.log)
         return job
 
-    task = kit.taking(body, resource_key, *_list(after), context=rs.TaskExecutionContext)
+    task = kit.taking(body, resource_key, *listed(after), context=rs.TaskExecutionContext)
     return rs.Task(task, name=name or f"airbyte_sync_{snake_case(connection_id)}", **options)
-
-
-def _list(values: Any) -> list[Any]:
-    return [values] if isinstance(values, str | rs.Asset) else list(values or ())
 
 
 def _deps(upstream: Any) -> list[Any]:
@@ -168,11 +169,3 @@ def _deps(upstream: Any) -> list[Any]:
     if isinstance(upstream, str | rs.Asset):
         return [rs.AssetDef.dep(upstream if isinstance(upstream, str) else upstream.name)]
     return [upstream]
-
-
-def _columns(given: Columns | None) -> Sequence[kit.Column]:
-    if not isinstance(given, Mapping):
-        return given or ()
-    if isinstance(given.get("properties"), Mapping):
-        return columns_of(given["properties"])
-    return [kit.Column(name, kind) for name, kind in given.items()]

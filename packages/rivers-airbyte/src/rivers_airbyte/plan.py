@@ -3,40 +3,37 @@
 import collections
 import difflib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import rivers_integration_kit as kit
 from rivers_airbyte.definition.connection import AirbyteConnection, AirbyteStream
+from rivers_airbyte.definition.outputs import Definition
 from rivers_airbyte.definition.tables import unaccented
 
-MEMORY_KEY = "airbyte"
 RELOAD = "Reload the code location."
-
-
-@dataclass(frozen=True)
-class OutputTable:
-    """What an output stands for: a stream's table, or one that normalization derives from it."""
-
-    stream: AirbyteStream
-    derived: bool = False
-    columns: Sequence[kit.Column] = ()
-
-
-@dataclass(frozen=True)
-class Definition:
-    """The connection as it was when the step was defined, and the target of each output."""
-
-    connection: AirbyteConnection
-    targets: Mapping[str, OutputTable]
 
 
 @dataclass
 class Plan:
-    """For each selected output, the stream that writes it or the reason why none will."""
+    """What a sync will write.
+
+    Attributes:
+        streams: For each selected output, the stream that writes it.
+        refused: For the other selected outputs, why none will.
+        others: The streams that Airbyte syncs as well, since it can only sync a whole connection.
+        unknown: Those of `others` that the connection got after the step was defined.
+    """
 
     streams: dict[str, AirbyteStream] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)
+    others: list[AirbyteStream] = field(default_factory=list)
+    unknown: list[AirbyteStream] = field(default_factory=list)
+
+    @property
+    def note(self) -> str | None:
+        selected = len({stream.key for stream in self.streams.values()})
+        text = f"Airbyte syncs the whole connection: {selected + len(self.others)} streams, for {selected} selected."
+        return text if self.others else None
 
 
 def plan(definition: Definition, selection: Iterable[str], live: AirbyteConnection) -> Plan:
@@ -51,7 +48,7 @@ def plan(definition: Definition, selection: Iterable[str], live: AirbyteConnecti
         by_table[_loosely(live.prefix, stream.name)].append(stream)
         by_name[_loosely(None, stream.name)].append(stream)
     for output in selection:
-        wanted = definition.targets[output].stream
+        wanted = definition.tables[output].stream
         found = [by_key[wanted.key]] if wanted.key in by_key else []
         if not found and not defined.destination_id:
             similar = by_table[_loosely(defined.prefix, wanted.name)] or by_name[_loosely(None, wanted.name)]
@@ -67,6 +64,10 @@ def plan(definition: Definition, selection: Iterable[str], live: AirbyteConnecti
             tables = [f"{live.prefix or ''}{stream.name}" for stream in live.streams]
             shown = ", ".join(difflib.get_close_matches(wanted.name, tables, n=5, cutoff=0)) or "none"
             result.refused[output] = f"the connection syncs no stream for {wanted.label}. Its nearest tables: {shown}"
+    selected = {stream.key for stream in result.streams.values()}
+    known = {table.stream.key for table in definition.tables.values()}
+    result.others = [stream for stream in live.streams if stream.key not in selected]
+    result.unknown = [stream for stream in result.others if defined.destination_id and stream.key not in known]
     return result
 
 

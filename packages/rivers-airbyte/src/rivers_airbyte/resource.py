@@ -12,8 +12,8 @@ import rivers_integration_kit as kit
 from rivers_airbyte import assets
 from rivers_airbyte.definition import workspace
 from rivers_airbyte.definition.connection import AirbyteConnection, AirbyteStream, check_id
+from rivers_airbyte.definition.outputs import MEMORY_KEY, AssetDefFn
 from rivers_airbyte.doctor import check_server
-from rivers_airbyte.plan import MEMORY_KEY
 from rivers_airbyte.results.events import AirbyteJob
 from rivers_airbyte.run import run
 from rivers_airbyte.run.api import LOG, Api
@@ -97,14 +97,14 @@ class AirbyteResource(Settings):
         definition = (kit.memory_of(context) or {}).get(MEMORY_KEY)
         if not definition:
             raise TypeError("sync_outputs() needs the context of a step made by connection_assets(). Else use sync().")
-        return kit.Iteration(run.sync_outputs(self, context, definition))
+        return kit.Iteration(run.Run(self, context, definition).results())
 
     def connection_asset(
         self,
         connection: AirbyteConnection,
         *,
         name: str | None = None,
-        asset_def_fn: assets.AssetDefFn | None = None,
+        asset_def_fn: AssetDefFn | None = None,
         resource_key: str = "airbyte",
         **options: Any,
     ) -> rs.MultiAsset:
@@ -128,7 +128,7 @@ class AirbyteResource(Settings):
         connection_filter: Callable[[AirbyteConnection], bool] | None = None,
         name_prefix: str = "",
         name_fn: Callable[[AirbyteConnection, AirbyteStream], str] | None = None,
-        asset_def_fn: assets.AssetDefFn | None = None,
+        asset_def_fn: AssetDefFn | None = None,
         group_fn: Callable[[AirbyteConnection], str | None] | None = workspace.default_group,
         io_handler_fn: Callable[[AirbyteConnection], Any] | None = None,
         automation_condition_fn: Callable[[AirbyteConnection], rs.AutomationCondition | None] | None = None,
@@ -163,7 +163,7 @@ class AirbyteResource(Settings):
             "automation_condition": automation_condition_fn,
             "normalization_tables": normalization_tables_fn,
         }
-        return workspace.workspace_assets(
+        return assets.workspace_assets(
             connections, connection_filter, name_prefix, name_fn, asset_def_fn, option_fns, options
         )
 

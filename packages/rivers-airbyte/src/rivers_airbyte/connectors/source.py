@@ -11,8 +11,8 @@ from rivers_airbyte.connectors.column_types import check_rows, keep_types, retyp
 from rivers_airbyte.connectors.protocol import Connector, Json
 from rivers_airbyte.connectors.reading import POSITION, Done, Rows, read
 from rivers_airbyte.connectors.streams import Chosen
+from rivers_airbyte.definition.columns import columns_of
 from rivers_airbyte.errors import AirbyteError
-from rivers_airbyte.run.catalog import columns_of
 
 _STATE_KEY, _STATE_VERSION = "airbyte", 1
 _DELETED = "_ab_cdc_deleted_at"

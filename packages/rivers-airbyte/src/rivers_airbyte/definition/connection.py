@@ -2,13 +2,13 @@
 
 import collections
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import rivers as rs
 from pydantic import AliasPath, Field, model_validator
 
-from rivers_airbyte.run.api import Reply
+from rivers_airbyte.definition.reply import Reply
 
 StreamKey = tuple[str | None, str]
 
@@ -127,6 +127,10 @@ class AirbyteConnection(Reply):
             counts = collections.Counter(stream.name for stream in self.streams)
             vars(self)["_counted"] = self.streams, len(self.streams), counts
         return int(counts.get(name, 0))
+
+
+def labels(streams: Iterable[AirbyteStream]) -> str:
+    return ", ".join(stream.label for stream in streams)
 
 
 def check_id(connection_id: object) -> None:

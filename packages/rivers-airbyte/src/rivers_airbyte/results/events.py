@@ -1,9 +1,11 @@
 """What Airbyte says about a job."""
 
+from dataclasses import dataclass
+
 from pydantic import AliasPath, Field
 
 from rivers_airbyte.definition.connection import AirbyteStream
-from rivers_airbyte.run.api import Reply
+from rivers_airbyte.definition.reply import Reply
 
 
 class AirbyteJob(Reply):
@@ -72,3 +74,19 @@ class JobDetails(Reply):
         """Why its attempts failed, the latest first."""
         latest_first = sorted(self.attempts, key=lambda attempt: -attempt.number)
         return list(dict.fromkeys(str(failure) for attempt in latest_first for failure in attempt.failures))
+
+
+@dataclass(frozen=True)
+class SyncReport:
+    """A sync that has succeeded.
+
+    Attributes:
+        details: None without the configuration API.
+        joined: Someone else started the job.
+        link: The job's page.
+    """
+
+    job: AirbyteJob
+    details: JobDetails | None
+    joined: bool
+    link: str

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from urllib.parse import quote
 
-from pydantic import BaseModel, ConfigDict, ValidationError
-from pydantic.alias_generators import to_camel
+from pydantic import ValidationError
 
 import rivers_integration_kit as kit
+from rivers_airbyte.definition.reply import Reply
 from rivers_airbyte.errors import AirbyteError, RequestFailed
 from rivers_airbyte.run.server import Server
 
@@ -30,12 +30,6 @@ PAGE_SIZE = 100
 _RENEW_EARLY = 30
 _LONGEST_RETRY_AFTER = 600
 _LONGEST_REPLY_SHOWN = 1000
-
-
-class Reply(BaseModel):
-    """Something that Airbyte sends. Airbyte adds fields freely, so unknown ones are ignored."""
-
-    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, hide_input_in_errors=True)
 
 
 R = TypeVar("R", bound=Reply)
@@ -59,7 +53,10 @@ _loading_certificates = threading.Lock()
 
 # rivers shows every library's INFO lines, and httpx writes one for each request. Other users of httpx keep theirs.
 _requesting = contextvars.ContextVar("requesting", default=False)
-logging.getLogger("httpx").addFilter(lambda record: not _requesting.get())
+
+
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    return not _requesting.get()
 
 
 def segment(text: str) -> str:
@@ -79,6 +76,7 @@ class Api:
     ) -> None:
         import httpx
 
+        logging.getLogger("httpx").addFilter(_is_not_ours)
         self.server, self.masker, self.log, self._sleep = server, masker, log, sleep
         self._configuration_api = server.configuration_api_url
         self.configuration_failure: RequestFailed | None = None

@@ -1,22 +1,14 @@
-"""The columns of streams, from their JSON schemas."""
+"""Asks Airbyte which fields each stream syncs."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from pydantic import AliasPath, Field
 
 import rivers_integration_kit as kit
+from rivers_airbyte.definition.columns import columns_of
 from rivers_airbyte.definition.connection import AirbyteStream, StreamKey
-from rivers_airbyte.run.api import Api, Reply
-
-_BY_TYPE = {
-    "boolean": "boolean",
-    "integer": "bigint",
-    "number": "double",
-    "string": "text",
-    "object": "json",
-    "array": "json",
-}
+from rivers_airbyte.definition.reply import Reply
+from rivers_airbyte.run.api import Api
 
 
 class _Field(Reply):
@@ -44,35 +36,3 @@ def fetch_columns(api: Api, connection_id: str) -> dict[StreamKey, list[kit.Colu
         columns = columns_of(entry.properties)
         found[entry.stream.key] = [column for column in columns if not entry.selecting or column.name in selected]
     return found
-
-
-def columns_of(properties: Mapping[str, Any], mixed: str = "json") -> list[kit.Column]:
-    """The top-level fields of a stream. `mixed` is the type of one that has several types, or none."""
-    columns = []
-    for name, schema in properties.items():
-        schema = schema if isinstance(schema, Mapping) else {}  # `true` is a schema too
-        types, description = _types(schema), schema.get("description")
-        kind = "double" if types == {"bigint", "double"} else types.pop() if len(types) == 1 else ""
-        columns.append(kit.Column(name, kind or mixed, description if isinstance(description, str) else None))
-    return columns
-
-
-def _types(schema: Mapping[str, Any]) -> set[str]:
-    if choices := schema.get("oneOf") or schema.get("anyOf"):
-        return {kind for choice in choices if isinstance(choice, Mapping) for kind in _types(choice)}
-    declared = schema.get("type")
-    names = declared if isinstance(declared, list) else [declared]
-    return {_sql_type(str(name), schema) for name in names if name != "null"}
-
-
-def _sql_type(name: str, schema: Mapping[str, Any]) -> str:
-    match name, schema.get("format"), schema.get("airbyte_type"):
-        case "number", _, "integer":
-            return "bigint"
-        case "string", "date-time", "timestamp_without_timezone":
-            return "timestamp"
-        case "string", "date-time", _:
-            return "timestamptz"
-        case ("string", "date", _) | ("string", "time", "time_without_timezone"):
-            return str(schema["format"])
-    return _BY_TYPE.get(name, "")

@@ -6,8 +6,9 @@ import time
 
 from pydantic import AliasPath, Field
 
+from rivers_airbyte.definition.reply import Reply
 from rivers_airbyte.results.events import JobDetails, StreamCounts
-from rivers_airbyte.run.api import Api, Reply
+from rivers_airbyte.run.api import Api
 
 _LEVELS = {"error": logging.ERROR, "warn": logging.WARNING, "debug": logging.DEBUG, "trace": logging.DEBUG}
 

@@ -9,8 +9,9 @@ from pydantic import ValidationError
 
 import rivers_integration_kit as kit
 from rivers_airbyte.definition.connection import AirbyteConnection, AirbyteDestination, tell_apart
+from rivers_airbyte.definition.reply import Reply
 from rivers_airbyte.errors import AirbyteError, RequestFailed
-from rivers_airbyte.run.api import LOG, Api, Reply, segment
+from rivers_airbyte.run.api import LOG, Api, segment
 from rivers_airbyte.run.run import fetch_connection
 from rivers_airbyte.run.server import Settings, server_of
 from rivers_airbyte.run.worker_cache import fetch_once
