@@ -9,14 +9,15 @@ import contextlib
 import functools
 import importlib.metadata
 import json
+import multiprocessing
 import os
 import pkgutil
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .cache_warming import teach
+from .cache_warming import repeat_in_server
 
 # Ranges of versions, each with a first and a last one that have passed.
 TESTED = {
@@ -105,7 +106,7 @@ def serializers_on_demand() -> None:
 
     @_replaces("dbt_common.dataclass_schema:build_json_schema")
     def build_json_schema(cls: type) -> object:
-        teach(_json_schema, cls)
+        repeat_in_server(_json_schema, cls)
         return _plain["build_json_schema"](cls)
 
 
@@ -113,7 +114,7 @@ def _write_method(cls: type, verb: str, options: dict[str, Any]) -> None:
     builder = pkgutil.resolve_name("mashumaro.core.meta.code.builder:CodeBuilder")
     method = builder(cls, allow_postponed_evaluation=False, **options)
     (method.add_pack_method if verb == "to" else method.add_unpack_method)()
-    teach(_write_method, cls, verb, options)
+    repeat_in_server(_write_method, cls, verb, options)
 
 
 def _json_schema(cls: Any) -> None:
@@ -137,7 +138,7 @@ def jinja_compiled_once() -> None:
 def _compiled(source: str, native: bool) -> object:
     code = _plain["compile"](_environment(native), source)
     if _MACRO.match(source):  # other text can hold a run's values
-        teach(_compiled, source, native)
+        repeat_in_server(_compiled, source, native)
     return code
 
 
@@ -234,6 +235,47 @@ def graph_linked_quickly() -> None:
         return None if networkx.is_directed_acyclic_graph(linker.graph) else _plain["find_cycles"](linker)
 
 
+def subset_cut_first() -> None:
+    """To order the selected nodes, dbt copies the whole graph and then takes nearly all of it away again."""
+    networkx = pkgutil.resolve_name("networkx")
+
+    @_replaces("dbt.graph.graph:Graph.get_subset_graph")
+    def get_subset_graph(graph: Any, selected: Iterable[str]) -> Any:
+        whole, chosen = graph.graph, set(selected)
+        if len(chosen) > len(whole) / 2 or not all(map(whole.has_node, chosen)):
+            return _plain["get_subset_graph"](graph, chosen)
+        between = _reached(whole._succ, chosen) & _reached(whole._pred, chosen)
+        part = networkx.DiGraph()
+        part.add_nodes_from(node for node in whole if node in between)
+        part.add_edges_from((a, b, data) for a in part for b, data in whole._succ[a].items() if b in between)
+        return _plain["get_subset_graph"](type(graph)(part), chosen)
+
+
+def _reached(neighbours: dict[str, dict[str, object]], start: set[str]) -> set[str]:
+    found, stack = set(start), list(start)
+    while stack:
+        fresh = neighbours[stack.pop()].keys() - found
+        found |= fresh
+        stack += fresh
+    return found
+
+
+def schemas_listed_once() -> None:
+    """To learn which schemas there are, dbt makes a relation for every node of the project."""
+
+    @_replaces("dbt.adapters.base.impl:BaseAdapter._get_cache_schemas")
+    def get_cache_schemas(adapter: Any, nodes: Iterable[Any]) -> Any:
+        if adapter.type() in ("duckdb", "postgres"):  # another adapter's relation may depend on more of the node
+            nodes = {(node.database, node.schema, repr(node.quoting_dict)): node for node in nodes}.values()
+        return _plain["get_cache_schemas"](adapter, nodes)
+
+
+def locks_without_a_tracker() -> None:
+    """dbt's locks serve only threads, but are of a kind for which Python starts a second process to clean up."""
+    if "fork" in multiprocessing.get_all_start_methods():
+        vars(pkgutil.resolve_name("dbt.mp_context"))["_MP_CONTEXT"] = multiprocessing.get_context("fork")
+
+
 def fqn_indexed() -> None:
     """dbt tries each selector on every node. For one that can match only one fqn, an index names the few to try."""
     networkx = pkgutil.resolve_name("networkx")
@@ -305,10 +347,13 @@ def manifest_for_listing(path: Path) -> Any:
 
 
 PATCHES = (
+    locks_without_a_tracker,  # before anything asks for the context
     serializers_on_demand,
     jinja_compiled_once,
     namespaces_in_bulk,
     unheard_events_dropped,
     graph_linked_quickly,
+    subset_cut_first,
+    schemas_listed_once,
     fqn_indexed,
 )

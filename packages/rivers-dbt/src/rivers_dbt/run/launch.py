@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import rivers_integration_kit as kit
+from rivers_dbt.compat import patches
 from rivers_dbt.compat.report_options import ReportOptions
 from rivers_dbt.errors import INSTALL_DBT, DbtError
 from rivers_dbt.plan.args import Args
@@ -37,6 +38,7 @@ class Request:
         report: What the worker reports.
         executable: Another dbt than the one that is installed here.
         manifest: For a `dbt ls` of unique ids, a `manifest.json` that it may answer from, instead of the files.
+        parse_key: Commands with the same key have the same files and settings, and differ only in their selection.
     """
 
     args: Args
@@ -49,6 +51,7 @@ class Request:
     timeout: float | None = None
     idle_timeout: float | None = None
     manifest: Path | None = None
+    parse_key: str | None = None
 
 
 @contextlib.contextmanager
@@ -59,6 +62,7 @@ def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
     parse.lend()
     args = list(_with_output_flags(request).words)
     forks = not request.executable and warm_server.idle_seconds(request.args.env)
+    adapter, parse_key = str(target.settings.get("type")), request.parse_key if forks and patches.enabled() else None
     with kit.private_dir() as private:
         command = [request.executable, *args] if request.executable else _worker_command(request, args, private)
         process = kit.Process(
@@ -71,9 +75,7 @@ def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
             idle_timeout=request.idle_timeout,
             grace=_GRACE,
             max_line=_LONGEST_EVENT,
-            spawn=functools.partial(warm_server.spawn, str(target.settings.get("type")))
-            if forks
-            else kit.spawn_command,
+            spawn=functools.partial(warm_server.spawn, adapter, parse_key) if forks else kit.spawn_command,
         )
         yield process
     # `prepare` puts its parse in the place of the saved one.

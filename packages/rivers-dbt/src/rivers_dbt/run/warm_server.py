@@ -1,4 +1,7 @@
-"""Starts each run as a fork of a server that has already imported dbt. `worker/server.py` is the other side."""
+"""Starts each run as a fork of a server that has already imported dbt, or has even parsed the project.
+
+`worker/server.py` is the other side.
+"""
 
 import atexit
 import contextlib
@@ -12,7 +15,7 @@ import threading
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import rivers_integration_kit as kit
 from rivers_dbt.worker.server import REQUEST_SIZE
@@ -21,7 +24,8 @@ WORKER = (sys.executable, "-P", "-u", str(Path(__file__).parents[1] / "worker" /
 _IDLE = "RIVERS_DBT_SERVER_IDLE"
 _DEFAULT_IDLE = 60.0
 _TICK = 0.05
-_ATTEMPTS = 3
+_ATTEMPTS = 4
+_KEPT_PROJECTS = 3
 # Python and native libraries read these as they load, where the server cannot see it.
 _READ_AT_START = ("PYTHON", "LANG", "LC_", "TZ", "LD_", "DYLD_", "MALLOC", "OMP_", "OPENBLAS_", "OPENSSL_", _IDLE)
 
@@ -39,17 +43,21 @@ def idle_seconds(env: Mapping[str, str]) -> float:
     return seconds if hasattr(os, "fork") and not relative else 0
 
 
-def spawn(adapter: str, process: kit.Process) -> kit.Child:
-    """A `spawn` for a process whose command ends in a job file."""
+def spawn(adapter: str, project: str | None, process: kit.Process) -> kit.Child:
+    """A `spawn` for a process whose command ends in a job file.
+
+    Args:
+        project: Commands that give the same key here need only one parse between them.
+    """
     env = dict(process.env or {})
     limit = min(process.timeout or float("inf"), process.idle_timeout or float("inf"))
     deadline = time.monotonic() + limit
     for _ in range(_ATTEMPTS):
-        server = _server_for(env)
         with contextlib.ExitStack() as unless_started:
             run = _Run(unless_started)
+            server, for_project = _choose(env, project)
             with contextlib.suppress(ConnectionError):  # the server has just ended, being idle
-                run.request(server, adapter)
+                run.request(server, adapter, [unless_started.enter_context(each) for each in for_project])
                 while (hello := run.receive(_TICK)) is None:
                     kit.sleep(0)
                     if time.monotonic() > deadline:
@@ -65,27 +73,34 @@ def spawn(adapter: str, process: kit.Process) -> kit.Child:
 
 
 class _Server:
+    """Our end of a server's socket."""
+
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env, self._setting = env, _setting()
         self._sending = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
         self.has_forked = False
-        self.socket, theirs = socket.socketpair()
-        with theirs:
+        self.socket, self.theirs = socket.socketpair()
+
+    def start(self) -> Self:
+        with self.theirs:
             self._process = subprocess.Popen(
-                [*WORKER, "serve", str(idle_seconds(env))],
-                env=env,
+                [*WORKER, "serve", str(idle_seconds(self._env))],
+                env=self._env,
                 cwd="/",
-                stdin=theirs.fileno(),
+                stdin=self.theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        threading.Thread(target=self._reap, daemon=True).start()
+        threading.Thread(target=self._reap, args=(self._process,), daemon=True).start()
+        return self
 
     def agrees(self, env: Mapping[str, str], variables: Iterable[str] = ()) -> bool:
-        """Whether a dbt that started now, in this environment, would have imported the same."""
+        """Whether it is open, and a dbt that started now, in this environment, would have imported the same."""
         names = {*variables, *(name for name in (*env, *self._env) if name.startswith(_READ_AT_START))}
-        return self._setting == _setting() and all(env.get(name) == self._env.get(name) for name in names)
+        same = self._setting == _setting() and all(env.get(name) == self._env.get(name) for name in names)
+        return same and self.socket.fileno() >= 0
 
     def send(self, adapter: str, descriptors: list[int]) -> None:
         with self._sending:
@@ -100,11 +115,11 @@ class _Server:
 
     def give_up(self) -> None:
         self.close()
-        if not self.has_forked:
+        if self._process and not self.has_forked:
             self._process.kill()
 
-    def _reap(self) -> None:
-        self._process.wait()
+    def _reap(self, process: subprocess.Popen[bytes]) -> None:
+        process.wait()
         self.close()
 
 
@@ -120,10 +135,10 @@ class _Run:
         self.stdout, self.stderr = (closing.enter_context(open(end, "rb")) for end, _ in pipes)  # noqa: SIM115
         self._writers = [closing.enter_context(open(end, "wb")) for _, end in pipes]  # noqa: SIM115
 
-    def request(self, server: _Server, adapter: str) -> None:
+    def request(self, server: _Server, adapter: str, for_project: list[socket.socket]) -> None:
         given: list[socket.socket | BinaryIO] = [self._theirs, *self._writers]
-        server.send(adapter, [*(each.fileno() for each in given), self.stdout.fileno(), self.stderr.fileno()])
-        for each in given:
+        server.send(adapter, [each.fileno() for each in (*given, self.stdout, self.stderr, *for_project)])
+        for each in (*given, *for_project):
             each.close()
 
     def start(self, pid: int, order: object) -> None:
@@ -157,17 +172,29 @@ class _Run:
 
 
 _server: _Server | None = None
+_projects: dict[str, _Server] = {}  # the newest is last
 _choosing = threading.Lock()
 
 
-def _server_for(env: Mapping[str, str]) -> _Server:
+def _choose(env: Mapping[str, str], project: str | None) -> tuple[_Server, list[socket.socket]]:
+    """The server to ask, and the socket on which its child is to serve the project, if nothing does yet."""
     global _server
     with _choosing:
+        if project and (kept := _projects.pop(project, None)):
+            if kept.agrees(env):
+                _projects[project] = kept
+                return kept, []
+            kept.close()
         if _server and not _server.agrees(env):
             _server.close()
-        if not _server or _server.socket.fileno() < 0:
-            _server = _Server(env)
-        return _server
+            _server = None
+        _server = _server or _Server(env).start()
+        if not project:
+            return _server, []
+        _projects[project] = _Server(env)
+        if len(_projects) > _KEPT_PROJECTS:
+            _projects.pop(next(iter(_projects))).close()
+        return _server, [_projects[project].theirs]
 
 
 def _setting() -> object:
@@ -178,8 +205,9 @@ def _setting() -> object:
 
 def _let_go() -> None:
     global _server, _choosing
-    if _server:
-        _server.socket.close()
+    for server in filter(None, (_server, *_projects.values())):
+        server.socket.close()
+    _projects.clear()
     _server, _choosing = None, threading.Lock()
 
 

@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 from typing import NoReturn
 
-from ..compat import patches
+from ..compat import kept_project, patches
 from ..compat.imports import without_recorder
 from ..compat.report_options import ReportOptions
 
@@ -35,7 +35,7 @@ def main(job_file: Path) -> NoReturn:
     reporter = Reporter(report, Path(job["target_path"]))
     if not report.debug:
         patches.DEBUG_EVENTS_HEARD[reporter] = _DEBUG_EVENTS_REPORTED
-    manifest = patches.manifest_for_listing(Path(job["manifest"])) if job.get("manifest") else None
+    manifest = patches.manifest_for_listing(Path(job["manifest"])) if job.get("manifest") else kept_project.manifest
     gc.freeze()
     gc.set_threshold(*_GC_THRESHOLDS)
     gc.enable()
