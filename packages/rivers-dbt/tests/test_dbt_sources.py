@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 import rivers as rs
-from dbt_projects import project_of, query, step
+from dbt_projects import project_of, query, step, write
 from dbt_runs import deps, errors, run, value
 
-from rivers_dbt import DbtProject, DbtResource, sources_from
+from rivers_dbt import DbtNode, DbtProject, DbtResource, sources_from
 
 SOURCES = """
 sources:
@@ -47,7 +47,12 @@ def loader(name, table, database=None):
 
 
 def test_sources_from_matches_schema_and_identifier_ignoring_case(folder):
-    @rs.Asset.from_multi(output_defs=[rs.AssetDef("sold", metadata=where("SALES_2")), rs.AssetDef("a_file")])
+    @rs.Asset.from_multi(
+        output_defs=[
+            rs.AssetDef("sold", metadata=where("SALES_2")),
+            rs.AssetDef("a_file", metadata={"table/none": "files"}),
+        ]
+    )
     def load(): ...
 
     others = [loader("given_back", "refunds", "WH"), loader("far", "refunds", "far"), loader("namesake", "sales")]
@@ -90,8 +95,62 @@ def test_an_observation_gives_the_newest_row_as_the_data_version_or_fails(folder
         repo.observe(["till_sales"])
 
 
-def test_calling_source_assets_too_late_warns(folder):
+def test_calling_source_assets_too_late_is_an_error(folder):
     project = DbtProject(folder)
     project.assets()
-    with pytest.warns(UserWarning, match=r"Call source_assets\(\) before assets\(\)"):
+    with pytest.raises(ValueError, match=r"Call source_assets\(\) before assets\(\).*source.bakery.till.holidays"):
         project.source_assets()
+
+
+def test_a_source_does_not_take_the_name_of_a_model(folder):
+    project = DbtProject(folder, asset_def_fn=lambda node: node.output_def(name="till_sales"))
+    outcome = run(project, [*project.source_assets(), step(project), writing("idle")], selection=["idle"])
+    assert deps(outcome) == {"till_sales": {"till_sales_source", "till_refunds", "till_holidays"}}
+
+
+def writing(output, **table):
+    return rs.Asset(name=output, metadata={f"table/{key}": text for key, text in table.items()})(lambda: 1)
+
+
+def source(schema, table):
+    props = {"database": "wh", "schema": schema, "identifier": table}
+    return DbtNode(unique_id=f"source.bakery.till.{table}", name=table, resource_type="source", props=props)
+
+
+def test_a_source_depends_on_every_wildcard_that_loads_it_unless_a_loader_names_it(folder):
+    loaders = [writing("all", pattern="RAW.*"), writing("some", pattern="far.*\nraw.re*"), loader("sold", "sales_2")]
+    project = DbtProject(folder, source_asset_fn=sources_from(loaders))
+    assert deps(run(project, [step(project), *loaders], selection=["sold"])) == {"takings": {"all", "some", "sold"}}
+    assert project.source_asset_fn(source("raw", "sales_2")) == "sold"
+
+
+def test_a_nested_table_is_linked_to_its_resource():
+    find = sources_from(writing("reviews", schema="raw", name="re[views]", pattern="raw.re[views]__*"))
+    found = [find(source("raw", table)) for table in ("re[views]", "re[views]__tags", "rev__tags", "re[views]_old")]
+    assert found == ["reviews", "reviews", None, None]
+
+
+@pytest.mark.parametrize(
+    ("known", "doubted", "plainly_not"),
+    [
+        ({}, ("any", "thing"), None),
+        ({"name": "film"}, ("raw", "Film"), ("raw", "actor")),
+        ({"schema": "raw"}, ("raw", "film"), ("other", "film")),
+        ({"pattern": "raw.f*", "unknown": "A function chooses it."}, ("raw", "film"), ("raw", "actor")),
+        ({"name": "film", "pattern": "*.film__*", "unknown": "No schema."}, ("raw", "film"), ("raw", "films")),
+    ],
+)
+def test_a_source_that_a_loader_might_write_is_an_error_that_says_what_to_add(known, doubted, plainly_not):
+    find = sources_from(writing("load", **known))
+    with pytest.raises(ValueError, match=f"load might load .*{known.get('unknown', 'table/schema')}.*asset: false"):
+        find(source(*doubted))
+    assert not plainly_not or find(source(*plainly_not)) is None
+
+
+def test_a_source_can_say_that_nothing_loads_it(folder):
+    project = DbtProject(folder, source_asset_fn=sources_from(writing("vague")))
+    with pytest.raises(ValueError, match="vague might load raw"):
+        project.model_assets()
+    write(folder, {"models/sources.yml": SOURCES + "    meta: {rivers: {asset: false}}"})
+    project.prepare()
+    assert len(project.source_assets()) == 4

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from rivers_dbt.definition.manifest import manifest_at
 from rivers_dbt.definition.node import DbtNode, meta_of, node_of
 from rivers_dbt.definition.outputs import Outputs
 from rivers_dbt.definition.selection import Selection, source_pattern
-from rivers_dbt.definition.sources import external_name
+from rivers_dbt.definition.sources import SourceAssetFn, external_name
 from rivers_dbt.definition.step import Definition
 from rivers_dbt.definition.tables import table_metadata
 from rivers_dbt.errors import REFRESH_MANIFEST, DbtError
@@ -42,15 +41,16 @@ class DbtProject(ProjectFields):
         target: A target to use instead of the profile's default.
         executable: A dbt program to run instead of the dbt-core that is installed here.
         asset_def_fn: Builds the output of each model, seed and snapshot. The default is `DbtNode.output_def`.
-        source_asset_fn: Names the asset that loads a source, or returns None. See `sources_from`.
+        source_asset_fn: Names the asset or assets that load a source, or returns None. See `sources_from`.
     """
 
     target_path: Path = Path("target")
     asset_def_fn: Callable[[DbtNode], rs.AssetDef] | None = None
-    source_asset_fn: Callable[[DbtNode], str | None] | None = None
+    source_asset_fn: SourceAssetFn | None = None
 
-    _has_source_assets: bool = PrivateAttr(default=False)
-    _has_unlinked_sources: bool = PrivateAttr(default=False)
+    # By the unique id of a source.
+    _external_names: dict[str, str] = PrivateAttr(default_factory=dict)
+    _unlinked: set[str] = PrivateAttr(default_factory=set)
 
     def __init__(self, project_dir: str | Path, **fields: Any) -> None:
         super().__init__(**fields | {"project_dir": project_dir})
@@ -151,18 +151,26 @@ class DbtProject(ProjectFields):
         Args:
             resource: Runs the observations, since rivers gives an observer no resources. The default is the project's.
             options: Go to `rivers.Asset.external`.
+
+        Raises:
+            ValueError: An earlier definition reads one of these sources, and so has no dep on it.
         """
         manifest, resource = manifest_at(self.manifest_path), resource or DbtResource(self)
         target = target_of(self._settings().args(["parse"]), self.project_dir)
         sources = [node_of(entry.props) for entry in manifest.entries.values() if entry.resource_type == "source"]
-        sources = [source for source in sources if not self._loader(source)]
-        kit.check_names((source.unique_id, rs.AssetDef(external_name(source))) for source in sources)
-        if self._has_unlinked_sources:
-            advice = "Call source_assets() before assets() and model_assets(), or those get no dep on the sources."
-            warnings.warn(advice, stacklevel=2)
-        self._has_source_assets = True
+        sources = [source for source in sources if not self._loaders(source)]
+        if late := sorted(self._unlinked):
+            raise ValueError(
+                f"Call source_assets() before assets() and model_assets(): a model reads {late[0]}, and its "
+                "definition is already made without a dep on it."
+            )
+        tables = (node_of(entry.props) for entry in manifest.entries.values() if entry.is_table)
+        taken = {(self.asset_def_fn(node).name if self.asset_def_fn else node.asset_name) or "" for node in tables}
+        names = self._external_names = {source.unique_id: external_name(source, taken) for source in sources}
+        kit.check_names((key, rs.AssetDef(name)) for key, name in names.items())
         return [
-            _external_asset(each, table_metadata(each.props, manifest, target), resource, options) for each in sources
+            _external_asset(each, name, table_metadata(each.props, manifest, target), resource, options)
+            for each, name in zip(sources, names.values(), strict=True)
         ]
 
     def _settings(self) -> Settings:
@@ -179,15 +187,20 @@ class DbtProject(ProjectFields):
             selected_ids(selection, manifest, settings),
         )
         asset_def_fn = self.asset_def_fn or DbtNode.output_def
-        return Outputs(manifest, settings.target_dir, target, selection, selected, asset_def_fn, self._source_asset)
+        return Outputs(manifest, settings.target_dir, target, selection, selected, asset_def_fn, self._source_deps)
 
-    def _loader(self, source: DbtNode) -> str | None:
-        return meta_of(source).asset or (self.source_asset_fn(source) if self.source_asset_fn else None)
+    def _loaders(self, source: DbtNode) -> list[str]:
+        named = meta_of(source).asset
+        found = self.source_asset_fn(source) if named is None and self.source_asset_fn else named
+        return [found] if isinstance(found, str) and found else list(found or ())
 
-    def _source_asset(self, source: DbtNode) -> str | None:
-        name = self._loader(source) or (external_name(source) if self._has_source_assets else None)
-        self._has_unlinked_sources |= not name
-        return name
+    def _source_deps(self, source: DbtNode) -> list[str]:
+        if loaders := self._loaders(source):
+            return loaders
+        if source.unique_id in self._external_names:
+            return [self._external_names[source.unique_id]]
+        self._unlinked.add(source.unique_id)
+        return []
 
 
 def _run_step(definition: Definition, args: Sequence[str], context: kit.Context, resource: Any) -> Iterator[Result]:
@@ -197,11 +210,11 @@ def _run_step(definition: Definition, args: Sequence[str], context: kit.Context,
 
 
 def _external_asset(
-    source: DbtNode, where: Mapping[str, str], resource: DbtResource, options: Mapping[str, Any]
+    source: DbtNode, name: str, where: Mapping[str, str], resource: DbtResource, options: Mapping[str, Any]
 ) -> rs.ExternalAsset:
     default = source.output_def()
     fields: dict[str, Any] = {"io_handler": rs.InMemoryIOHandler(), "kinds": ["dbt"], "tags": default.tags}
-    fields |= {"group": default.group, **options, "name": external_name(source)}
+    fields |= {"group": default.group, **options, "name": name}
     fields["metadata"] = {**(default.metadata or {}), **where, **options.get("metadata", {})}
     limits = source.props.get("freshness") or {}
     if not any((limits.get(key) or {}).get("count") is not None for key in ("warn_after", "error_after")):

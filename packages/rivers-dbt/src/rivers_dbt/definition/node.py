@@ -15,7 +15,7 @@ class Meta(BaseModel):
     group: str | None = None
     pool: str | list[str] | None = None
     deps: str | list[str] = []
-    asset: str | None = None
+    asset: str | list[str] | Literal[False] | None = None
 
 
 _NO_META = Meta()

@@ -23,7 +23,7 @@ class Outputs:
     Args:
         selected: The unique ids that the selection holds.
         asset_def_fn: Called for every table of the project, since one that is not selected can still be a dep.
-        source_asset: Names the asset that loads a source.
+        source_assets: Names the assets that load a source.
 
     Attributes:
         defs: For each selected table, by unique id, its output with its deps.
@@ -37,7 +37,7 @@ class Outputs:
         selection: Selection,
         selected: frozenset[str],
         asset_def_fn: Callable[[DbtNode], rs.AssetDef],
-        source_asset: Callable[[DbtNode], str | None],
+        source_assets: Callable[[DbtNode], list[str]],
     ) -> None:
         self._manifest, self._target_dir, self._target = manifest, target_dir, target
         self._selection, self._selected = selection, selected
@@ -52,7 +52,7 @@ class Outputs:
         every = dict(self._define(asset_def_fn))
         kit.check_names(every.items())
         self._names = {key: output.name or "" for key, output in every.items()}
-        self._link(source_asset)
+        self._link(source_assets)
 
     def as_one_step(self) -> Definition:
         selection = self._selection
@@ -92,12 +92,13 @@ class Outputs:
                 self._runs[key] = self._run(entry, props)
             yield key, output
 
-    def _link(self, source_asset: Callable[[DbtNode], str | None]) -> None:
+    def _link(self, source_assets: Callable[[DbtNode], list[str]]) -> None:
         read = {entry.unique_id: entry for entries in self._reads.values() for entry in entries}
         sources = {key: node_of(entry.props) for key, entry in read.items() if entry.resource_type == "source"}
-        assets = {**self._names, **{key: source_asset(source) for key, source in sources.items()}}
+        assets = {key: [name] for key, name in self._names.items()}
+        assets |= {key: source_assets(source) for key, source in sources.items()}
         for key, output in self.defs.items():
-            kit.complete(output, deps=[name for entry in self._reads[key] if (name := assets.get(entry.unique_id))])
+            kit.complete(output, deps=[name for entry in self._reads[key] for name in assets.get(entry.unique_id, ())])
 
     def _run(self, entry: Entry, props: Mapping[str, Any]) -> Output:
         reads, config = self._reads[entry.unique_id], props["config"]
