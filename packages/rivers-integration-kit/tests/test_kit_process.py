@@ -180,32 +180,10 @@ def test_interleaved_tools_run_at_once(tmp_path):
     assert {line.process for line in kit.interleave(pair)} == set(pair)
 
 
-@pytest.mark.parametrize("linger", [0, 0.5])
-def test_a_daemon_that_keeps_writing_to_the_tools_pipe_does_not_hold_the_step(linger):
+def test_a_daemon_that_keeps_writing_to_the_tools_pipe_does_not_hold_the_step():
     daemon = "import time\nfor _ in range(150): print('tick', flush=True); time.sleep(0.1)\nprint('last')"
     start = f"subprocess.Popen([sys.executable, '-c', {daemon!r}], start_new_session=True)"
     program = f"import subprocess, sys; print({start}.pid)"
-    lines = [line.raw for line in kit.Process([sys.executable, "-c", program], linger=linger)]
+    lines = [line.raw for line in kit.Process([sys.executable, "-c", program])]
     assert "last" not in lines
     psutil.Process(int(next(filter(str.isdigit, lines)))).kill()
-
-
-def test_lingering_lines_come_while_the_tool_runs(tmp_path):
-    program = (
-        "import os, sys, time\nprint('ready', flush=True)\nwhile not os.path.exists(sys.argv[1]): time.sleep(0.01)"
-    )
-    process = python(program, tmp_path / "ready", linger=0.2, timeout=60)
-    for line in process:
-        (tmp_path / line.raw).touch()
-    assert process.returncode == 0
-
-
-def test_lingering_lines_wait_for_the_next_ones(tmp_path):
-    program = "import sys, time\nfor n in range(20): print(n, flush=True); time.sleep(0.1)\nopen(sys.argv[1], 'w')"
-    seen = [(line.raw, (tmp_path / "late").exists()) for line in python(program, tmp_path / "late", linger=3600)]
-    assert seen[-3:] == [("17", True), ("18", True), ("19", True)]
-
-
-def test_a_tool_that_fills_the_queue_does_not_wait_out_the_linger():
-    process = kit.Process(["seq", "500000"], linger=3600)
-    assert [int(line.raw) for line in process] == list(range(1, 500_001))

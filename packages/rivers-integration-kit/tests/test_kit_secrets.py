@@ -4,6 +4,7 @@ import logging
 import traceback
 from urllib.parse import quote, quote_plus, unquote, urlsplit
 
+import pyarrow as pa
 import pytest
 import rivers as rs
 from hypothesis import assume, given, settings
@@ -210,3 +211,49 @@ def test_a_name_tells_a_secret_from_a_setting_about_one():
     secret += " SecretString client_secrets access_tokens"
     plain = "token_url private_key_path MAX_TOKENS TOKENIZERS_PARALLELISM OLDPWD bypass primary_key PASSWORD_STORE_DIR"
     assert list(filter(kit.is_secret_name, f"{secret} {plain}".split())) == secret.split()
+
+
+def test_a_reference_that_is_no_secret_is_masked_only_as_a_whole_word():
+    masker = kit.Masker()
+    kit.resolve({"target": "${T}"}, masker, {"T": "prod"})
+    assert masker.mask("select product_id, prod_id from products -- prod") == (
+        "select product_id, prod_id from products -- ***"
+    )
+    schema = pa.schema(kit.column_schema([kit.Column("prod", "text", "in prod")], masker).raw_value())
+    assert (schema.names, schema.field(0).metadata[b"description"]) == (["prod"], b"in ***")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        SecretStr("${V}"),
+        {"password": "${V}"},
+        {"secrets": {"first": ["${V}"]}},
+        "postgres://etl:${V}@db/app",
+        "host=db password=${V}",
+        {"plain": "${API_KEY}"},
+        [{"plain": "${V}"}, SecretStr("${V}")],
+    ],
+)
+def test_a_reference_to_a_secret_is_masked_inside_longer_text(settings):
+    masker = kit.Masker()
+    kit.resolve(settings, masker, {"V": "walnut", "API_KEY": "walnut"})
+    assert masker.mask("xwalnutx", words=False) == "x***x"
+
+
+def test_one_walk_finds_secrets_by_type_by_name_and_by_place():
+    class Settings(kit.ToolResource):
+        typed: SecretStr = SecretStr("one")
+        token_limit: int = 100
+        more: dict = {}  # noqa: RUF012
+
+    more = {
+        "password": 2222,
+        "headers": [{"Cookie": "three"}],
+        "request_data": "grant_type=x&client_secret=four",
+        "proxy_url": "http://me:five@proxy",
+        "azure_connection_string": "six",
+        "use_token": True,
+        "host": "db",
+    }
+    assert list(kit.secrets_in(Settings(more=more))) == ["one", "2222", "three", "four", "five", "six"]

@@ -2,22 +2,28 @@
 
 from rivers_integration_kit.discovery.findings import Finding
 from rivers_integration_kit.discovery.plugins import activate
+from rivers_integration_kit.discovery.versions import TestedVersions
 from rivers_integration_kit.errors import ToolError, ToolTimeout, causes
 from rivers_integration_kit.host import Context
 from rivers_integration_kit.process.iteration import Iteration, sleep
 from rivers_integration_kit.process.orphans import if_orphaned
 from rivers_integration_kit.process.runner import Child, Line, Process, interleave, spawn_command
 from rivers_integration_kit.process.temporary_files import private_dir, process_dir, replacing
-from rivers_integration_kit.secrets.masker import Masker, is_secret_name
+from rivers_integration_kit.process.time_limit import TimeLimit
+from rivers_integration_kit.secrets.masker import Masker
+from rivers_integration_kit.secrets.settings import is_secret_name, secrets_in
 from rivers_integration_kit.secrets.variables import resolve
 from rivers_integration_kit.steps.ledger import Ledger
+from rivers_integration_kit.steps.metadata import Result
 from rivers_integration_kit.steps.multi_asset import asset_per_output, multi_asset, taking
-from rivers_integration_kit.steps.outputs import asset_name, check_names, code_version, complete, table_metadata
+from rivers_integration_kit.steps.options import NamedStepOptions, StepOptions
+from rivers_integration_kit.steps.outputs import asset_name, check_names, code_version, complete, define_output
 from rivers_integration_kit.steps.resources import ToolResource
 from rivers_integration_kit.steps.state import memory_of
+from rivers_integration_kit.tables.address import TableAddress, table_metadata
 from rivers_integration_kit.tables.columns import Column, column_schema
-from rivers_integration_kit.tables.locks import locked
-from rivers_integration_kit.tables.partitions import Partition, partition_of, partitions_of
+from rivers_integration_kit.tables.locks import locked, mutex
+from rivers_integration_kit.tables.partitions import Partition, names_partition, partition_of, partitions_of
 
 __all__ = [
     "Child",
@@ -28,8 +34,14 @@ __all__ = [
     "Ledger",
     "Line",
     "Masker",
+    "NamedStepOptions",
     "Partition",
     "Process",
+    "Result",
+    "StepOptions",
+    "TableAddress",
+    "TestedVersions",
+    "TimeLimit",
     "ToolError",
     "ToolResource",
     "ToolTimeout",
@@ -41,18 +53,22 @@ __all__ = [
     "code_version",
     "column_schema",
     "complete",
+    "define_output",
     "if_orphaned",
     "interleave",
     "is_secret_name",
     "locked",
     "memory_of",
     "multi_asset",
+    "mutex",
+    "names_partition",
     "partition_of",
     "partitions_of",
     "private_dir",
     "process_dir",
     "replacing",
     "resolve",
+    "secrets_in",
     "sleep",
     "spawn_command",
     "table_metadata",

@@ -10,19 +10,19 @@ _FULL = 1 << 19
 
 
 class LineQueue(Generic[T]):
-    """A queue of bounded size, in which an item that is not urgent waits for the consumer and does not wake it."""
+    """A queue that is bounded by the size of its items, and that can be closed."""
 
     def __init__(self) -> None:
         self._items: collections.deque[tuple[T, int]] = collections.deque()
         self._size = 0
         self._closed = False
         lock = threading.Lock()
-        self._has_room, self._calls = threading.Condition(lock), threading.Condition(lock)
+        self._has_room, self._has_items = threading.Condition(lock), threading.Condition(lock)
 
     def __len__(self) -> int:
         return len(self._items)
 
-    def put(self, item: T, size: int, *, urgent: bool) -> None:
+    def put(self, item: T, size: int) -> None:
         """Wait for room. Once the queue is closed, the item is dropped."""
         with self._has_room:
             while self._size >= _FULL and not self._closed:
@@ -30,14 +30,13 @@ class LineQueue(Generic[T]):
             if not self._closed:
                 self._items.append((item, size))
                 self._size += size
-                if urgent or self._size >= _FULL // 2:  # so that the sender need not stop
-                    self._calls.notify()
+                self._has_items.notify()
 
     def get(self, seconds: float) -> T | None:
-        """The oldest item. An empty queue first waits for an urgent one, but no longer than `seconds`."""
-        with self._calls:
+        """The oldest item, or None if none comes within `seconds`."""
+        with self._has_items:
             if not self._items:
-                self._calls.wait(seconds)
+                self._has_items.wait(seconds)
             if not self._items:
                 return None
             item, size = self._items.popleft()

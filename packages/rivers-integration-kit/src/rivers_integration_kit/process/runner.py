@@ -99,8 +99,6 @@ class Process:
         idle_timeout: Seconds that the tool may be silent.
         grace: Seconds between the interrupt and the kill.
         max_line: Bytes of a line that are kept, at least 65,536.
-        linger: Seconds that a line may wait for the next ones. Waking up for each line of a chatty tool costs more than
-            handling it. A cancelled task and a timeout can be as late, but the tool's end is not.
         spawn: Starts the tool in another way than as a new command.
     """
 
@@ -114,7 +112,6 @@ class Process:
     grace: float = 5.0
     max_line: int = 1 << 20
     spawn: Callable[["Process"], Child] = spawn_command
-    linger: float = 0.0
     returncode: int | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -174,14 +171,9 @@ class _Running:
                 self.heard = math.inf  # a tool that waits for our consumer is not idle
                 if lines:
                     batch, size = [Line(raw, is_stderr, process) for raw in lines], sum(map(len, lines)) + len(lines)
-                    self.queue.put((self, batch), size, urgent=not self.linger)
+                    self.queue.put((self, batch), size)
                 self.heard = time.monotonic()
-        self.queue.put((self, None), 0, urgent=True)
-
-    @property
-    def linger(self) -> float:
-        """Lines of a daemon that the tool left behind must not wait, or the queue would never be empty."""
-        return self.process.linger if self.process.returncode is None else 0
+        self.queue.put((self, None), 0)
 
     def exited(self) -> bool:
         if self.process.returncode is None and (code := self.child.poll()) is not None:
@@ -231,8 +223,8 @@ def _batches(processes: Sequence[Process]) -> Generator[list[Line], None, None]:
 def _one_tick(tools: list[_Running], queue: _Queue) -> Iterator[list[Line]]:
     """The lines that come in the next moment, or until a pipe closes. Asking after the tools for each costs more."""
     ended = [tool for tool in tools if tool.process.returncode is not None]
-    ticks = [max(_TICK, tool.linger) for tool in tools if tool.open_pipes]
-    until = time.monotonic() + min(ticks, default=0.002)  # with the pipes closed, only the exit code is still to come
+    # With the pipes closed, only the exit code is still to come.
+    until = time.monotonic() + (_TICK if any(tool.open_pipes for tool in tools) else 0.002)
     while (asked := time.monotonic()) < until:
         sleep(0)
         posted = queue.get(until - asked)

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ahocorasick_rs import AhoCorasick
-from pydantic import BaseModel, SecretBytes, SecretStr
 
 from rivers_integration_kit.errors import ToolError
 from rivers_integration_kit.secrets.secret_encodings import URL_PASSWORD, encodings_of
+from rivers_integration_kit.secrets.settings import secrets_in
 
 MASK = "***"
 COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -19,20 +19,6 @@ COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _LONGEST_WORD_ONLY = 3
 _BASIC_AUTH = re.compile(r"Basic ((?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==)?)(?![A-Za-z0-9+/])")
 _GO_MISFORMAT = re.compile(r"%!.?\(")
-_SECRET_NAME = re.compile(
-    r"pass(word|wd|phrase)|(?<![a-z])pass$|(?<!old)pwd|secret|token(?!iz)|credential|jaas|authorization"
-    r"|(api|access|account|encryption|keystore|private)[._-]?key",
-    re.IGNORECASE,
-)
-_ABOUT_A_SECRET = re.compile(
-    r"(class|dir|enabled|endpoint|file|location|max_?tokens|method|path|provider|timeout|ttl|type|ur[il])$",
-    re.IGNORECASE,
-)
-
-
-def is_secret_name(name: str) -> bool:
-    """Whether a setting of this name holds a secret, as `client_secret` does and `token_url` does not."""
-    return bool(_SECRET_NAME.search(name)) and not _ABOUT_A_SECRET.search(name)
 
 
 class Masker(logging.Filter):
@@ -45,6 +31,7 @@ class Masker(logging.Filter):
         super().__init__()
         self._secrets: set[str] = set()
         self._encodings: set[str] = set()
+        self._words: set[str] = set()
         self._matcher: AhoCorasick | None = None
         self._changing = threading.Lock()
         self.add(*secrets)
@@ -59,23 +46,23 @@ class Masker(logging.Filter):
                 self._encodings |= encodings_of(secret)
                 self._matcher = None
 
-    def add_from(self, value: object) -> None:
-        """Add every `SecretStr` in a model, a mapping or a list, however deep."""
-        if isinstance(value, SecretStr):
-            self.add(value.get_secret_value())
-        elif isinstance(value, SecretBytes):
-            self.add(value.get_secret_value().decode(errors="replace"))
-        elif isinstance(value, BaseModel):
-            self.add_from(dict(value))
-        elif isinstance(value, Mapping | list | tuple):
-            for item in value.values() if isinstance(value, Mapping) else value:
-                self.add_from(item)
+    def add_word(self, value: str) -> None:
+        """Hide a value that may well be no secret, such as `prod`. As typed, it is masked only as a whole word."""
+        with self._changing:
+            forms = encodings_of(value)
+            self._words |= forms & {value, value.strip()}
+            self._encodings |= forms - self._words
+            self._matcher = None
 
-    def mask(self, text: str) -> str:
-        """The text without its secrets and colour codes."""
+    def add_from(self, value: object) -> None:
+        """Add the secrets that `secrets_in` finds."""
+        self.add(*secrets_in(value))
+
+    def mask(self, text: str, *, words: bool = True) -> str:
+        """The text without its secrets and colour codes. For a column's name, `words=False` spares `add_word`'s."""
         if "\x1b" in text:
             text = COLOUR_CODE.sub("", text)
-        spans = sorted(self._spans(text))
+        spans = sorted(self._spans(text, words))
         if not spans:
             return text
         pieces, done = [], -1
@@ -98,7 +85,7 @@ class Masker(logging.Filter):
     def trim(self, text: str) -> str:
         """Shorten a text that was cut off, so that it does not end in a part of a secret."""
         with self._changing:
-            end = max(0, len(text) - max(map(len, self._encodings), default=0))
+            end = max(0, len(text) - max(map(len, self._encodings | self._words), default=0))
         for start, stop in sorted(self._spans(text), reverse=True):
             if start < end < stop:
                 end = start
@@ -149,17 +136,19 @@ class Masker(logging.Filter):
         seen[id(group)] = group
         return [self._scrub(member, seen) for member in group.exceptions] != list(group.exceptions)
 
-    def _spans(self, text: str) -> Iterator[tuple[int, int]]:
+    def _spans(self, text: str, words: bool = True) -> Iterator[tuple[int, int]]:
         if "://" in text and "@" in text:
             yield from (match.span(1) for match in URL_PASSWORD.finditer(text))
-        if not self._encodings:
+        if not (self._encodings or self._words):
             return
         # The matcher takes no lone surrogates. Replacing them keeps every position.
         searched = text if text.isascii() else text.encode(errors="replace").decode()
         for _, start, end in (self._matcher or self._build()).find_matches_as_indexes(searched, overlapping=True):
-            if end - start > _LONGEST_WORD_ONLY or not (
-                text[start - 1 : start].isalnum() or text[end : end + 1].isalnum()
-            ):
+            neighbours = text[start - 1 : start] + text[end : end + 1]
+            if (found := text[start:end]) in self._words and found not in self._encodings:
+                if words and not re.search(r"\w", neighbours):
+                    yield start, end
+            elif end - start > _LONGEST_WORD_ONLY or not any(map(str.isalnum, neighbours)):
                 yield start, end
         if "Basic " in text and "uthorization" in text:
             yield from (match.span(1) for match in _BASIC_AUTH.finditer(text) if b":" in base64.b64decode(match[1]))
@@ -169,5 +158,6 @@ class Masker(logging.Filter):
 
     def _build(self) -> AhoCorasick:
         with self._changing:
-            matcher = self._matcher = AhoCorasick([text.encode(errors="replace").decode() for text in self._encodings])
+            forms = [text.encode(errors="replace").decode() for text in self._encodings | self._words]
+            matcher = self._matcher = AhoCorasick(forms)
         return matcher

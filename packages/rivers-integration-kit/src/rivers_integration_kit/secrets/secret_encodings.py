@@ -11,15 +11,20 @@ URL_PASSWORD = re.compile(r"""://[^\s/:@]*:(?!\d+(?:["'],|;\w+=))([^\s/]+)@""")
 
 # A password that holds a bare `/` or `?` is not a valid URL, but people write it, and tools quote it in their errors.
 _TYPED_URL_PASSWORD = re.compile(r"://[^\s/:@]*:(.+)@")
-_NAMED_SECRET = re.compile(r"(?i)(?:password|pwd|secret|token|api_?key|access_?key|sig)=([^\s&;]+)")
+_NAMED_SECRET = re.compile(r"(?i)(?:password|pwd|secret|token|api_?key|access_?key|sig)=('[^']*'|[^\s&;]+)")
 _GO_VERB = re.compile(r"%[-+# 0-9.]*(.|$)")
 _SHORTEST_BASE64 = 6
 
 
+def inner_secrets(text: str) -> list[str]:
+    """The password in a URL, and what follows a name such as `password=`."""
+    found = _TYPED_URL_PASSWORD.findall(text) + [value.strip("'") for value in _NAMED_SECRET.findall(text)]
+    return list(filter(None, found))
+
+
 def encodings_of(secret: str) -> set[str]:
     """Every form of a secret to look for, including the password inside it when it is a URL."""
-    inner = _TYPED_URL_PASSWORD.findall(secret) + _NAMED_SECRET.findall(secret)
-    wholes = {secret, secret.strip(), *inner}
+    wholes = {secret, secret.strip(), *inner_secrets(secret)}
     found = {form for whole in wholes for text in {whole, unquote(whole)} for form in _encodings(text)}
     # Output is masked line by line, so each line of a key counts. A line such as `}` gives nothing away.
     lines = [line.strip() for line in secret.splitlines()]

@@ -1,5 +1,6 @@
 """`${VAR}` and `$<VAR>`, resolved in the process that runs the tool."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from urllib.parse import quote
 from pydantic import SecretStr
 
 from rivers_integration_kit.secrets.masker import Masker
+from rivers_integration_kit.secrets.settings import is_secret_name, secrets_in
 
 _REFERENCE = re.compile(r"\$(?P<literal>\$)?(?:\{(?P<braced>[A-Za-z_]\w*)\}|<(?P<angled>[A-Za-z_]\w*)>)", re.ASCII)
 # `;name=` starts JDBC's properties, which are not percent-encoded and may hold an `@`.
@@ -21,34 +23,36 @@ def resolve(value: Any, masker: Masker, env: Mapping[str, str] = os.environ) -> 
     """Replace the references in a string, or in nested lists and dicts, and unwrap each `SecretStr`.
 
     `$${VAR}` and `$$<VAR>` give the reference itself. A value that lands in the login or the query of a URL is
-    percent-encoded, unless it already is. The masker learns every value and every `SecretStr`.
+    percent-encoded, unless it already is. The masker learns every value and every `SecretStr`. A value is a secret
+    when its variable, its field or its place in the text says so. Any other is masked only as a whole word.
 
     Raises:
         ValueError: Names every variable that is not set.
     """
     unset: set[str] = set()
 
-    def replace(reference: re.Match[str]) -> str:
+    def replace(is_secret: bool, reference: re.Match[str]) -> str:
         if reference["literal"]:
             return reference[0][1:]
         name = reference["braced"] or reference["angled"]
         if name not in env:
             unset.add(name)
             return ""
-        masker.add(env[name])
+        in_secret_place = any(reference[0] in part for part in secrets_in(reference.string))
+        (masker.add if is_secret or in_secret_place or is_secret_name(name) else masker.add_word)(env[name])
         return _encode_for_url(env[name], reference, masker)
 
-    def walk(item: Any) -> Any:
+    def walk(item: Any, is_secret: bool = False) -> Any:
         if isinstance(item, SecretStr):
-            text = walk(item.get_secret_value())
+            text = walk(item.get_secret_value(), True)
             masker.add(text)
             return text
         if isinstance(item, str):
-            return _REFERENCE.sub(replace, item)
+            return _REFERENCE.sub(functools.partial(replace, is_secret), item)
         if isinstance(item, Mapping):
-            return {key: walk(inner) for key, inner in item.items()}
+            return {key: walk(inner, is_secret or is_secret_name(str(key))) for key, inner in item.items()}
         if isinstance(item, list | tuple):
-            return [walk(inner) for inner in item]
+            return [walk(inner, is_secret) for inner in item]
         return item
 
     resolved = walk(value)

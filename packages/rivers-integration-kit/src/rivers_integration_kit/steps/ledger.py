@@ -69,17 +69,24 @@ class Ledger:
         return list(self._pending)
 
     def written(
-        self, output: str, metadata: Mapping[str, Any] | None = None, *, data_version: str | None = None
+        self,
+        output: str,
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        rows_written: int | None = None,
+        data_version: str | None = None,
     ) -> rs.Materialization:
         """The tool said that it wrote this output. Yield the result.
 
-        Metadata is masked. A value of None is left out, and a list or a dict becomes JSON.
+        Metadata is masked. A value of None is left out, and a list or a dict becomes JSON. `rows_written` is
+        recorded as `table/rows_written`: give it whenever the tool tells.
         """
         if self._state:
             self._state.bad_outputs.discard(output)
             self._state.failed.discard(output)
             self._state.written.add(output)
         self._settle(output, "written")
+        metadata = {**(metadata or {}), "table/rows_written": rows_written}
         return rs.Materialization(output_name=output, metadata=self._masked(metadata), data_version=data_version)
 
     def untouched(self, output: str, reason: str, metadata: Mapping[str, Any] | None = None) -> rs.Observation:

@@ -8,6 +8,7 @@ import rivers as rs
 
 from rivers_integration_kit.secrets.masker import Masker
 
+Result = rs.Materialization | rs.Observation
 RESULTS = (rs.Materialization, rs.Observation, rs.Output)
 
 

@@ -5,14 +5,15 @@ import functools
 import inspect
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, Unpack, get_args
 
 import rivers as rs
 
 from rivers_integration_kit import host
 from rivers_integration_kit.steps.metadata import RESULTS, replaced
+from rivers_integration_kit.steps.options import Gate, NamedStepOptions, StepOptions
 from rivers_integration_kit.steps.ordering import watch
-from rivers_integration_kit.steps.state import Gate, StepState
+from rivers_integration_kit.steps.state import StepState
 
 Body = Callable[..., Any]
 
@@ -21,25 +22,23 @@ def multi_asset(
     body: Body,
     outputs: Sequence[rs.AssetDef],
     *,
-    gate: Gate = "bad_data",
-    retry: rs.RetryPolicy | None = None,
     bind: Callable[[Any], Any] | None = None,
     memory: Mapping[str, Any] | None = None,
     how_to_split: str = "Split the step in two.",
-    **options: Any,
+    **options: Unpack[NamedStepOptions],
 ) -> rs.MultiAsset:
     """Build one step with these outputs.
 
     Args:
         body: Yields one result per output, sync or async. It may also return them, as an iterable or a dict.
         outputs: The step's outputs.
-        gate: Which failures keep downstream steps from running: `"bad_data"`, `"any_failure"` or `"never"`.
-        retry: Runs the body again after an error, with only the unfinished outputs selected.
         bind: Replaces each of the body's arguments but the context, for example with a resource that knows the outputs.
         memory: What `memory_of(context)` holds when the step starts.
         how_to_split: Ends the error that a repository raises when another asset comes between two of the outputs.
-        options: Go to `rivers.Asset.from_multi`.
+        options: `gate`, `retry`, and the arguments of `rivers.Asset.from_multi`.
     """
+    rivers_options: dict[str, Any] = dict(options)
+    gate, retry = rivers_options.pop("gate", "bad_data"), rivers_options.pop("retry", None)
     if gate not in get_args(Gate):
         raise ValueError(f"gate must be one of {', '.join(map(repr, get_args(Gate)))}, not {gate!r}.")
     if retry is not None and not isinstance(retry, rs.RetryPolicy):
@@ -51,12 +50,16 @@ def multi_asset(
         host.refuse_merged_step(context, names)
         return StepState(context, gate, policy, memory or {})
 
-    step = rs.Asset.from_multi(_wrap(body, new_state, bind), output_defs=list(outputs), **options)
+    step = rs.Asset.from_multi(_wrap(body, new_state, bind), output_defs=list(outputs), **rivers_options)
     return watch(step, outputs, how_to_split)
 
 
 def asset_per_output(
-    outputs: Iterable[rs.AssetDef], run_for: Callable[[str], Body], *, resource_key: str, **options: Any
+    outputs: Iterable[rs.AssetDef],
+    run_for: Callable[[str], Body],
+    *,
+    resource_key: str,
+    **options: Unpack[StepOptions],
 ) -> list[rs.MultiAsset]:
     """Build one step for each output, so that a failure skips exactly that output's dependents.
 

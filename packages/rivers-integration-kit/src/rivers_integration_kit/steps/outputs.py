@@ -3,15 +3,25 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import rivers as rs
+
+T = TypeVar("T")
 
 
 def asset_name(text: str) -> str:
     """Lowercase, without quotes, and with `_` for each run of other characters than letters, digits, `_` and `.`."""
     return re.sub(r"[^\w.]+", "_", re.sub(r"""["'`]""", "", text.lower()))
+
+
+def define_output(asset_def_fn: Callable[[T], rs.AssetDef], subject: T, label: str) -> rs.AssetDef:
+    """Call a user's `asset_def_fn`, and check what it gives. `label` names the subject, as in "the stream orders"."""
+    output = asset_def_fn(subject)
+    if not isinstance(output, rs.AssetDef):
+        raise TypeError(f"asset_def_fn must return an AssetDef, but gave {output!r} for {label}.")
+    return output
 
 
 def check_names(outputs: Iterable[tuple[str, rs.AssetDef]]) -> None:
@@ -47,13 +57,3 @@ def complete(
     known = {dep.name for dep in present}
     output.deps = [*present, *(rs.AssetDef.dep(name) for name in dict.fromkeys(deps) if name not in known)]
     return output
-
-
-def table_metadata(
-    schema: str | None, name: str, *, database: str | None = None, duckdb: bool = False
-) -> dict[str, str]:
-    """The definition metadata that says where an output's table is. dbt sources and `DuckDBIOHandler` read it."""
-    keys = {"table/database": database, "table/schema": schema, "table/name": name}
-    if duckdb:
-        keys |= {"duckdb/schema": schema, "duckdb/table": name}
-    return {key: value for key, value in keys.items() if value}

@@ -3,16 +3,15 @@
 import contextlib
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from rivers_integration_kit import host
 from rivers_integration_kit.errors import ToolError, causes
 from rivers_integration_kit.process.iteration import Stopper
 from rivers_integration_kit.secrets.masker import Masker
 from rivers_integration_kit.steps.metadata import RESULTS, masked, replaced
+from rivers_integration_kit.steps.options import Gate
 from rivers_integration_kit.steps.retries import retry_delay
-
-Gate = Literal["bad_data", "any_failure", "never"]
 
 _ENDINGS = (KeyboardInterrupt, SystemExit)
 

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import rivers as rs
 
+from rivers_integration_kit.secrets.masker import Masker
+
 if TYPE_CHECKING:
     from arro3.core import DataType
 
@@ -19,16 +21,21 @@ class Column(NamedTuple):
     nullable: bool = True
 
 
-def column_schema(columns: Iterable[Column]) -> rs.MetadataValue:
-    """The value for `rivers/schema`. Each field has the nearest Arrow type, and the exact one in its metadata."""
+def column_schema(columns: Iterable[Column], masker: Masker | None = None) -> rs.MetadataValue:
+    """The value for `rivers/schema`. Each field has the nearest Arrow type, and the exact one in its metadata.
+
+    The masker hides secrets in it. A referenced value that is no secret never changes a column's name.
+    """
     from arro3.core import Field, Schema
 
+    mask = (masker or Masker()).mask
     fields = [
         Field(
-            column.name,
+            mask(column.name, words=False),
             _arrow_type(column.type.lower().strip()),
             nullable=column.nullable,
-            metadata={"type": column.type} | ({"description": column.description} if column.description else {}),
+            metadata={"type": mask(column.type, words=False)}
+            | ({"description": mask(column.description)} if column.description else {}),
         )
         for column in columns
     ]

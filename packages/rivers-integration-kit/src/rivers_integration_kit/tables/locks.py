@@ -18,6 +18,7 @@ from pathlib import Path
 
 from rivers_integration_kit.errors import ToolError, ToolTimeout
 from rivers_integration_kit.process.iteration import sleep
+from rivers_integration_kit.tables.address import TableAddress
 
 _POLL = 0.05
 _REMIND_EVERY = 30.0
@@ -32,7 +33,7 @@ _descriptor = -1
 @contextlib.contextmanager
 def locked(
     *,
-    tables: Iterable[str] = (),
+    tables: Iterable[TableAddress | str] = (),
     duckdb_files: Iterable[str | Path] = (),
     log: logging.Logger | None = None,
     in_process: bool = False,
@@ -41,8 +42,8 @@ def locked(
     """Wait until no other step writes these, and keep them for the block. All are taken at once, so none deadlock.
 
     Args:
-        tables: Names that are the same for every writer of a table, such as `host:port/database/schema.table`. Case
-            does not matter. They appear in the log, so leave credentials out.
+        tables: Addresses, or texts of their form `host:port/database/schema.table`. Case does not matter. They
+            appear in the log, so leave credentials out.
         duckdb_files: Database files. The wait also covers programs that have the file open without this lock.
         log: Told what the step is waiting for.
         in_process: The tool runs in this process, where it can share a DuckDB file that is already open.
@@ -50,7 +51,7 @@ def locked(
     """
     log = log or logging.getLogger(__name__)
     files = [os.path.realpath(file) for file in duckdb_files]
-    names = {_offset(name): name for name in (*tables, *files)}
+    names = {_offset(name): name for name in (*map(str, tables), *files)}
     remind = _Reminder(log)
     while (busy := _take(names)) is not None:
         remind(f"Waiting for {names[busy]}: another step is writing it.")
@@ -67,6 +68,11 @@ def locked(
     finally:
         with _changing:
             _release(names)
+
+
+def mutex(*names: str, log: logging.Logger | None = None) -> contextlib.AbstractContextManager[None]:
+    """Take turns on something that is no table, such as a folder. The log says "Waiting for <name>"."""
+    return locked(tables=names, log=log)
 
 
 class _Reminder:

@@ -1,6 +1,7 @@
 """A run's partition as a key and a half-open window."""
 
 import itertools
+import re
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -51,6 +52,25 @@ def partition_of(context: Context | None) -> Partition | None:
         )
     first, last = partitions[0], partitions[-1]
     return Partition(f"{first.key}..{last.key}", first.start, last.end)
+
+
+def names_partition(key: str, *names: str | None) -> bool:
+    """Whether a target is one partition's own, so that its run may replace all of it.
+
+    The key must stand in the target's names, such as its schema and table, or its path, as words of its own.
+    `t_20240301` and `year=2024/month=03/day=01` name the day `2024-03-01`, but `/data/v1/sales` does not name `1`.
+    Of a key with several dimensions, each must stand there.
+    """
+    dimensions = re.findall(r"(?:^|\|)[^=|]+=([^|]*)", key) if "|" in key else []
+    return all(any(_is_in(value.lower(), name.lower()) for name in names if name) for value in dimensions or [key])
+
+
+def _is_in(key: str, name: str) -> bool:
+    # Several parts in a row are no accident, so they may touch letters, as in `d20240301`.
+    word = r"\d+|[^\W\d_]+" if re.search(r"[^\W_][\W_]+[^\W_]", key) else r"[^\W_]+"
+    parts, words = re.findall(word, key), re.findall(word, name)
+    ahead = iter(words)
+    return bool(parts) and ("".join(parts) in words or all(part in ahead for part in parts))
 
 
 def _window(key: rs.PartitionKey, definition: rs.PartitionsDefinition) -> tuple[datetime | None, datetime | None]:

@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 import rivers as rs
 
+from rivers_integration_kit.discovery.findings import Finding
 from rivers_integration_kit.testing.runs import Outcome, materialize
 
 SECRET = "c0ntract/Pa55@word"
@@ -30,6 +31,8 @@ class Scenario:
         writes: How many times an output has been written, read from the real target.
         sabotage: Makes `fragile` fail, with the secret in what the tool says.
         repair: Undoes `sabotage`.
+        check: Calls the plugin's `check()`. The default calls that of the resource.
+        hurried: Like `run`, with a `timeout` too short for the tool. The default sets the resource's.
     """
 
     assets: Callable[..., Callable[[Callable[..., Any]], rs.MultiAsset]]
@@ -40,6 +43,8 @@ class Scenario:
     writes: Callable[[str], int]
     sabotage: Callable[[], object]
     repair: Callable[[], object]
+    check: Callable[[], Iterable[Finding]] | None = None
+    hurried: Callable[[Any, Any], Iterable[Any]] | None = None
 
 
 class PluginContract:
@@ -84,6 +89,24 @@ class PluginContract:
         assert outcome.failed == {}
         assert set(outcome.materialized) == {scenario.fragile}
         assert (scenario.writes(scenario.steady), scenario.writes(scenario.fragile)) == (0, 1)
+        assert "table/rows_written" in outcome.materialized[scenario.fragile]
+
+    def test_check_finds_the_connections_good_and_writes_nothing(self, scenario: Scenario) -> None:
+        check = scenario.check or getattr(scenario.resource, "check", None)
+        assert check, "give the resource a check(), which returns findings"
+        findings = list(check())
+        assert findings
+        assert [found for found in findings if not (found.ok or found.optional)] == []
+        assert "Pa55" not in repr(findings)
+        assert (scenario.writes(scenario.steady), scenario.writes(scenario.fragile)) == (0, 0)
+
+    def test_a_timeout_fails_the_step(self, scenario: Scenario) -> None:
+        def hurried(context: Any, resource: Any) -> Iterable[Any]:
+            return scenario.run(context, resource.model_copy(update={"timeout": 1e-6}))
+
+        outcome = _run(scenario, scenario.hurried or hurried)
+        assert not outcome.success
+        assert "timeout" in outcome.everything
 
     def test_a_failure_is_named_and_masked_and_keeps_what_succeeded(self, scenario: Scenario) -> None:
         scenario.sabotage()
