@@ -1,6 +1,7 @@
 """Small real dbt projects."""
 
 import functools
+import importlib.metadata
 import os
 import sys
 import tempfile
@@ -15,6 +16,7 @@ os.environ.setdefault("DO_NOT_TRACK", "1")
 os.environ.setdefault("DBT_SEND_ANONYMOUS_USAGE_STATS", "false")
 
 DBT = str(Path(sys.executable).with_name("dbt"))
+HAS_FUNCTIONS = not importlib.metadata.version("dbt-core").startswith(("1.9.", "1.10."))
 DUCKDB = {"type": "duckdb", "path": "wh.duckdb", "threads": 2}
 TABLE = "{{ config(materialized='table') }} "
 APPEND = "{{ config(materialized='incremental') }} "

@@ -135,8 +135,8 @@ def test_another_executable_gives_the_same_results_whatever_the_log_flags(projec
     assert value(loaves, "rivers/schema")["id"]["description"] == "The loaf's number."
 
 
-def test_the_default_output_describes_its_node(parsed):
-    found = outputs(step(parsed))
+def test_the_default_output_describes_its_node(project):
+    found = outputs(step(project))
     loaves = found["loaves"]
     assert set(found) == ALL
     assert (loaves.group, loaves.tags, loaves.kinds, found["flour"].tags) == ("ovens", ["daily"], ["dbt"], None)
@@ -151,7 +151,7 @@ def test_the_default_output_describes_its_node(parsed):
         "table/schema": "main",
         "table/name": "loaves",
     }
-    nodes = json.loads(parsed.manifest_path.read_bytes())["nodes"].values()
+    nodes = json.loads(project.manifest_path.read_bytes())["nodes"].values()
     checksums = {node["unique_id"]: node["checksum"]["checksum"] for node in nodes}
     for name in ALL - {"loaves"}:
         assert found[name].code_version == checksums[found[name].metadata["dbt/unique_id"]]
@@ -181,8 +181,8 @@ def test_a_wrong_definition_says_what_is_wrong(project, tmp_path):
     folder = project.project_dir
     with pytest.raises(ValueError, match=r"no dbt_project\.yml"):
         DbtProject(tmp_path)
-    with pytest.raises(pydantic.ValidationError, match="state_path"):
-        DbtProject(folder, state_path="x")
+    with pytest.raises(pydantic.ValidationError, match="no_such_field"):
+        DbtProject(folder, no_such_field="x")
     with pytest.raises(FileNotFoundError, match=r"elsewhere.manifest\.json.*prepare"):
         DbtProject(folder, target_path="elsewhere").assets()
     with pytest.raises(ValueError, match="selector= cannot be combined"):
@@ -218,15 +218,15 @@ def test_a_body_must_take_its_resource_but_a_plain_asset_need_not(project):
     assert set(outcome.materialized) == {"plain"}
 
 
-def test_a_resource_takes_each_field_from_itself_then_the_project_then_the_environment(parsed, monkeypatch):
+def test_a_resource_takes_each_field_from_itself_then_the_project_then_the_environment(project, monkeypatch):
     for name in ("PROJECT_DIR", "PROFILES_DIR", "PROFILE", "TARGET", "EXECUTABLE"):
         monkeypatch.setenv(f"DBT_{name}", "env")
     monkeypatch.setenv("DBT_TIMEOUT", "3")
-    resource = DbtResource(project_dir=DbtProject(parsed.project_dir, profile="p", target="p"), target="mine")
-    assert (resource.project_dir, resource.profiles_dir) == (parsed.project_dir, Path.cwd() / "env")
+    resource = DbtResource(project_dir=DbtProject(project.project_dir, profile="p", target="p"), target="mine")
+    assert (resource.project_dir, resource.profiles_dir) == (project.project_dir, Path.cwd() / "env")
     assert (resource.profile, resource.target, resource.executable, resource.timeout) == ("p", "mine", "env", None)
     assert DbtResource().project_dir == Path.cwd() / "env"
-    assert pickle.loads(pickle.dumps(parsed)).manifest_path == parsed.project_dir / "target" / "manifest.json"
+    assert pickle.loads(pickle.dumps(project)).manifest_path == project.project_dir / "target" / "manifest.json"
 
 
 def test_a_command_outside_a_step_logs_keeps_artifacts_and_has_results(tmp_path, caplog):

@@ -20,7 +20,7 @@ from rivers_dbt.definition.tables import table_metadata
 from rivers_dbt.errors import REFRESH_MANIFEST, DbtError
 from rivers_dbt.plan.args import Args, words_of
 from rivers_dbt.plan.plan import selects_for_itself
-from rivers_dbt.resource import IS_DBT_STEP, DbtResource, bind
+from rivers_dbt.resource import IS_DBT_STEP, DbtResource, bind, settings_of
 from rivers_dbt.run.destination import target_of
 from rivers_dbt.run.listing import selected_ids
 from rivers_dbt.run.prepare import prepare
@@ -40,6 +40,9 @@ class DbtProject(ProjectFields):
         profile: A profile to use instead of the project's.
         target: A target to use instead of the profile's default.
         executable: A dbt program to run instead of the dbt-core that is installed here.
+        state_path: dbt's `--state`, for `state:` selections and `--defer`. It is relative to the project.
+        vars: dbt's `--vars`, for every command. Those of a command's own `--vars` win.
+        env: Variables to add to dbt's environment.
         asset_def_fn: Builds the output of each model, seed and snapshot. The default is `DbtNode.output_def`.
         source_asset_fn: Names the asset or assets that load a source, or returns None. See `sources_from`.
     """
@@ -174,11 +177,7 @@ class DbtProject(ProjectFields):
         ]
 
     def _settings(self) -> Settings:
-        fields = DbtResource(self)  # with what the environment adds
-        target_dir = self.manifest_path.parent
-        return Settings(
-            self.project_dir, target_dir, fields.profiles_dir, fields.profile, fields.target, fields.executable
-        )
+        return settings_of(DbtResource(self), self.manifest_path.parent)  # with what the environment adds
 
     def _outputs(self, selection: Selection) -> Outputs:
         settings, manifest = self._settings(), manifest_at(self.manifest_path)
@@ -187,7 +186,9 @@ class DbtProject(ProjectFields):
             selected_ids(selection, manifest, settings),
         )
         asset_def_fn = self.asset_def_fn or DbtNode.output_def
-        return Outputs(manifest, settings.target_dir, target, selection, selected, asset_def_fn, self._source_deps)
+        return Outputs(
+            manifest, settings.target_dir, target, settings.inputs, selection, selected, asset_def_fn, self._source_deps
+        )
 
     def _loaders(self, source: DbtNode) -> list[str]:
         named = meta_of(source).asset

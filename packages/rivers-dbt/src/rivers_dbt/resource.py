@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Sequence
+from datetime import date
 from pathlib import Path
 from typing import Any
 
-from pydantic import PrivateAttr, model_validator
+from pydantic import Field, JsonValue, PrivateAttr, model_validator
 from pydantic_settings import SettingsConfigDict
 
 import rivers_integration_kit as kit
 from rivers_dbt.compat.report_options import ReportOptions
-from rivers_dbt.definition.step import Definition
+from rivers_dbt.definition.step import Definition, Inputs
 from rivers_dbt.plan.args import words_of
 from rivers_dbt.run.run import DbtInvocation
 from rivers_dbt.run.settings import ProjectFields, Settings, absolute, absolute_profiles_dir, absolute_program
@@ -31,6 +32,9 @@ class DbtResource(kit.ToolResource):
         profile: dbt's `--profile`.
         target: dbt's `--target`.
         executable: A dbt program to run instead of the dbt-core that is installed here.
+        state_path: dbt's `--state`, relative to the project.
+        vars: Added to the project's, for dbt's `--vars`.
+        env: Added to the project's, for dbt's environment.
         column_schema: Record each table's columns as `rivers/schema`.
         compiled_sql: Record `dbt/compiled_sql`.
         row_count: Record `dbt/row_count`, at the cost of a query for each output.
@@ -44,6 +48,9 @@ class DbtResource(kit.ToolResource):
     profile: str | None = None
     target: str | None = None
     executable: str | None = None
+    state_path: Path | None = None
+    vars: dict[str, JsonValue | date] = Field(default={}, repr=False)
+    env: dict[str, str] = Field(default={}, repr=False)
     column_schema: bool = True
     compiled_sql: bool = True
     row_count: bool = False
@@ -61,7 +68,9 @@ class DbtResource(kit.ToolResource):
         fields = {name: value for name in ("project_dir", *_INHERITED) if (value := os.getenv(f"DBT_{name.upper()}"))}
         if isinstance(project := given.get("project_dir"), ProjectFields):
             fields |= {name: value for name in _INHERITED if (value := getattr(project, name)) is not None}
-            given = {**given, "project_dir": project.project_dir}
+            fields["state_path"] = project.state_path
+            added = {name: {**getattr(project, name), **given.get(name, {})} for name in ("vars", "env")}
+            given = {**given, **added, "project_dir": project.project_dir}
         return fields | given
 
     def model_post_init(self, context: Any, /) -> None:
@@ -84,17 +93,8 @@ class DbtResource(kit.ToolResource):
                 f"{context.asset_name!r} must take its DbtResource as a parameter, as in `dbt: DbtResource`. "
                 "One that the body makes itself does not know the outputs."
             )
-        settings = Settings(
-            project_dir=self.project_dir,
-            target_dir=self._definition.target_dir if self._definition else Path("target"),
-            profiles_dir=self.profiles_dir,
-            profile=self.profile,
-            target=self.target,
-            executable=self.executable,
-            timeout=self.timeout,
-            idle_timeout=self.idle_timeout,
-            report=ReportOptions(columns=self.column_schema, compiled_sql=self.compiled_sql, row_count=self.row_count),
-        )
+        definition = self._definition
+        settings = settings_of(self, definition.target_dir, definition.inputs) if definition else settings_of(self)
         return DbtInvocation(settings, words_of(args), context, self._definition, target_path)
 
 
@@ -105,3 +105,20 @@ def bind(definition: Definition, argument: Any) -> Any:
     bound = argument.model_copy()
     bound._definition = definition
     return bound
+
+
+def settings_of(resource: DbtResource, target_dir: Path = Path("target"), inputs: Inputs | None = None) -> Settings:
+    """`inputs` are the project's. The resource has those too, unless a run's override has replaced a whole field."""
+    return Settings(
+        project_dir=resource.project_dir,
+        target_dir=target_dir,
+        profiles_dir=resource.profiles_dir,
+        profile=resource.profile,
+        target=resource.target,
+        executable=resource.executable,
+        state_path=resource.state_path,
+        inputs=(inputs or Inputs()).under(Inputs(resource.vars, resource.env)),
+        timeout=resource.timeout,
+        idle_timeout=resource.idle_timeout,
+        report=ReportOptions(resource.column_schema, resource.compiled_sql, resource.row_count),
+    )

@@ -1,4 +1,4 @@
-"""Asks the warehouse about the relations that were just built, many at a time, while dbt goes on."""
+"""Asks the warehouse about the relations that were just built, while dbt goes on."""
 
 import contextvars
 import threading
@@ -10,6 +10,8 @@ from .report_options import ReportOptions, shortened
 
 _SHORTEST_PAUSE = 1.0
 _PAUSE_PER_SECOND_OF_WORK = 10
+# Here one query for many tables is exact and costs nothing. Elsewhere the catalog rounds types, lags, or is billed.
+_HAS_CHEAP_CATALOG = ("duckdb", "postgres")
 _DUCKDB_COLUMNS = """
     select database_name as table_database, schema_name as table_schema, table_name,
         column_name, column_index, data_type as column_type, comment as column_comment
@@ -33,11 +35,16 @@ class Describer:
         self._queue: list[Any] = []
         self._working = threading.Lock()
         self._closed = threading.Event()
-        if in_background:
+        self._in_batches = adapter.type() in _HAS_CHEAP_CATALOG
+        if in_background and self._in_batches:
             _in_thread(self._keep_up)
 
     def add(self, *unique_ids: str) -> None:
-        self._queue.extend(self._nodes[key] for key in unique_ids if key in self._nodes)
+        nodes = [self._nodes[key] for key in unique_ids if key in self._nodes]
+        if self._in_batches:
+            self._queue.extend(nodes)
+        else:  # in the thread that built it, whose connection an adapter can reuse
+            self._describe(nodes)
 
     def close(self) -> None:
         """Describe what is left, and use no connection afterwards."""
@@ -53,17 +60,19 @@ class Describer:
 
     def _flush(self) -> None:
         with self._working:
-            nodes = [self._queue.pop() for _ in range(len(self._queue))]
-            columns = self._ask("columns", self._columns, nodes) if nodes and self._report.columns else None
-            for node in reversed(nodes):
-                sql = getattr(node, "compiled_code", None) if self._report.compiled_sql else None
-                described = {
-                    "unique_id": node.unique_id,
-                    "columns": (columns or {}).get(node.unique_id, []),
-                    "compiled_sql": sql and shortened(sql),
-                    "row_count": self._ask("row count", self._count, node) if self._report.row_count else None,
-                }
-                self._send("RiversDescribed", described)
+            self._describe([self._queue.pop() for _ in range(len(self._queue))][::-1])
+
+    def _describe(self, nodes: list[Any]) -> None:
+        columns = self._ask("columns", self._columns, nodes) if nodes and self._report.columns else None
+        for node in nodes:
+            sql = getattr(node, "compiled_code", None) if self._report.compiled_sql else None
+            described = {
+                "unique_id": node.unique_id,
+                "columns": (columns or {}).get(node.unique_id, []),
+                "compiled_sql": sql and shortened(sql),
+                "row_count": self._ask("row count", self._count, node) if self._report.row_count else None,
+            }
+            self._send("RiversDescribed", described)
 
     def _ask(self, what: str, query: Callable[[Any], Any], about: Any) -> Any:
         try:
@@ -75,7 +84,8 @@ class Describer:
 
     def _columns(self, nodes: list[Any]) -> dict[str, list[tuple[str, str, str | None]]]:
         by_table: dict[tuple[str, ...], list[Any]] = {}
-        for row in self._duckdb_catalog(nodes) if self._adapter.type() == "duckdb" else self._catalog(nodes):
+        catalogs = {"duckdb": self._duckdb_catalog, "postgres": self._catalog}
+        for row in catalogs.get(self._adapter.type(), self._each_relation)(nodes):
             by_table.setdefault(_key(row["table_database"], row["table_schema"], row["table_name"]), []).append(row)
         found = {}
         for node in nodes:
@@ -94,6 +104,13 @@ class Describer:
         relations = {self._adapter.Relation.create_from(self._adapter.config, node) for node in nodes}
         schemas = frozenset((node.database, node.schema) for node in nodes)
         return self._adapter.get_filtered_catalog(nodes, schemas, relations)[0]
+
+    def _each_relation(self, nodes: list[Any]) -> Any:
+        for node in nodes:
+            table = {"table_database": node.database, "table_schema": node.schema, "table_name": node.alias}
+            relation = self._adapter.Relation.create_from(self._adapter.config, node)
+            for index, column in enumerate(self._adapter.get_columns_in_relation(relation)):
+                yield {**table, "column_name": column.name, "column_index": index, "column_type": column.data_type}
 
     def _duckdb_catalog(self, nodes: list[Any]) -> Any:
         """The adapter's own query compares each of the nodes with every column of the database."""

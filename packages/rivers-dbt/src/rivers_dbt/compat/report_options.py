@@ -12,17 +12,17 @@ class ReportOptions:
     """What to report besides results. It travels as JSON.
 
     Attributes:
-        debug: Debug messages.
         columns: The columns of each relation that was built.
         compiled_sql: The compiled code of each.
         row_count: The number of rows of each.
+        debug: Debug messages.
         only: Unique ids. If dbt selects any other model, seed or snapshot, stop before anything runs.
     """
 
-    debug: bool = False
     columns: bool = False
     compiled_sql: bool = False
     row_count: bool = False
+    debug: bool = False
     only: list[str] | None = None
 
     @property

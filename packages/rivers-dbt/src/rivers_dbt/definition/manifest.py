@@ -15,7 +15,7 @@ _SECTIONS = ("nodes", "sources", "unit_tests", "functions")
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A node of the graph. `packed` is the whole entry of a model, seed, snapshot or source, kept small."""
+    """A node of the graph. `packed` is the whole entry of a model, seed, snapshot, source or function."""
 
     unique_id: str
     resource_type: str
@@ -124,5 +124,5 @@ def _reduce(item: dict[str, Any]) -> Any:
         attached=item.get("attached_node"),
         is_table=kind in OUTPUT_TYPES and item["config"]["materialized"] != "ephemeral",
         is_foreign=not item["original_file_path"],  # a plugin such as dbt-loom brought it from another project
-        packed=marshal.dumps(item) if kind in OUTPUT_TYPES or kind == "source" else b"",
+        packed=marshal.dumps(item) if kind in OUTPUT_TYPES or kind in ("source", "function") else b"",
     )

@@ -11,9 +11,10 @@ from rivers_dbt.definition.code_versions import CodeVersions
 from rivers_dbt.definition.manifest import Entry, Manifest
 from rivers_dbt.definition.node import DbtNode, meta_of, node_of
 from rivers_dbt.definition.profile import ProfileTarget
+from rivers_dbt.definition.repeats import may_append
 from rivers_dbt.definition.selection import Selection, pattern, source_pattern
 from rivers_dbt.definition.shared_tests import assign_checks, premature_tests
-from rivers_dbt.definition.step import Definition, Output
+from rivers_dbt.definition.step import Definition, Inputs, Output
 from rivers_dbt.definition.tables import table_metadata
 
 
@@ -34,13 +35,14 @@ class Outputs:
         manifest: Manifest,
         target_dir: Path,
         target: ProfileTarget,
+        inputs: Inputs,
         selection: Selection,
         selected: frozenset[str],
         asset_def_fn: Callable[[DbtNode], rs.AssetDef],
         source_assets: Callable[[DbtNode], list[str]],
     ) -> None:
         self._manifest, self._target_dir, self._target = manifest, target_dir, target
-        self._selection, self._selected = selection, selected
+        self._inputs, self._selection, self._selected = inputs, selection, selected
         chosen = [entry for key, entry in manifest.entries.items() if entry.is_table and key in self._selected]
         self._reads = {entry.unique_id: manifest.reads(entry.unique_id) for entry in chosen if not entry.is_foreign}
         if not self._reads:
@@ -63,7 +65,7 @@ class Outputs:
         else:
             whole = Selection(selection.select, " ".join([selection.exclude, *too_early])).words()
         runs = {self._names[key]: run for key, run in self._runs.items()}
-        return Definition(runs, self._target_dir, selection.exclude, tuple(whole))
+        return Definition(runs, self._target_dir, self._inputs, selection.exclude, tuple(whole))
 
     def as_separate_steps(self) -> dict[str, Definition]:
         """By output name. Each output also gets a dep on the other tables that its tests read."""
@@ -71,11 +73,11 @@ class Outputs:
             kit.complete(self.defs[key], deps=[self._names[table] for table in tables])
         target_dir, exclude = self._target_dir, self._selection.exclude
         runs = {self._names[key]: run for key, run in self._runs.items()}
-        return {name: Definition({name: run}, target_dir, exclude) for name, run in runs.items()}
+        return {name: Definition({name: run}, target_dir, self._inputs, exclude) for name, run in runs.items()}
 
     def _define(self, asset_def_fn: Callable[[DbtNode], rs.AssetDef]) -> Iterator[tuple[str, rs.AssetDef]]:
         manifest, target = self._manifest, self._target
-        versions = CodeVersions(manifest, target.project_dir)
+        versions = CodeVersions(manifest, target.project_dir, self._inputs)
         for key, entry in manifest.entries.items():
             if not entry.is_table:
                 continue
@@ -104,16 +106,13 @@ class Outputs:
         reads, config = self._reads[entry.unique_id], props["config"]
         tests = [child for child in self._manifest.children(entry.unique_id) if child.is_test]
         functions = [each for each in reads if each.resource_type == "function"]
-        strategy = config.get("incremental_strategy")
-        has_key = config.get("unique_key") and strategy != "append"
-        replaces_rows = has_key or strategy in ("microbatch", "insert_overwrite")
         return Output(
             unique_id=entry.unique_id,
             pattern=pattern(entry.fqn),
             file=props["original_file_path"] if props["package_name"] == self._manifest.project else "",
             table=f"{props['database']}/{props['schema']}.{props['alias']}",
             relation=props["relation_name"],
-            appends=config["materialized"] == "incremental" and not replaces_rows,
+            appends=may_append(config, self._manifest.adapter),
             fails_late=any(config.get(key) for key in ("post-hook", "grants", "persist_docs")),
             is_empty=entry.resource_type == "model" and not props.get("raw_code", "").strip(),
             sources=tuple(source_pattern(each.fqn) for each in reads if each.resource_type == "source"),

@@ -3,7 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+
+class Inputs(NamedTuple):
+    """The `vars` and `env` of a project or a resource, with `${VAR}` references as they were written."""
+
+    vars: Mapping[str, Any] = {}
+    env: Mapping[str, str] = {}
+
+    def under(self, other: "Inputs") -> "Inputs":
+        return Inputs({**self.vars, **other.vars}, {**self.env, **other.env})
+
+    def __repr__(self) -> str:
+        return f"Inputs({[*self.vars]}, {[*self.env]})"  # a value can be a secret
 
 
 class Output(NamedTuple):
@@ -46,11 +59,13 @@ class Definition:
 
     Attributes:
         target_dir: Holds the manifest that they come from.
+        inputs: The project's, which the code versions cover.
         exclude: The definition's own, for tests that are newer than the manifest.
         whole: Arguments that select all the outputs at once, which dbt evaluates far faster than a list of them.
     """
 
     outputs: Mapping[str, Output]
     target_dir: Path
+    inputs: Inputs
     exclude: str = ""
     whole: tuple[str, ...] = ()

@@ -5,6 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import date
+from itertools import pairwise
+from typing import Any
+
+import yaml
 
 # The options that can stand before the command and take a value, which must not be mistaken for the command.
 _VALUED = re.compile(
@@ -13,6 +17,7 @@ _VALUED = re.compile(
     r"|record-timing-info|target|target-path|v2-parser|warn-error-options)"
 )
 _JOINED = re.compile(r"(--[a-z-]+)=(.*)|(-[mst])(.+)", re.DOTALL)
+_WIDE = 1 << 30
 _TRUE = ("1", "true", "t", "yes", "y", "on")
 
 
@@ -57,6 +62,14 @@ class Args:
         given = [word for previous, word in zip(self.words, self.words[1:], strict=False) if previous in options]
         return given[-1] if given else self.variable(options[0])
 
+    def mapping(self, option: str) -> dict[str, Any]:
+        """The value of an option such as `--vars`. Empty when dbt will not be able to read it either."""
+        try:
+            given = yaml.safe_load(self.value(option) or "{}") if self.has(option) else {}
+        except (yaml.YAMLError, ValueError):
+            return {}
+        return given if isinstance(given, dict) else {}
+
     def is_on(self, option: str, *aliases: str) -> bool:
         """Whether a switch such as `--empty`, which `--no-empty` undoes, is on."""
         off = f"--no-{option[2:]}"
@@ -74,6 +87,15 @@ class Args:
 
     def plus(self, *words: str) -> "Args":
         return Args((*self.words, *words), self.env)
+
+    def with_vars(self, defaults: Mapping[str, Any]) -> "Args":
+        """Add vars to the command's own, which win. Any that dbt cannot read stay as they are, for it to refuse."""
+        own = self.mapping("--vars")
+        if not defaults or (not own and (self.value("--vars") or "").strip("{ }")):
+            return self
+        others = (word for before, word in pairwise(("", *self.words)) if "--vars" not in (before, word))
+        text = yaml.safe_dump({**defaults, **own}, default_flow_style=True, allow_unicode=True, width=_WIDE)
+        return Args((*others, "--vars", text.strip()), self.env)
 
     def default(self, option: str, value: object, *aliases: str) -> "Args":
         """Add the option, unless it has no value or is already there: dbt refuses one that is given twice."""

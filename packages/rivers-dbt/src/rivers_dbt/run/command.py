@@ -10,7 +10,7 @@ from pathlib import Path
 
 import rivers_integration_kit as kit
 from rivers_dbt.compat.report_options import ReportOptions
-from rivers_dbt.definition.step import Output
+from rivers_dbt.definition.step import Inputs, Output
 from rivers_dbt.errors import DbtError
 from rivers_dbt.plan import plan
 from rivers_dbt.plan.args import Args
@@ -54,8 +54,9 @@ class Command:
         self.project_dir = self._settings.project_dir
         args = in_partition(self._settings.args(resolved), partition)
         if settings.executable:
-            refuse_secrets(Args.parse(words, {}), args)
+            refuse_secrets(Args.parse(words, {}).with_vars(settings.inputs.vars), args)
         views = [(each, target_of(each, self.project_dir)) for each in (args, *with_dotenv(args, self.project_dir))]
+        masker.add(*(value for name, value in self._settings.inputs.env.items() if kit.is_secret_name(name)))
         masker.add(*(secret for each, target in views for secret in secrets_of(each, target)))
         self._targets = [target for _, target in views]
         if not self._targets[0].settings:
@@ -114,14 +115,15 @@ class Command:
 
 
 def _resolved(settings: Settings, words: Sequence[str], masker: kit.Masker) -> tuple[Settings, list[str]]:
-    fields = ("project_dir", "profiles_dir", "profile", "target", "executable")
+    fields = ("project_dir", "profiles_dir", "profile", "target", "executable", "state_path")
     texts = {name: str(value) for name in fields if (value := getattr(settings, name))}
-    texts, resolved = kit.resolve([texts, [_opened(word) for word in Args.parse(words, {}).words]], masker)
+    opened = [_opened(word) for word in Args.parse(words, {}).words]
+    texts, resolved, inputs = kit.resolve([texts, opened, [dict(each) for each in settings.inputs]], masker)
     texts |= {name: Path(texts[name]).absolute() for name in fields[:2] if name in texts}
     if not (texts["project_dir"] / "dbt_project.yml").is_file():
         raise DbtError(f"There is no dbt_project.yml in {texts['project_dir']}. Point project_dir at the dbt project.")
     closed = [word if isinstance(word, str) else json.dumps(word, ensure_ascii=False) for word in resolved]
-    return dataclasses.replace(settings, **texts), closed
+    return dataclasses.replace(settings, **texts, inputs=Inputs(*inputs)), closed
 
 
 def _opened(word: str) -> object:

@@ -5,9 +5,7 @@ import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import yaml
 from dotenv import dotenv_values
 
 from rivers_dbt.definition.profile import ProfileTarget
@@ -17,7 +15,7 @@ from rivers_dbt.plan.args import Args
 
 def target_of(args: Args, project_dir: Path) -> ProfileTarget:
     """The target that dbt will pick for these arguments."""
-    rendered = functools.partial(render, env=args.env, variables=cli_vars(args))
+    rendered = functools.partial(render, env=args.env, variables=args.mapping("--vars"))
     name = args.value("--profile") or rendered(read_yaml(project_dir / "dbt_project.yml").get("profile"))
     try:
         profile = read_yaml(profiles_file(args, project_dir))[name]
@@ -38,11 +36,3 @@ def with_dotenv(args: Args, project_dir: Path) -> Iterator[Args]:
 def profiles_file(args: Args, project_dir: Path) -> Path:
     default = project_dir if (project_dir / "profiles.yml").exists() else Path.home() / ".dbt"
     return project_dir / (args.value("--profiles-dir") or default) / "profiles.yml"
-
-
-def cli_vars(args: Args, option: str = "--vars") -> dict[str, Any]:
-    try:
-        given = yaml.safe_load(args.value(option) or "{}") if args.has(option) else {}
-    except (yaml.YAMLError, ValueError):
-        return {}
-    return given if isinstance(given, dict) else {}

@@ -39,7 +39,9 @@ def selected_ids(selection: Selection, manifest: Manifest, settings: Settings) -
         repr(read_yaml(settings.project_dir / "dbt_project.yml").get("flags")),
         *map(settings.args([]).value, _FLAGS),
     ]
-    inputs = kit.code_version(_FORMAT, manifest.identity, rules, settings.profile, settings.target, flags)
+    inputs = kit.code_version(
+        _FORMAT, manifest.identity, rules, settings.profile, settings.target, flags, settings.inputs
+    )
     cache = settings.target_dir / _CACHE
     if key not in (known := _read(cache, inputs)):
         known = {key: _list(selection, settings, settings.target_dir / "manifest.json"), **_read(cache, inputs)}

@@ -2,16 +2,20 @@
 
 import contextlib
 import os
+import re
 import shutil
 from pathlib import Path
 
 import rivers_integration_kit as kit
 from rivers_dbt.definition.profile import ProfileTarget
+from rivers_dbt.definition.project_files import package_dirs
 from rivers_dbt.plan.args import Args
 
 _FOLDER = "rivers-parses"
 _FORMAT = 1
 _KEPT = 8
+# In MessagePack, this key and then the length of a string. msgpack itself is not installed for `executable=`.
+_ROOT_PATH = re.compile(rb"\xa9root_path(?:([\xa0-\xbf])|\xd9(.)|\xda(..))", re.DOTALL)
 
 # dbt notices another target by `--target` or by its connection, but not by a name that the profile picks. Once
 # that name has changed, nothing tells which one the project's own parse was made for.
@@ -27,7 +31,7 @@ class ParseCache:
     """
 
     def __init__(self, saved: Path, used: Path, args: Args, target: ProfileTarget, masker: kit.Masker) -> None:
-        self._saved, self._used = saved, used
+        self._saved, self._used, self._project_dir = saved, used, target.project_dir
         self._lent: int | None = None
         given = [args.value("--vars"), args.value("--profile"), args.value("--target", "-t")]
         public = {key: str(value) for key, value in target.settings.items() if not _is_secret(value, masker)}
@@ -40,9 +44,13 @@ class ParseCache:
 
     def lend(self) -> None:
         if _same_folder(self._saved.parent, self._used.parent):
+            if _has_seeds_elsewhere(self._used, self._project_dir):
+                self._used.unlink()
             return
         kept = self._folder() / self._name
         for source in (kept,) if len(_picked_targets.get(self._saved, ())) > 1 else (kept, self._saved):
+            if source == self._saved and _has_seeds_elsewhere(source, self._project_dir):
+                continue
             with contextlib.suppress(OSError):
                 shutil.copyfile(source, self._used)
                 stat = source.stat()
@@ -65,6 +73,22 @@ class ParseCache:
 
     def _folder(self) -> Path:
         return (self._saved.parent if self._is_shared else kit.process_dir()) / _FOLDER
+
+
+def _has_seeds_elsewhere(parse: Path, project_dir: Path) -> bool:
+    """A parse holds the folder of each seed's project, so a copy of the project would load the original's seeds."""
+    try:
+        content = parse.read_bytes()
+    except OSError:
+        return False
+    roots = set()
+    for found in _ROOT_PATH.finditer(content):
+        length = found[1][0] & 0x1F if found[1] else int.from_bytes(found[2] or found[3])
+        roots.add(content[found.end() : found.end() + length])
+    folders = (project_dir, *package_dirs(project_dir).values()) if roots else ()
+    return not {os.path.realpath(os.fsdecode(root.replace(b"\0", b""))) for root in roots} <= set(
+        map(os.path.realpath, folders)
+    )
 
 
 def _is_secret(value: object, masker: kit.Masker) -> bool:

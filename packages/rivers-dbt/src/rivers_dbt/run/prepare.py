@@ -7,6 +7,7 @@ import re
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import rivers_integration_kit as kit
 from rivers_dbt.definition.profile import ProfileTarget
@@ -69,10 +70,19 @@ def _inputs(settings: Settings, args: Args, target: ProfileTarget) -> str:
     digest, variables = _hash_files(parsed_files(settings.project_dir), settings.project_dir)
     return kit.code_version(
         digest,
-        {name: args.env.get(name) for name in variables if not name.startswith("DBT_ENV_SECRET")},
+        _expanded(settings.inputs.vars),
+        {name: _expanded(args.env.get(name)) for name in variables if not name.startswith("DBT_ENV_SECRET")},
         [args.value("--profile"), args.value("--target"), settings.executable],
         [target.settings.get(key) for key in _PLACEMENT],
     )
+
+
+def _expanded(value: Any) -> Any:
+    """A process that only loads the definitions may lack a variable that dbt would need."""
+    try:
+        return kit.resolve(value, kit.Masker())
+    except ValueError:
+        return value
 
 
 def _hash_files(files: Iterable[str], project_dir: Path) -> tuple[str, set[str]]:

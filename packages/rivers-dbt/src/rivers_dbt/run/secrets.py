@@ -11,7 +11,7 @@ from rivers_dbt.definition.profile import ProfileTarget
 from rivers_dbt.definition.project_files import read_yaml
 from rivers_dbt.errors import DbtError
 from rivers_dbt.plan.args import Args
-from rivers_dbt.run.destination import cli_vars, profiles_file
+from rivers_dbt.run.destination import profiles_file
 
 DATA_OPTIONS = ("--vars", "--args")
 _KEY = re.compile(r"""(?<![\w.-])([\w.-]+)["']?\s*[:=]""")
@@ -27,7 +27,7 @@ def secrets_of(args: Args, target: ProfileTarget) -> Iterator[str]:
     yield from (value for value in named if len(value.strip()) > _LONGEST_SWITCH)
     yield from _named_secrets(target.settings, is_secret=False)
     for option in filter(args.has, DATA_OPTIONS):
-        given = cli_vars(args, option)
+        given = args.mapping(option)
         yield from _named_secrets(given, is_secret=False) if given else _secret_lines(args.value(option) or "")
 
 

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from rivers_dbt.compat.report_options import ReportOptions
+from rivers_dbt.definition.step import Inputs
 from rivers_dbt.plan.args import Args
 
 # Parsing runs no model, so a model that reads its partition without a default can be given any.
@@ -29,6 +31,9 @@ class ProjectFields(BaseModel):
     profile: str | None = None
     target: str | None = None
     executable: str | None = None
+    state_path: Path | None = None
+    vars: dict[str, JsonValue | date] = Field(default={}, repr=False)
+    env: dict[str, str] = Field(default={}, repr=False)
 
 
 @dataclass(frozen=True)
@@ -41,18 +46,27 @@ class Settings:
     profile: str | None = None
     target: str | None = None
     executable: str | None = None
+    state_path: Path | None = None
+    inputs: Inputs = field(default_factory=Inputs)
     timeout: float | None = None
     idle_timeout: float | None = None
     report: ReportOptions = field(default_factory=ReportOptions)
 
     def args(self, words: Sequence[str]) -> Args:
         """The command for this project, in this process's environment. What `words` say wins."""
-        args = Args.parse(words, dict(os.environ))
+        args = Args.parse(words, {**os.environ, **self.inputs.env})
         if not args.command:
             return args
         if args.command in _ONLY_PARSE:
             args = Args(args.words, {**_ANY_PARTITION, **args.env})
-        args = args.default("--project-dir", self.project_dir).default("--profiles-dir", self.profiles_dir)
+        if self.state_path and args.command != "retry":  # which takes its own last results for the state
+            name = "DBT_ENGINE_STATE" if "DBT_ENGINE_STATE" in args.env else "DBT_STATE"
+            args = Args(args.words, {**args.env, name: str(self.project_dir / self.state_path)})
+        args = (
+            args.with_vars(self.inputs.vars)
+            .default("--project-dir", self.project_dir)
+            .default("--profiles-dir", self.profiles_dir)
+        )
         return args.default("--profile", self.profile).default("--target", self.target, "-t")
 
 

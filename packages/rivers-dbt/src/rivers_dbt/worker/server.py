@@ -109,9 +109,8 @@ class _Server:
 
     def split_off(self) -> None:
         """Serve from a copy of this command's process, as it is now. Stopping the command does not reach the copy."""
-        if (
-            threading.active_count() == 1
-        ):  # a plugin may have started one, and a fork would keep the locks that it holds
+        # A plugin's thread could hold a lock, which the copy would never see freed.
+        if threading.active_count() == 1:
             if not (pid := os.fork()):
                 try:
                     os.setsid()
