@@ -86,3 +86,19 @@ def test_the_warning_about_an_event_holds_no_fragment_of_a_secret(project_with, 
     outcome = run(project, step(project))
     assert "Unable to parse logging event" in outcome.log
     assert "s3cr" not in outcome.everything
+
+
+@pytest.mark.parametrize("executable", [None, pytest.param(DBT, marks=pytest.mark.slow)], ids=["worker", "executable"])
+def test_a_test_whose_failure_dbt_could_not_report_before_it_died_closes_the_gate(project_with, executable):
+    files = {
+        "seeds/a_lead.csv": "id\n1\n",
+        "models/spelt.sql": TABLE + "select null::int as id",
+        "models/first.sql": "from {{ ref('a_lead') }}",
+        "models/dies.py": "import os\ndef model(dbt, session):\n dbt.ref('first')\n os._exit(9)\n return session",
+        "models/properties.yml": with_tests(spelt=["not_null"]),
+    }
+    project = project_with(NUMBER_AS_KEY, files)
+    assets = [step(project, ["build", "--threads", "1"]), publisher("report", "spelt")]
+    outcome = run(project, assets, DbtResource(project, executable=executable))
+    assert "a test of it may have failed" in outcome.failed["spelt"]
+    assert "Skipped" in outcome.failed["report"]

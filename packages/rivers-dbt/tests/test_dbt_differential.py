@@ -10,7 +10,6 @@ from dbt_projects import DBT, DUCKDB, profiles, query, write
 from dbt_speed_project import FILES, LOAVES, MACROS
 
 from rivers_dbt import DbtError, DbtProject, DbtResource
-from rivers_dbt.compat import patches
 from rivers_dbt.definition.manifest import manifest_at
 from rivers_dbt.definition.selection import Selection, pattern
 from rivers_dbt.run.listing import selected_ids
@@ -100,7 +99,7 @@ def test_a_varied_project_comes_out_the_same_through_edits_and_changes_of_settin
         "at_most_ledger_id___var_most_2_": "warn",
     }
     assert (twins.plain / "patched.txt").read_text() == "False"
-    assert (twins.ours / "patched.txt").read_text() == str(patches.enabled())
+    assert (twins.ours / "patched.txt").read_text() == "True", "this dbt runs unpatched: see compat/versions.py"
 
     # The server has now compiled the macros, and a parse is cached.
     loaves = LOAVES.replace("650,2024-03-02", "700,2024-03-05") + "4,oat,900,2024-03-05\n"

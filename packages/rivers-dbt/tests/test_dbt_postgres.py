@@ -108,3 +108,12 @@ def test_a_wrong_password_is_not_shown(tmp_path, postgres):
     outcome = run(project, step(project, ["build", "--debug"]))
     assert 'password authentication failed for user "***"' in errors(outcome)
     assert "s3cr" not in outcome.everything
+
+
+def test_check_says_whether_dbt_can_connect_and_shows_no_password(tmp_path, postgres):
+    assert [each.ok for each in DbtResource(on_postgres(tmp_path, postgres, {})).check()] == [True]
+    project = on_postgres(tmp_path, postgres, {}, password="s3cr@t/x!", user="s3cr@t/x!")
+    [finding] = DbtResource(project).check()
+    assert not finding.ok
+    assert 'password authentication failed for user "***"' in finding.detail
+    assert "s3cr" not in repr(finding)

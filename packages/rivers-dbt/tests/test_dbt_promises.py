@@ -33,7 +33,7 @@ from dbt_projects import (
     with_tests,
     write,
 )
-from dbt_runs import errors, publisher, run, tables
+from dbt_runs import errors, publisher, run, tables, value
 
 from rivers_dbt import DbtError, DbtProject, DbtResource
 from rivers_integration_kit.testing import still_running, wait_until
@@ -436,9 +436,27 @@ def test_a_resource_that_fails_validation_does_not_show_its_input(project):
 
 
 def test_a_per_run_override_can_name_a_variable(project, monkeypatch):
-    monkeypatch.setenv("BAKERY_TARGET", "night-shift")
-    write(project.project_dir, {"profiles.yml": profiles(**{"night-shift": {**DUCKDB, "path": "night.duckdb"}})})
+    monkeypatch.setenv("BAKERY_TARGET", "prod")
+    files = {
+        "profiles.yml": profiles(prod={**DUCKDB, "path": "night.duckdb"}),
+        "models/a_lead.sql": "select 1 as product_id, 2 as prod",
+    }
+    write(project.project_dir, files)
+    project.prepare()
     outcome = run(project, step(project), config={"resources": {"dbt": {"target": "${BAKERY_TARGET}"}}})
     assert outcome.success, errors(outcome)
     assert tables(project, "night.duckdb") == {"a_lead", "rye"}
-    assert "night-shift" not in outcome.everything
+    assert "target='***'" in outcome.log
+    assert value(outcome.materialized["a_lead"], "dbt/compiled_sql") == "select 1 as product_id, 2 as ***"
+    assert list(value(outcome.materialized["a_lead"], "rivers/schema")) == ["product_id", "prod"]
+
+
+def test_secrets_inside_the_texts_and_headers_of_a_profile_are_hidden(project):
+    more = {"token_endpoint": {"request_data": "id=1&client_secret=s3cr-one"}, "headers": {"Cookie": "s3cr-two"}}
+    files = {
+        "profiles.yml": profiles(dev={**DUCKDB, **more}),
+        "models/rye.sql": TABLE + "select 's3cr-one s3cr-two'::int as id",
+    }
+    write(project.project_dir, files)
+    with pytest.raises(DbtError, match=r"Could not convert string '\*{3} \*{3}'"):
+        DbtResource(project).cli(["run"]).wait()

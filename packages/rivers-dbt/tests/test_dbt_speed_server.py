@@ -13,7 +13,7 @@ import pytest
 from dbt_projects import project_of, query, write
 
 from rivers_dbt import DbtError, DbtResource
-from rivers_dbt.compat import patches
+from rivers_dbt.compat import versions
 from rivers_integration_kit.testing.runs import still_running, wait_until
 
 SPY = """
@@ -190,10 +190,10 @@ def test_an_idle_time_that_is_no_number_of_seconds_is_refused(tmp_path, monkeypa
     ],
 )
 def test_the_patches_apply_only_to_tested_versions(monkeypatch, changed, applies):
-    versions = {"dbt-core": "1.11.17", "dbt-common": "1.39.0", "mashumaro": "3.14"} | changed
+    installed = {"dbt-core": "1.11.17", "dbt-common": "1.39.0", "mashumaro": "3.14"} | changed
     monkeypatch.delenv("RIVERS_DBT_PATCHES", raising=False)
-    monkeypatch.setattr("importlib.metadata.version", versions.__getitem__)
-    assert patches.enabled.__wrapped__() is applies
+    monkeypatch.setattr("importlib.metadata.version", installed.__getitem__)
+    assert versions.patches_apply.__wrapped__() is applies
 
 
 def test_the_index_of_fqns_finds_what_dbts_search_finds():

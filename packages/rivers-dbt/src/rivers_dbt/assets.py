@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import rivers as rs
 from pydantic import PrivateAttr, ValidationInfo, field_validator
@@ -24,10 +24,21 @@ from rivers_dbt.resource import IS_DBT_STEP, DbtResource, bind, settings_of
 from rivers_dbt.run.destination import target_of
 from rivers_dbt.run.listing import selected_ids
 from rivers_dbt.run.prepare import prepare
-from rivers_dbt.run.run import Result
 from rivers_dbt.run.settings import ProjectFields, Settings, absolute, absolute_profiles_dir, absolute_program
 
 _SPLIT = "Use DbtProject.model_assets(), or split the models into two definitions with select= and exclude=."
+
+
+class SourceOptions(TypedDict, total=False):
+    """The options of `rivers.Asset.external`."""
+
+    tags: list[str] | None
+    kinds: str | list[str] | None
+    group: str | None
+    io_handler: rs.BaseIOHandler | str
+    metadata: dict[str, str]
+    partitions_def: rs.PartitionsDefinition | str | None
+    automation_condition: rs.AutomationCondition | None
 
 
 class DbtProject(ProjectFields):
@@ -91,7 +102,7 @@ class DbtProject(ProjectFields):
         prepare(self._settings(), if_stale=if_stale)
 
     def assets(
-        self, *, select: str = "fqn:*", exclude: str = "", selector: str = "", **options: Any
+        self, *, select: str = "fqn:*", exclude: str = "", selector: str = "", **options: Unpack[kit.NamedStepOptions]
     ) -> Callable[[Callable[..., Any]], rs.MultiAsset]:
         """Decorate a generator to make one step, with an output for each selected model, seed and snapshot.
 
@@ -127,7 +138,7 @@ class DbtProject(ProjectFields):
         selector: str = "",
         resource_key: str = "dbt",
         args: Sequence[str] = ("build",),
-        **options: Any,
+        **options: Unpack[kit.StepOptions],
     ) -> list[rs.MultiAsset]:
         """One step for each selected model, seed and snapshot, which also runs that node's tests.
 
@@ -146,7 +157,9 @@ class DbtProject(ProjectFields):
         runs = {name: functools.partial(_run_step, each, args) for name, each in outputs.as_separate_steps().items()}
         return kit.asset_per_output(outputs.defs.values(), runs.__getitem__, resource_key=resource_key, **options)
 
-    def source_assets(self, *, resource: DbtResource | None = None, **options: Any) -> list[rs.ExternalAsset]:
+    def source_assets(
+        self, *, resource: DbtResource | None = None, **options: Unpack[SourceOptions]
+    ) -> list[rs.ExternalAsset]:
         """An external asset for each source that nothing loads. `dbt source freshness` observes it.
 
         Call it before `assets` and `model_assets`, which then give their outputs a dep on these assets.
@@ -204,7 +217,7 @@ class DbtProject(ProjectFields):
         return []
 
 
-def _run_step(definition: Definition, args: Sequence[str], context: kit.Context, resource: Any) -> Iterator[Result]:
+def _run_step(definition: Definition, args: Sequence[str], context: kit.Context, resource: Any) -> Iterator[kit.Result]:
     if not isinstance(resource, DbtResource):
         raise TypeError(f"The resource of {context.asset_name} is a {type(resource).__name__}, not a DbtResource.")
     yield from bind(definition, resource).cli(args, context)

@@ -1,4 +1,4 @@
-"""What `rivers-integrations doctor` says about dbt."""
+"""What `rivers-integrations doctor` says about dbt, and what `DbtResource.check()` finds."""
 
 import importlib.metadata
 import os
@@ -7,8 +7,10 @@ import shutil
 from collections.abc import Iterator
 
 import rivers_integration_kit as kit
-from rivers_dbt.compat import patches
+from rivers_dbt.compat.versions import RELEASES, patches_apply
 from rivers_dbt.errors import INSTALL_DBT
+from rivers_dbt.run.run import DbtInvocation
+from rivers_dbt.run.settings import Settings
 
 _OLDEST = (1, 9)
 
@@ -27,10 +29,21 @@ def doctor() -> Iterator[kit.Finding]:
     adapters = sorted(f"{each.name} {each.version}" for each in installed if _is_adapter(each))
     yield kit.Finding("dbt adapter", bool(adapters), ", ".join(adapters) or "none installed", INSTALL_DBT)
     if recent:
-        on = patches.enabled()
+        yield kit.TestedVersions("dbt-core", RELEASES).finding(core)
+        on = patches_apply()
         detail = "on" if on else "off: this dbt is newer than those tested, or RIVERS_DBT_PATCHES is 0"
         yield kit.Finding("speed patches", on, detail, "dbt works without them, more slowly.", optional=True)
 
 
 def _is_adapter(distribution: importlib.metadata.Distribution) -> bool:
     return any(file.match("dbt/adapters/*/__version__.py") for file in distribution.files or ())
+
+
+def check(settings: Settings) -> list[kit.Finding]:
+    """The findings of `dbt debug --connection`."""
+    subject = "dbt connection"
+    try:
+        DbtInvocation(settings, ["debug", "--connection"]).wait()
+    except (kit.ToolError, ValueError) as error:  # the second for a variable that is not set
+        return [kit.Finding(subject, False, str(error), "Correct the target in profiles.yml, or start its warehouse.")]
+    return [kit.Finding(subject, True, f"dbt can connect for {settings.project_dir}")]

@@ -12,6 +12,7 @@ from pydantic_settings import SettingsConfigDict
 import rivers_integration_kit as kit
 from rivers_dbt.compat.report_options import ReportOptions
 from rivers_dbt.definition.step import Definition, Inputs
+from rivers_dbt.doctor import check
 from rivers_dbt.plan.args import words_of
 from rivers_dbt.run.run import DbtInvocation
 from rivers_dbt.run.settings import ProjectFields, Settings, absolute, absolute_profiles_dir, absolute_program
@@ -96,6 +97,10 @@ class DbtResource(kit.ToolResource):
         definition = self._definition
         settings = settings_of(self, definition.target_dir, definition.inputs) if definition else settings_of(self)
         return DbtInvocation(settings, words_of(args), context, self._definition, target_path)
+
+    def check(self) -> list[kit.Finding]:
+        """Whether dbt can read the profile and connect. It builds nothing, and does not raise."""
+        return check(settings_of(self))
 
 
 def bind(definition: Definition, argument: Any) -> Any:

@@ -7,6 +7,8 @@ import os
 import sys
 from collections.abc import Iterator
 
+from .versions import patches_apply
+
 _IMPORTED_LATE = ("dbt.task.build", "dbt.task.list", "dbt_common.clients.agate_helper")
 _RECORDED = "DBT_RECORDER_TYPES"
 _RECORDER_SETTINGS = (_RECORDED, "DBT_RECORDER_MODE", "DBT_ENGINE_RECORDER_MODE")
@@ -15,7 +17,7 @@ _RECORDER_SETTINGS = (_RECORDED, "DBT_RECORDER_MODE", "DBT_ENGINE_RECORDER_MODE"
 @contextlib.contextmanager
 def without_recorder() -> Iterator[None]:
     """At import, dbt makes classes to record each method of an adapter, unless a variable lists other things."""
-    if any(name in os.environ for name in _RECORDER_SETTINGS):
+    if not patches_apply() or any(name in os.environ for name in _RECORDER_SETTINGS):
         yield
         return
     os.environ[_RECORDED] = "nothing"

@@ -1,5 +1,6 @@
 """Keeps the project that one command has parsed and linked, so that the later commands of its run need do neither."""
 
+import functools
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,8 @@ manifest: Any = None
 def keep(fork: Callable[[], None]) -> None:
     """Call `fork` when the graph is linked. dbt has by then selected nothing, and has no thread and no connection."""
     compiler_class = pkgutil.resolve_name("dbt.compilation:Compiler")
-    plain, graphs = compiler_class.compile, []
+    plain = compiler_class.compile
+    graphs: list[Any] = []
 
     def compile_graph(compiler: Any, parsed: Any, *rest: object, **more: object) -> Any:
         global manifest
@@ -23,3 +25,5 @@ def keep(fork: Callable[[], None]) -> None:
         return graphs[0]
 
     compiler_class.compile = compile_graph
+    plugins = pkgutil.resolve_name("dbt.plugins.manager:PluginManager")
+    plugins.get_prefixed_modules = staticmethod(functools.cache(plugins.get_prefixed_modules))  # it lists all packages

@@ -1,13 +1,11 @@
 """Everything that changes dbt from the inside. Each patch gives the same results as the code that it replaces, sooner.
 
-They apply only to the versions in `TESTED`, and `RIVERS_DBT_PATCHES=0` turns them all off. Before you add a version,
-run `test_dbt_differential.py` on it.
+They apply only to the versions in `versions.PATCHED`, and `RIVERS_DBT_PATCHES=0` turns them all off.
 """
 
 import collections
 import contextlib
 import functools
-import importlib.metadata
 import json
 import multiprocessing
 import os
@@ -18,14 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from .cache_warming import repeat_in_server
+from .versions import patches_apply
 
-# Ranges of versions, each with a first and a last one that have passed.
-TESTED = {
-    "dbt-core": [("1.9.0", "1.9.11"), ("1.10.15", "1.10.23"), ("1.11.1", "1.11.17"), ("1.12.8", "1.12.8")],
-    "dbt-common": [("1.27.1", "1.39.0")],
-    "mashumaro": [("3.14", "3.17")],
-}
-_OFF = ("0", "false", "no", "off")
 _MACRO = re.compile(r"\{%-?\s*(macro|materialization|test)\s")
 _ONE_NODE = re.compile(r"([^*\[\]]*\.[^*\[\]]*)(?:\[(\w)\]|(\?))")
 
@@ -35,24 +27,9 @@ DEBUG_EVENTS_HEARD: dict[object, tuple[str, ...]] = {}
 _plain: dict[str, Any] = {}
 
 
-@functools.cache
-def enabled() -> bool:
-    if os.environ.get("RIVERS_DBT_PATCHES", "").lower() in _OFF:
-        return False
-    return all(
-        any(_release(first) <= _release(importlib.metadata.version(name)) <= _release(last) for first, last in ranges)
-        for name, ranges in TESTED.items()
-    )
-
-
-def _release(version: str) -> list[int]:
-    """Empty for a pre-release or a local build."""
-    return [int(part) for part in version.split(".")] if re.fullmatch(r"\d+(\.\d+)*", version) else []
-
-
 def apply() -> None:
     """Call this once, before anything imports dbt."""
-    if enabled():
+    if patches_apply():
         for patch in PATCHES:
             patch()
 
@@ -332,7 +309,7 @@ def manifest_for_listing(path: Path) -> Any:
     from dbt.contracts.graph.manifest import Manifest
     from dbt.version import __version__
 
-    if not enabled():
+    if not patches_apply():
         return None
 
     @_replaces("dbt.task.list:ListTask.generate_json")

@@ -8,6 +8,7 @@ from typing import Any
 
 from dbt import flags, selected_resources
 from dbt.adapters.factory import FACTORY
+from dbt.version import __version__
 from dbt_common.events.contextvars import get_node_info
 from dbt_common.invocation import get_invocation_id
 
@@ -39,7 +40,10 @@ class Reporter:
     def __call__(self, event: Any) -> None:
         info = event.info
         if info.name == "ConcurrencyLine":  # the selection is final, and nothing has run yet
-            self._start()
+            try:
+                self._start()
+            except (AttributeError, LookupError, StopIteration, TypeError) as error:
+                raise RuntimeError(f"rivers-dbt cannot read the plan of dbt {__version__}: {error!r}") from error
         elif info.name == "LogStartLine":
             self._send(info.name, {"node_info": {"unique_id": _unique_id(event.data)}}, info.level, info.msg)
             return
@@ -53,7 +57,8 @@ class Reporter:
             self._send(info.name, {"unique_id": event.data.unique_id, "exc": event.data.exc}, info.level, info.msg)
             return
         if info.level != "debug" or self._report.debug:
-            self._send("", {}, info.level, info.msg, now=info.name not in _BEFORE_NODE_FINISHED)
+            about = {"node_info": {"unique_id": get_node_info().get("unique_id", "")}}
+            self._send("", about, info.level, info.msg, now=info.name not in _BEFORE_NODE_FINISHED)
 
     def finish(self, outcome: Any) -> int:
         """Take `dbtRunner`'s result, and return the exit code."""

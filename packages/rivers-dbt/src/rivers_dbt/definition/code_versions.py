@@ -64,7 +64,7 @@ class CodeVersions:
         return kit.code_version(checksum, extras) if extras else checksum
 
     def _macros(self, calls: tuple[str, ...]) -> tuple[str, frozenset[str], frozenset[str], bool]:
-        """A hash of the macros that these calls reach, the vars and variables that they read, and whether they read `meta`."""
+        """A hash of the macros that these calls reach, and the vars, variables and `meta` that they read."""
         if calls not in self._by_calls:
             reached, stack = set(), list(calls)
             while stack:

@@ -15,7 +15,7 @@ from rivers_dbt.definition.repeats import may_append
 from rivers_dbt.definition.selection import Selection, pattern, source_pattern
 from rivers_dbt.definition.shared_tests import assign_checks, premature_tests
 from rivers_dbt.definition.step import Definition, Inputs, Output
-from rivers_dbt.definition.tables import table_metadata
+from rivers_dbt.definition.tables import address_of, table_metadata
 
 
 class Outputs:
@@ -84,9 +84,7 @@ class Outputs:
             props = entry.props
             version = versions.of(props) if key in self._reads else None
             node = node_of(props, version)
-            output = asset_def_fn(node)
-            if not isinstance(output, rs.AssetDef):
-                raise TypeError(f"asset_def_fn must return an rs.AssetDef, but gave {output!r} for {key}.")
+            output = kit.define_output(asset_def_fn, node, key)
             if key in self._reads:
                 metadata, deps = table_metadata(props, manifest, target), meta_of(node).deps
                 deps = [deps] if isinstance(deps, str) else deps
@@ -110,7 +108,7 @@ class Outputs:
             unique_id=entry.unique_id,
             pattern=pattern(entry.fqn),
             file=props["original_file_path"] if props["package_name"] == self._manifest.project else "",
-            table=f"{props['database']}/{props['schema']}.{props['alias']}",
+            table=address_of(props),
             relation=props["relation_name"],
             appends=may_append(config, self._manifest.adapter),
             fails_late=any(config.get(key) for key in ("post-hook", "grants", "persist_docs")),

@@ -1,11 +1,14 @@
 """One target of `profiles.yml`."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import rivers_integration_kit as kit
 
 _NOT_A_FILE = re.compile(r":memory:|[A-Za-z][\w+]+:")
 
@@ -39,9 +42,11 @@ class ProfileTarget:
         path = str(self.settings.get("path") or "")
         return Path(path).name.lstrip(".").split(".")[0] if path and not _NOT_A_FILE.match(path) else None
 
-    def server(self) -> str:
-        place = self.settings.get("host") or self.settings.get("account") or self.settings.get("type") or ""
-        return f"{place}:{self.settings.get('port', '')}"
+    def locate(self, table: kit.TableAddress) -> kit.TableAddress:
+        """The address of a table on this target's server."""
+        get = self.settings.get
+        host = table.database if get("type") == "bigquery" else get("host") or get("server") or get("account")
+        return dataclasses.replace(table, engine=get("type"), host=host and str(host), port=get("port"))
 
 
 def _is_read_only(database: Mapping[str, Any]) -> bool:

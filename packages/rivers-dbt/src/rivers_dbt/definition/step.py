@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import rivers_integration_kit as kit
+
 
 class Inputs(NamedTuple):
     """The `vars` and `env` of a project or a resource, with `${VAR}` references as they were written."""
@@ -24,7 +26,7 @@ class Output(NamedTuple):
 
     Attributes:
         file: Its file inside the project. Empty in a package.
-        table: `database/schema.name`, the name of its lock.
+        table: Its address, but for the server.
         relation: The same as SQL.
         appends: Building it twice could add its rows twice.
         fails_late: It has hooks, grants or comments, which can fail after its rows were committed.
@@ -37,8 +39,8 @@ class Output(NamedTuple):
 
     unique_id: str
     pattern: str
+    table: kit.TableAddress
     file: str = ""
-    table: str = ""
     relation: str = ""
     appends: bool = False
     fails_late: bool = False

@@ -9,13 +9,19 @@ from rivers_dbt.definition.manifest import Manifest
 from rivers_dbt.definition.profile import ProfileTarget
 
 
+def address_of(props: Mapping[str, Any]) -> kit.TableAddress:
+    return kit.TableAddress(props.get("identifier") or props["alias"], props["schema"], props["database"])
+
+
 def table_metadata(props: Mapping[str, Any], manifest: Manifest, target: ProfileTarget) -> dict[str, str]:
     """Where the node's table is."""
-    database, schema, table = props["database"], props["schema"], props.get("identifier") or props["alias"]
-    metadata = kit.table_metadata(schema, table, database=database, duckdb=manifest.adapter == "duckdb")
+    address = address_of(props)
+    metadata = address.metadata(duckdb=manifest.adapter == "duckdb")
+    if props["config"].get("materialized") == "view":
+        metadata["table/view"] = "true"
     if manifest.adapter == "duckdb" and (why := _out_of_reach(props, target)):
         # Without these keys DuckDBIOHandler would fall back on the asset's name, and could find another table.
-        metadata["duckdb/schema"] = f"{database}.{schema} ({why})"
+        metadata["duckdb/schema"] = f"{address.database}.{address.schema} ({why})"
     return metadata
 
 

@@ -68,6 +68,7 @@ class Log:
     level: str
     message: str
     invocation_id: str = ""
+    unique_id: str = ""  # of the node that it is about
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,11 @@ class Started:
     """`unique_id` is empty if dbt did not say which node it is."""
 
     unique_id: str
+
+
+@dataclass(frozen=True)
+class Unreported:
+    """A node has finished, and dbt could not say which, or how."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +115,7 @@ class Strays:
     unique_ids: list[str]
 
 
-Progress = Planned | Started | DbtResult | Described | Raised
+Progress = Planned | Started | DbtResult | Unreported | Described | Raised
 
 
 def decode(line: str) -> Iterator[Log | Progress | Strays]:
@@ -117,8 +123,8 @@ def decode(line: str) -> Iterator[Log | Progress | Strays]:
     try:
         parsed = json.loads(line)
         info, data = parsed["info"], parsed.get("data", {})
-        name, log = info["name"], Log(info["level"], _whole_words(info["msg"]), info.get("invocation_id", ""))
-        node = data.get("node_info", {})
+        name, node = info["name"], data.get("node_info", {})
+        log = Log(info["level"], _whole_words(info["msg"]), info.get("invocation_id", ""), node.get("unique_id", ""))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         yield Log("raw", line)
         return
@@ -134,6 +140,8 @@ def decode(line: str) -> Iterator[Log | Progress | Strays]:
         finished = _result(result | more, node["node_name"])
         if finished.failed or node.get("materialized") != "ephemeral":  # its success is only a compilation
             yield finished
+    elif name == "NodeFinished" or (name == "Note" and log.message.startswith("type NodeFinishedMsg is not serial")):
+        yield Unreported()
     elif name == "LogStartLine":
         yield Started(node.get("unique_id", ""))
     elif name == "Note" and log.message.startswith("type LogStartLineMsg is not serializable"):

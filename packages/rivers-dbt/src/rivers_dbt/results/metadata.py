@@ -11,8 +11,6 @@ from rivers_dbt.results.events import DbtResult, Described
 def metadata_of(
     result: DbtResult, about: Described, tests: Mapping[str, str] | None, invocation_id: str, masker: kit.Masker
 ) -> dict[str, object]:
-    mask = masker.mask
-    columns = [kit.Column(mask(c.name), c.type, c.description and mask(c.description)) for c in about.columns]
     return {  # the web UI lists the first three
         "dbt/row_count": about.row_count,
         "dbt/rows_affected": result.rows_affected,
@@ -21,5 +19,5 @@ def metadata_of(
         "dbt/tests": tests,
         "dbt/compiled_sql": rs.MetadataValue.sql(about.compiled_sql) if about.compiled_sql else None,
         "dbt/invocation_id": invocation_id,
-        "rivers/schema": kit.column_schema(columns) if columns else None,
+        "rivers/schema": kit.column_schema(about.columns, masker) if about.columns else None,
     }

@@ -7,8 +7,9 @@ import rivers as rs
 
 import rivers_integration_kit as kit
 from rivers_dbt.compat.report_options import BUILT
+from rivers_dbt.compat.versions import RELEASES
 from rivers_dbt.definition.step import Output
-from rivers_dbt.results.events import DbtResult, Described, Planned, Progress, Raised, Started
+from rivers_dbt.results.events import DbtResult, Described, Planned, Progress, Raised, Started, Unreported
 from rivers_dbt.results.metadata import metadata_of
 
 # What dbt says, as a success, of a clone that exists and of a materialized view that it would not change.
@@ -46,14 +47,25 @@ class Verdicts:
         self._failed: set[str] = set()
         self._started: set[str] = set()
         self._warned_of_place = False
+        self._early: list[Progress] | None = []  # what came before the plan
+        self._missed_a_result = False
+        self.version = "(version unknown)"
 
     def hear(self, event: Progress) -> Iterator[rs.Materialization]:
+        if self._early is not None and not isinstance(event, Planned):
+            self._early.append(event)  # without the plan, nothing says which tests an output must wait for
+            return
         match event:
             case Planned():
                 self.planned = event
                 for key in event.tests if self._runs_tests else ():
                     for owner in self._owners(key) if key.startswith("test.") else ():  # unit tests come first
                         self._awaited.setdefault(owner, set()).add(key)
+                early, self._early = self._early or [], None
+                for each in early:
+                    yield from self.hear(each)
+            case Unreported():
+                self._missed_a_result = True
             case Started():
                 self._started.add(event.unique_id)
             case Raised():
@@ -69,6 +81,8 @@ class Verdicts:
 
     def conclude(self, final: list[DbtResult] | None) -> Iterator[rs.Materialization]:
         """Take the further results that dbt wrote at its end. None means that it did not get there."""
+        if self._early is not None and (self._early or final):
+            yield from self._hear_without_a_plan()
         started = self._may_have_started(final)
         for key in started - {result.unique_id for result in final or () if result.status != "skipped"}:
             if key not in self.results or (final is None and self.results[key].failed):
@@ -78,6 +92,8 @@ class Verdicts:
                 self._judge(result, ran=result.status != "skipped")
         for key in (started & self.planned.batched) - self.results.keys():
             self._fail(key, "dbt stopped before it had confirmed all its batches", bad_data=self._writes)
+        if final is None and self._missed_a_result:
+            self._distrust_untested(started)
         self._describes = False
         if final is not None and not self.planned.exact:
             self._awaited = {key: tests & self.results.keys() for key, tests in self._awaited.items()}
@@ -93,6 +109,21 @@ class Verdicts:
         settled = {key for key, result in self.results.items() if result.status in ("pass", "warn")}
         owed = (self.planned.tests if self.planned.exact else self.results).keys() - settled
         return {key: test.fqn for key, test in self.planned.tests.items() if key in owed and key.startswith("test.")}
+
+    def _hear_without_a_plan(self) -> Iterator[rs.Materialization]:
+        for key in self._names:
+            self._lapse(key, "tell whether this has passed its tests", bad_data=self._writes)
+        yield from self.hear(Planned())
+
+    def _lapse(self, key: str, promise: str, *, bad_data: bool = False) -> None:
+        reason = str(kit.TestedVersions("dbt-core", RELEASES).lapsed(promise, self.version))
+        self._fail(key, reason, bad_data=bad_data, retry=False)
+
+    def _distrust_untested(self, started: set[str]) -> None:
+        for test_id in self.planned.tests.keys() - self.results.keys():
+            for key in self._owners(test_id) if test_id.startswith("test.") else ():
+                if key in started or not self._writes:
+                    self._fail(key, "a test of it may have failed: dbt stopped before it could say", bad_data=True)
 
     def _judge(self, result: DbtResult, *, ran: bool = True) -> list[str]:
         """Note a result, and return the outputs that it may have completed."""
@@ -117,6 +148,8 @@ class Verdicts:
         elif self._writes and result.status in BUILT and key in self._names:
             self.unrecorded[key] = result
             self._check_place(result)
+            if self._outputs[self._names[key]].appends and self._started.isdisjoint((key, "")):
+                self._lapse(key, "tell when a model starts to append, which a safe retry needs")
         elif self._writes and self._names and result.resource_type in ("model", "seed", "snapshot"):
             self._ledger.log.warning(f"dbt built {key}, which is not an output of this run. It is not recorded.")
         return [key]
@@ -170,7 +203,7 @@ class Verdicts:
             if key in self.unrecorded and key not in self._failed and not waits:
                 result, about = self.unrecorded.pop(key), self._described.pop(key, Described(key, []))
                 metadata = metadata_of(result, about, self._tests.get(key), self.invocation_id, self._ledger.masker)
-                yield self._ledger.written(self._names[key], metadata)
+                yield self._ledger.written(self._names[key], metadata, rows_written=result.rows_affected)
 
 
 def _reason(result: DbtResult) -> str:

@@ -35,8 +35,7 @@ class OwnManifest:
 
     def __init__(self, target_path: Path, report: ReportOptions) -> None:
         self._target_path, self._report = target_path, report
-        path = target_path / "manifest.json"
-        self._entries = read_manifest(path).entries if path.exists() else {}
+        self._entries = read_manifest(target_path / "manifest.json").entries
 
     def planned(self) -> Planned:
         entries = self._entries.items()

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import logging
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from rivers_dbt.plan import plan
 from rivers_dbt.plan.args import Args
 from rivers_dbt.plan.partitions import in_partition
 from rivers_dbt.run.artifacts import RUN_RESULTS, read_artifact
-from rivers_dbt.run.destination import target_of, with_dotenv
+from rivers_dbt.run.destination import locked, target_of, with_dotenv
 from rivers_dbt.run.launch import PARTIAL_PARSE, Request
 from rivers_dbt.run.secrets import refuse_secrets, secrets_in_broken_profile, secrets_of
 from rivers_dbt.run.settings import Settings
@@ -56,7 +55,7 @@ class Command:
         if settings.executable:
             refuse_secrets(Args.parse(words, {}).with_vars(settings.inputs.vars), args)
         views = [(each, target_of(each, self.project_dir)) for each in (args, *with_dotenv(args, self.project_dir))]
-        masker.add(*(value for name, value in self._settings.inputs.env.items() if kit.is_secret_name(name)))
+        masker.add_from(self._settings.inputs.env)
         masker.add(*(secret for each, target in views for secret in secrets_of(each, target)))
         self._targets = [target for _, target in views]
         if not self._targets[0].settings:
@@ -92,12 +91,7 @@ class Command:
 
     def locks(self, outputs: Iterable[Output], log: logging.Logger) -> contextlib.AbstractContextManager[None]:
         targets = [] if self.args.command in _OFFLINE else self._targets
-        files = [file for target in targets for file in target.duckdb_files(read_only=False)]
-        # Locked by name alone: that keeps our writers out, and does not wait for other programs that only read.
-        names = [os.path.realpath(file) for target in targets for file in target.duckdb_files(read_only=True)]
-        if self.writes and not files:
-            names += [f"{target.server()}/{output.table}" for output in outputs for target in targets]
-        return kit.locked(tables=names, duckdb_files=files, log=log)
+        return locked(targets, [output.table for output in outputs if self.writes], log)
 
     def why_untouched(self, output: Output, *, has_result: bool) -> str | None:
         """Why it is right that the command did not write this output, if it is."""

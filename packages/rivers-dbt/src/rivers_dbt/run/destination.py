@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dotenv import dotenv_values
 
+import rivers_integration_kit as kit
 from rivers_dbt.definition.profile import ProfileTarget
 from rivers_dbt.definition.project_files import read_yaml, render
 from rivers_dbt.plan.args import Args
@@ -36,3 +38,13 @@ def with_dotenv(args: Args, project_dir: Path) -> Iterator[Args]:
 def profiles_file(args: Args, project_dir: Path) -> Path:
     default = project_dir if (project_dir / "profiles.yml").exists() else Path.home() / ".dbt"
     return project_dir / (args.value("--profiles-dir") or default) / "profiles.yml"
+
+
+def locked(
+    targets: Sequence[ProfileTarget], tables: Iterable[kit.TableAddress], log: logging.Logger
+) -> contextlib.AbstractContextManager[None]:
+    files = [file for target in targets for file in target.duckdb_files(read_only=False)]
+    # Locked by name alone: that keeps our writers out, and does not wait for other programs that only read.
+    read = [os.path.realpath(file) for target in targets for file in target.duckdb_files(read_only=True)]
+    addresses = [] if files else [target.locate(table) for table in tables for target in targets]
+    return kit.locked(tables=[*read, *addresses], duckdb_files=files, log=log)

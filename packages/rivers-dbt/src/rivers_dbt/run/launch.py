@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import rivers_integration_kit as kit
-from rivers_dbt.compat import patches
 from rivers_dbt.compat.report_options import ReportOptions
 from rivers_dbt.errors import INSTALL_DBT, DbtError
 from rivers_dbt.plan.args import Args
@@ -62,7 +61,7 @@ def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
     parse.lend()
     args = list(_with_output_flags(request).words)
     forks = not request.executable and warm_server.idle_seconds(request.args.env)
-    adapter, parse_key = str(target.settings.get("type")), request.parse_key if forks and patches.enabled() else None
+    spawn = functools.partial(warm_server.spawn, str(target.settings.get("type")), request.parse_key)
     with kit.private_dir() as private:
         command = [request.executable, *args] if request.executable else _worker_command(request, args, private)
         process = kit.Process(
@@ -75,7 +74,7 @@ def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
             idle_timeout=request.idle_timeout,
             grace=_GRACE,
             max_line=_LONGEST_EVENT,
-            spawn=functools.partial(warm_server.spawn, adapter, parse_key) if forks else kit.spawn_command,
+            spawn=spawn if forks else kit.spawn_command,
         )
         yield process
     # `prepare` puts its parse in the place of the saved one.

@@ -29,7 +29,7 @@ _PLACEMENT = ("type", "database", "dbname", "catalog", "project", "schema", "dat
 def prepare(settings: Settings, *, if_stale: bool) -> None:
     target_dir = settings.target_dir
     manifest, stamp_file = target_dir / "manifest.json", target_dir / _STAMP
-    with kit.locked(tables=[os.path.realpath(manifest)], log=LOG):
+    with kit.mutex(os.path.realpath(manifest), log=LOG):
         earlier = read_artifact(stamp_file)
         installed = earlier.get("packages")
         if if_stale and _needs_packages(settings.project_dir, installed):

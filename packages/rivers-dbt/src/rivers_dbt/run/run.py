@@ -25,8 +25,6 @@ from rivers_dbt.run.launch import Request
 from rivers_dbt.run.settings import Settings
 from rivers_dbt.run.transcript import Transcript
 
-Result = rs.Materialization | rs.Observation
-
 LOG = logging.getLogger("rivers.integrations.dbt.resource")
 # PostgreSQL's `create schema if not exists` fails when another session is creating the same schema.
 _SCHEMA_RACE = re.compile(r'(?s)pg_namespace_nspname_index.*|schema ".*" already exists')
@@ -79,10 +77,10 @@ class DbtInvocation:
         """What dbt has reported so far for each node, tests included. It is also there after a failure."""
         return list(self._verdicts.results.values()) if self._verdicts else []
 
-    def __iter__(self) -> Iterator[Result]:
+    def __iter__(self) -> Iterator[kit.Result]:
         return self._start()
 
-    def __aiter__(self) -> AsyncIterator[Result]:
+    def __aiter__(self) -> AsyncIterator[kit.Result]:
         return kit.Iteration(self._start()).__aiter__()
 
     def wait(self) -> None:
@@ -95,13 +93,13 @@ class DbtInvocation:
         async for _ in self:
             pass
 
-    def _start(self) -> Generator[Result, None, None]:
+    def _start(self) -> Generator[kit.Result, None, None]:
         if self._started:
             raise RuntimeError("A DbtInvocation runs once. Call DbtResource.cli() again.")
         self._started = True
         return self._run()
 
-    def _run(self) -> Generator[Result, None, None]:
+    def _run(self) -> Generator[kit.Result, None, None]:
         ledger = kit.Ledger(self._context, self._outputs, title="dbt failed", error=DbtError, log=LOG)
         with ledger, kit.private_dir() as scratch:
             partition, earlier = kit.partition_of(self._context), self._earlier
@@ -158,7 +156,7 @@ class DbtInvocation:
             strays = []
             with contextlib.closing(transcript.events()) as events:
                 for event in events:
-                    verdicts.invocation_id = transcript.invocation_id
+                    verdicts.invocation_id, verdicts.version = transcript.invocation_id, transcript.version
                     if isinstance(event, Strays):
                         strays = event.unique_ids
                     else:

@@ -2,9 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import rivers_integration_kit as kit
 from rivers_dbt.definition.profile import ProfileTarget
@@ -16,7 +15,6 @@ from rivers_dbt.run.destination import profiles_file
 DATA_OPTIONS = ("--vars", "--args")
 _KEY = re.compile(r"""(?<![\w.-])([\w.-]+)["']?\s*[:=]""")
 _LONGEST_SWITCH = len("false")
-_INLINE_SECRET = re.compile(r"(?:password|pwd|token)=('[^']*'|[^\s&;]+)", re.I)
 
 
 def secrets_of(args: Args, target: ProfileTarget) -> Iterator[str]:
@@ -25,10 +23,10 @@ def secrets_of(args: Args, target: ProfileTarget) -> Iterator[str]:
     # dbt refuses its secret variables in a model, so a token that one needs has a plain name, and lands in its SQL.
     named = (value for name, value in args.env.items() if name != "PWD" and kit.is_secret_name(name))
     yield from (value for value in named if len(value.strip()) > _LONGEST_SWITCH)
-    yield from _named_secrets(target.settings, is_secret=False)
+    yield from kit.secrets_in(target.settings)
     for option in filter(args.has, DATA_OPTIONS):
         given = args.mapping(option)
-        yield from _named_secrets(given, is_secret=False) if given else _secret_lines(args.value(option) or "")
+        yield from kit.secrets_in(given) if given else _secret_lines(args.value(option) or "")
 
 
 def secrets_in_broken_profile(args: Args, project_dir: Path) -> Iterator[str]:
@@ -45,20 +43,6 @@ def _secret_lines(broken_yaml: str) -> Iterator[str]:
     for line in broken_yaml.splitlines():
         if any(kit.is_secret_name(key) for key in _KEY.findall(line)):
             yield line.strip()
-
-
-def _named_secrets(value: Any, is_secret: bool) -> Iterator[str]:
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            named = kit.is_secret_name(str(key)) or str(key).startswith("DBT_ENV_SECRET")
-            yield from _named_secrets(item, named)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _named_secrets(item, is_secret)
-    elif is_secret and value and not isinstance(value, bool):
-        yield str(value)
-    elif isinstance(value, str):
-        yield from (found.strip("'") for found in _INLINE_SECRET.findall(value) if found.strip("'"))
 
 
 def refuse_secrets(typed: Args, args: Args) -> None:

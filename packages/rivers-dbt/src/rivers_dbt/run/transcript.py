@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import re
 from collections.abc import Generator, Iterator
 
 import rivers_integration_kit as kit
@@ -11,6 +12,7 @@ from rivers_dbt.run.artifacts import OwnManifest
 from rivers_dbt.run.launch import Request, launch
 
 _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "raw": logging.INFO, "warn": logging.WARNING}
+_VERSION = re.compile(r"Running with dbt=(\S+)")
 _SILENT = logging.CRITICAL
 _KEPT, _WIDTH, _LONGEST_MESSAGE = 20, 500, 100_000
 
@@ -36,7 +38,7 @@ class Transcript:
 
     def __init__(self, request: Request, ledger: kit.Ledger, level: int) -> None:
         self.returncode: int | None = None
-        self.invocation_id = ""
+        self.invocation_id = self.version = ""
         self.errors: collections.deque[str] = collections.deque(maxlen=_KEPT)
         self._request, self._ledger, self._level = request, ledger, level
         self._last: collections.deque[str] = collections.deque(maxlen=_KEPT)
@@ -63,6 +65,8 @@ class Transcript:
 
     def _from_manifest(self, event: Started | DbtResult) -> Iterator[Planned | Described]:
         if not self._own_manifest:
+            if not (self._request.target_path / "manifest.json").exists():
+                return
             self._own_manifest = OwnManifest(self._request.target_path, self._request.report)
             yield self._own_manifest.planned()
         if isinstance(event, DbtResult):
@@ -70,6 +74,8 @@ class Transcript:
 
     def _log(self, log: Log) -> None:
         self.invocation_id = log.invocation_id or self.invocation_id
+        if not self.version and (found := _VERSION.match(log.message)):
+            self.version = found[1]
         level = _LEVELS.get(log.level, logging.ERROR)
         if not log.message.strip() or level < min(self._level, logging.INFO):
             return

@@ -27,6 +27,7 @@ from typing import NoReturn
 
 from ..compat import cache_warming, kept_project
 from ..compat.imports import preload
+from ..compat.versions import patches_apply
 
 REQUEST_SIZE = 64
 _MOST_DESCRIPTORS = 6
@@ -100,7 +101,10 @@ class _Server:
             os.chdir(order["cwd"])
             main = importlib.import_module(".main", __package__).main
             for descriptor in for_project:
-                kept_project.keep(_Server(socket.socket(fileno=descriptor), self._idle_seconds, set()).split_off)
+                if patches_apply():
+                    kept_project.keep(_Server(socket.socket(fileno=descriptor), self._idle_seconds, set()).split_off)
+                else:
+                    os.close(descriptor)
             main(Path(order["job"]))
         except BaseException:
             traceback.print_exc()
