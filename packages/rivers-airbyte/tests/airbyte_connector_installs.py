@@ -26,7 +26,7 @@ def installed(connector):
     folder = CACHE / f"{connector}-{version}"
     python, complete = folder / "bin/python", folder / "complete"
     requirement = f"{package}=={version}"
-    with kit.locked(tables=[str(folder)]):
+    with kit.mutex(str(folder)):
         if not (complete.exists() and python.exists()):
             shutil.rmtree(folder, ignore_errors=True)
             base = sys.executable if sys.version_info[:2] == (3, 11) else "python3.11"

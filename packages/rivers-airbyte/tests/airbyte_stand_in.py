@@ -15,6 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
 WORKSPACE = "11111111-1111-4111-8111-111111111111"
+MOTHERDUCK = "042ee9b5-eb98-4e99-a4e5-3f0d573bee66"
 CLIENT_ID, CLIENT_SECRET = "ferry-app", "t0p/S3cret@key"
 COLUMNS = {"id": {"type": "integer"}, "seen": {"type": ["null", "string"], "format": "date-time"}}
 ROWS = 7
@@ -57,6 +58,8 @@ class Job:
     seconds: float = 0
     outcome: str = "succeeded"
     waiting: str = "running"
+    earlier_rows: int = 0  # of each stream, committed by each attempt but the last
+    rows: int | None = None  # of each stream, in place of the usual counts
     failures: list = field(default_factory=list)
     logs: list = field(default_factory=lambda: [[]])  # for each attempt, events or plain lines
     started: float = field(default_factory=lambda: time.monotonic())  # tests replace the clock
@@ -113,8 +116,8 @@ class StandIn:
         self.destinations[key] = {
             "destinationId": key,
             "name": kind,
-            "destinationType": kind,
-            "definitionId": key,
+            "destinationType": "" if kind == "motherduck" else kind,
+            "definitionId": MOTHERDUCK if kind == "motherduck" else key,
             "workspaceId": WORKSPACE,
             "configuration": configuration,
             "createdAt": 1,
@@ -188,6 +191,8 @@ class StandIn:
                 key = body["connectionId"]
                 if self.connections[key]["status"] != "active":
                     return problem(409, "state-conflict", "Could not fulfill request")
+                if queued := [job for job in self.jobs_of(key) if job.status == "queued"]:
+                    return 200, _public(queued[0])
                 if any(job.active for job in self.jobs_of(key)):
                     return problem(409, "try-again-later", f"A sync is already running for: {key}")
                 return 200, _public(self.add_job(key, **self.next_job)) | {"status": "pending"}
@@ -256,7 +261,7 @@ def _counts(stream, rows, rejected=0):
 
 
 def _rows(job):
-    return [ROWS + position for position in range(len(job.streams))]
+    return [ROWS + position if job.rows is None else job.rows for position in range(len(job.streams))]
 
 
 def _public(job):
@@ -276,7 +281,14 @@ def _attempt(job, number):
     status = "running" if last and job.active else "succeeded" if last and job.outcome == "succeeded" else "failed"
     failures = [{"timestamp": 1, **failure} for failure in job.failures]
     summary = {"failureSummary": {"failures": failures}} if status == "failed" else {}
-    return {"attempt": {"id": number, "status": status, "createdAt": 1, "updatedAt": 2, **summary}}
+    stats = [
+        {f"stream{key.title()}": value for key, value in _descriptor(stream).items()}
+        | {"stats": {"recordsCommitted": rows if last else job.earlier_rows}}
+        for stream, rows in zip(job.streams, _rows(job), strict=True)
+    ]
+    return {
+        "attempt": {"id": number, "status": status, "createdAt": 1, "updatedAt": 2, "streamStats": stats, **summary}
+    }
 
 
 def _details(job, rejected):

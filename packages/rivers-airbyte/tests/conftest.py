@@ -38,3 +38,10 @@ def make_airbyte(server):
 @pytest.fixture
 def airbyte(make_airbyte):
     return make_airbyte()
+
+
+@pytest.fixture
+def site(tmp_path):
+    from airbyte_site import Site  # it imports dlt, which is an extra
+
+    return Site(tmp_path)

@@ -54,6 +54,7 @@ def test_a_connection_has_the_bundled_names_and_metadata_and_a_schema(server, ai
     trips, crew = outcome.materialized["T_Boat Trips"], outcome.materialized["T_crew"]
     assert values(trips).items() >= {
         ("airbyte/stream", "port.Boat Trips"),
+        ("table/rows_written", 7),
         ("airbyte/records_committed", 7),
         ("airbyte/bytes_committed", 70),
         ("airbyte/job_id", 41),
@@ -210,6 +211,55 @@ def test_no_retry_doubles_an_unselected_stream_or_follows_a_start_that_may_have_
     outcome = materialize([table_assets(key, ["boats"], retry=rs.RetryPolicy(max_retries=1))], {"airbyte": airbyte})
     assert "may have appended rows of trips" in outcome.failed["boats"]
     assert len(server.jobs) == 1
+
+
+@pytest.mark.parametrize(("earlier_rows", "jobs"), [(500, 1), (0, 2)])
+def test_the_rows_of_every_attempt_count_as_appended(server, airbyte, earlier_rows, jobs):
+    server.next_job = {"outcome": "failed", "logs": [[], []], "earlier_rows": earlier_rows, "rows": 0}
+    asset = table_assets(
+        server.add_connection(mode="full_refresh_append"), "boats", retry=rs.RetryPolicy(max_retries=1)
+    )
+    assert "boats" in materialize([asset], {"airbyte": airbyte}).failed
+    assert len(server.jobs) == jobs
+
+
+def test_a_job_whose_second_attempt_appended_the_rows_of_its_first_again_is_not_recorded(server, airbyte):
+    key = server.add_connection()
+    server.connections[key]["configurations"]["streams"][1]["syncMode"] = "full_refresh_append"
+    server.next_job = {"logs": [[], []], "earlier_rows": 5}
+    outcome = materialize([table_assets(key, ["boats", "trips"], gate="never")], {"airbyte": airbyte})
+    assert list(outcome.materialized) == ["boats"]
+    assert "appended 5 rows of trips, and then read the stream again" in outcome.failed["trips"]
+
+
+def test_after_half_an_append_no_run_syncs_until_someone_else_has(server, airbyte):
+    key = server.add_connection(mode="full_refresh_append")
+    server.add_job(key, outcome="cancelled")
+    asset = table_assets(key, ["boats"])
+    assert "job 41, ended as 'cancelled'" in materialize([asset], {"airbyte": airbyte}).failed["boats"]
+    assert len(server.jobs) == 1
+    airbyte.sync(key)
+    assert materialize([asset], {"airbyte": airbyte}).success
+
+
+def test_a_step_with_deps_does_not_take_a_sync_that_began_before_they_finished(server, airbyte):
+    key = server.add_connection()
+    theirs = server.add_job(key, seconds=600)
+    server.after("GET .*/jobs/41", theirs.end)
+    upstream = rs.Asset(name="timetable")(lambda: rs.Materialization())
+    outcome = materialize([upstream, table_assets(key, ["boats"], deps=[upstream])], {"airbyte": airbyte})
+    assert (values(outcome.materialized["boats"])["airbyte/job_id"], theirs.status) == (42, "succeeded")
+
+
+def test_a_misspelt_field_is_an_error_by_hand_and_not_in_a_reply():
+    for typo in ({"primary_keys": [["id"]]}, {"mode": "incremental_append"}):
+        with pytest.raises(ValueError, match=f"has no field '{next(iter(typo))}'. It has: name, namespace, sync_mode"):
+            AirbyteStream(name="u", **typo)
+    with pytest.raises(ValueError, match="has no field 'stream'"):
+        AirbyteConnection(connection_id="a", name="a", stream=[])
+    assert AirbyteStream.model_validate({"name": "u", "new": 1, "syncMode": "x"}) == AirbyteStream(
+        name="u", syncMode="x"
+    )
 
 
 def test_a_declared_table_may_have_the_name_that_the_destination_made_of_its_stream(server, airbyte):

@@ -1,3 +1,4 @@
+import copy
 import datetime
 import json
 import logging
@@ -5,6 +6,7 @@ import os
 import stat
 import subprocess
 import sys
+from decimal import Decimal
 from pathlib import Path
 
 import dlt
@@ -12,78 +14,18 @@ import duckdb
 import psutil
 import pytest
 from airbyte_connector_installs import installed
+from airbyte_site import SCRIPTED, Site, described, error, position, record, state, status
 from dlt.pipeline.exceptions import PipelineStepFailed
 from pydantic import SecretStr
 
 from rivers_airbyte import AirbyteError, AirbyteStream, connector_source
+from rivers_airbyte.compat import dlt_schema
 from rivers_dlt import DltSourceAssets
+from rivers_integration_kit import ToolError
 from rivers_integration_kit.testing import materialize
 
-SCRIPTED = [sys.executable, "-S", Path(__file__).with_name("airbyte_scripted_connector.py")]
 EXAMPLE = Path(__file__).parents[3] / "docs/examples/airbyte_connectors.py"
 KEY = "sk/Live@" + "4242"
-
-
-class Site:
-    """A pipeline into DuckDB, and a scripted connector."""
-
-    def __init__(self, folder):
-        self.folder, self.database = folder, folder / "site.duckdb"
-        destination = dlt.destinations.duckdb(str(self.database))
-        self.pipeline = dlt.pipeline("site", str(folder / "pipelines"), destination=destination, dataset_name="raw")
-
-    def source(self, catalog, streams=None, config=None, **options):
-        files = {name: str(self.folder / name) for name in ("script", "calls")}
-        config = {"streams": catalog, **files, **(config or {})}
-        return connector_source(SCRIPTED, config, streams, name="port", **options)
-
-    def run(self, source, *lines, **options):
-        (self.folder / "script").write_text(json.dumps(lines))
-        self.pipeline.run(source, **options)
-
-    def fails(self, message, source, *lines):
-        with pytest.raises(PipelineStepFailed, match=message) as caught:
-            self.run(source, *lines)
-        return str(caught.value)
-
-    @property
-    def last_call(self):
-        return json.loads((self.folder / "calls").read_text().splitlines()[-1])
-
-    def sql(self, query):
-        with duckdb.connect(self.database) as database:
-            return database.execute(query).fetchall()
-
-
-@pytest.fixture
-def site(tmp_path):
-    return Site(tmp_path)
-
-
-def described(name, properties=None, *, incremental=True, **more):
-    modes = {"supported_sync_modes": ["incremental"], "source_defined_cursor": True} if incremental else {}
-    return {"name": name, "json_schema": {"properties": properties or {"id": {"type": "integer"}}}, **modes, **more}
-
-
-def record(stream, namespace=None, **data):
-    return {"type": "RECORD", "record": {"stream": stream, "namespace": namespace, "data": data, "emitted_at": 1}}
-
-
-def position(stream, at):
-    return {"stream_descriptor": {"name": stream}, "stream_state": {"at": at}}
-
-
-def state(stream, at):
-    return {"type": "STATE", "state": {"type": "STREAM", "stream": position(stream, at)}}
-
-
-def status(stream, word="COMPLETE"):
-    found = {"stream_descriptor": {"name": stream}, "status": word}
-    return {"type": "TRACE", "trace": {"type": "STREAM_STATUS", "stream_status": found}}
-
-
-def error(message):
-    return {"type": "TRACE", "trace": {"type": "ERROR", "error": {"message": message}}}
 
 
 def test_the_example_loads_both_real_connectors(tmp_path):
@@ -187,6 +129,104 @@ def test_a_merged_stream_keeps_each_keys_last_record_and_its_types(site):
     assert site.sql("SELECT id FROM raw.idle") == []
 
 
+def test_the_highest_cursor_wins_however_it_is_spelled_and_of_equal_ones_the_last(site):
+    older_and_newer = [
+        ("2026-02-01", "2026-02-02"),
+        ("2026-02-01T10:00:00+02:00", "2026-02-01T09:00:00Z"),
+        ("2026-02-01T09:00:00Z", "2026-02-01T09:00:00.5Z"),
+        (9, 10),
+        ("9", "10"),
+        (2**62, 2**62 + 1),
+        (0.5, 1.5),
+        ("apple", "pear"),
+        (None, -1),
+    ]
+    lines = [record("boats", id=-1, at={"seen": 1}, word=word) for word in ("old", "new")]
+    for id, (older, newer) in enumerate(older_and_newer):
+        old, new = ({"at": {"seen": seen}, "word": word} for seen, word in ((older, "old"), (newer, "new")))
+        lines += [record("boats", id=id, **fields) for fields in (old, new, old)]
+    catalog = [described("boats", source_defined_primary_key=[["id"]], default_cursor_field=["at", "seen"])]
+    site.run(site.source(catalog), *lines)
+    assert site.sql("SELECT id, word FROM raw.boats ORDER BY id") == [(id, "new") for id in range(-1, 9)]
+
+
+CALLS = described(
+    "calls",
+    {"boat": {"type": "number"}, "at": {"type": ["null", "string"], "format": "date-time"}, "n": {"type": "integer"}},
+    source_defined_primary_key=[["boat"], ["at"]],
+)
+
+
+def test_a_null_in_a_composite_key_is_a_value_like_any_other(site):
+    source, noon = site.source([CALLS]), "2026-02-01T12:00:00Z"
+    site.run(source, *(record("calls", boat=boat, at=at, n=1) for boat, at in ((1, None), (2, None), (1, noon))))
+    site.pipeline = site.pipeline.drop()
+    site.run(source, record("calls", boat=1.0, n=2), record("calls", boat=1, at="2026-02-01T13:00:00.000+01:00", n=3))
+    assert site.sql('SELECT boat, "at" IS NULL, n FROM raw.calls ORDER BY n') == [
+        (2, True, 1),
+        (1, True, 2),
+        (1, False, 3),
+    ]
+    # Tables hold it, so it must be the same in every release.
+    assert site.sql("SELECT _airbyte_key FROM raw.calls WHERE n = 1") == [("b32793accad88998f876e6f728633bf8",)]
+    single = site.source([described("boats", source_defined_primary_key=[["id"]])])
+    site.fails("has no id, which is in its table's key", single, record("boats", id=None))
+
+
+def test_a_table_of_the_first_release_goes_on_merging_by_its_fields(site, monkeypatch):
+    def call(n, at="2026-02-01T12:00:00Z"):
+        return record("calls", boat=1, at=at, n=n)
+
+    with monkeypatch.context() as first_release:
+        first_release.setattr("rivers_airbyte.connectors.source._choose_key", lambda chosen, resource: None)
+        site.run(site.source([CALLS]), call(1))
+    source = site.source([CALLS])
+    site.run(source, call(2))
+    assert site.sql("SELECT n FROM raw.calls") == [(2,)]
+    site.fails("has no at, .*drop_resources", source, call(3, None))
+    site.run(site.source([CALLS]), call(2), call(3, None), refresh="drop_resources")
+    assert site.sql("SELECT n FROM raw.calls ORDER BY n") == [(2,), (3,)]
+
+
+def test_a_long_fraction_is_not_rounded(site):
+    def fare(text):
+        return f'{{"type": "RECORD", "record": {{"stream": "fares", "data": {{"sum": {text}}}}}}}'
+
+    source = site.source([described("fares", {"sum": {"type": "number"}})])
+    site.run(
+        source,
+        *map(fare, ["0.10000000000000001", "0.30000000000000004", "2.500000000000000000", "1.2345678901234567E20"]),
+    )
+    assert site.sql("SELECT sum FROM raw.fares ORDER BY sum") == [
+        (0.1,),
+        (0.1 + 0.2,),
+        (2.5,),
+        (1.2345678901234567e20,),
+    ]
+    long = "12345678901234567.89"
+    site.fails('a double would round.*"decimal"', source, fare(long))
+    source = site.source([described("fares", {"sum": {"type": "number"}})])
+    source.resources["fares"].apply_hints(columns={"sum": {"data_type": "decimal", "precision": 38, "scale": 18}})
+    site.run(source, fare(long), refresh="drop_resources")
+    assert site.sql("SELECT sum FROM raw.fares") == [(Decimal(long),)]
+
+
+def test_a_config_function_is_asked_for_each_run_and_changes_are_kept_until_it_has_others(site):
+    stored = {
+        "streams": [described("boats")],
+        "script": str(site.folder / "script"),
+        "calls": str(site.folder / "calls"),
+    }
+    source = connector_source(SCRIPTED, lambda: stored, name="port")
+    control = {"type": "CONTROL", "control": {"connectorConfig": {"config": {"token": "${NOT_A_VARIABLE}"}}}}
+    site.run(source, control, status("boats"))
+    site.run(source, status("boats"))
+    assert site.last_call["config"] == stored | {"token": "${NOT_A_VARIABLE}"}
+    stored["token"] = "from-the-vault"
+    site.run(source, status("boats"))
+    assert site.last_call["config"] == stored
+
+
 def test_a_long_id_is_not_rounded_and_a_long_record_is_not_cut(site):
     source = site.source([described("boats", {"id": {"type": "number"}, "log": {"type": "string"}})])
     line = record("boats", id=2**53 + 1, log="é" * 1_000_000)
@@ -261,7 +301,7 @@ def test_the_config_is_private_masked_and_removed(site, monkeypatch, caplog):
     assert "refused *** *** *** ***" in message
     assert "*** *** *** ***" in caplog.messages
     assert not any(text in message + caplog.text for text in (*said.split(), "31337"))
-    assert updates == [rotated]
+    assert [update["login"] for update in updates] == [rotated["login"]]
     call = site.last_call
     assert (call["config"]["pin"], call["config"]["other"]) == ("pin-from-env", "wrapped-value")
     assert list(map(stat.S_IMODE, call["modes"])) == [0o600, 0o700]
@@ -304,3 +344,16 @@ def test_a_choice_that_cannot_work_is_refused(site, catalog, streams, message):
 def test_a_program_that_is_no_connector_is_named(command, message):
     with pytest.raises(AirbyteError, match=message):
         connector_source(command, {})
+
+
+def test_a_dlt_that_no_longer_hands_out_its_schema_or_hints_is_named(site, monkeypatch):
+    def load(kind):
+        site.run(site.source([described("fares", {"id": {"type": kind}})]), record("fares", id=1))
+
+    load("integer")
+    tables = dlt_schema._tables
+    monkeypatch.setattr(dlt_schema, "_tables", lambda *given, **more: copy.deepcopy(tables(*given, **more)))
+    with pytest.raises(PipelineStepFailed, match=f"Cannot keep the types .* with dlt {dlt.__version__}"):
+        load("number")
+    with pytest.raises(ToolError, match=f"Cannot find a stream's key with dlt {dlt.__version__}"):
+        dlt_schema.primary_key(object())

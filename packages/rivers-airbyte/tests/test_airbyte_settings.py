@@ -160,6 +160,6 @@ def test_doctor_opens_no_socket(server, monkeypatch):
     monkeypatch.setitem(os.environ, "AIRBYTE_API_URL", server.url)
     with monkeypatch.context() as patch:
         patch.delattr(socket, "socket")
-        assert [found.ok for found in doctor()] == [True, True, True]
+        assert [found.ok for found in doctor()] == [True] * 4
         patch.setenv("AIRBYTE_PASSWORD", "only-half")
         assert "only work as a pair" in list(doctor())[-1].detail

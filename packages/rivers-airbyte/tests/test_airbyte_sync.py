@@ -137,9 +137,12 @@ def test_a_job_that_appears_after_a_failed_start_is_not_cancelled(server, make_a
     assert [job.status for job in server.jobs] == ["running"]
 
 
-def test_a_running_sync_is_joined_and_never_cancelled(server, make_airbyte):
+@pytest.mark.parametrize(("waiting", "listed"), [("running", True), ("queued", True), ("queued", False)])
+def test_someone_elses_sync_is_joined_and_never_cancelled(server, make_airbyte, waiting, listed):
     key = server.add_connection()
-    theirs = server.add_job(key, seconds=600)
+    theirs = server.add_job(key, seconds=600, waiting=waiting)
+    if not listed:
+        server.fail(LIST, 403, times=100)
     with pytest.raises(AirbyteTimeout):
         make_airbyte(poll_timeout=0.1).sync(key)
     assert theirs.active
@@ -148,10 +151,10 @@ def test_a_running_sync_is_joined_and_never_cancelled(server, make_airbyte):
     assert len(server.jobs) == 1
 
 
-@pytest.mark.parametrize("kind", ["reset", "clear", "refresh"])
-def test_a_running_job_that_is_no_sync_is_waited_out_and_does_not_count(server, airbyte, kind):
+@pytest.mark.parametrize(("kind", "waiting"), [("reset", "running"), ("clear", "queued"), ("refresh", "running")])
+def test_a_running_job_that_is_no_sync_is_waited_out_and_does_not_count(server, airbyte, kind, waiting):
     key = server.add_connection()
-    theirs = server.add_job(key, kind=kind, seconds=600)
+    theirs = server.add_job(key, kind=kind, seconds=600, waiting=waiting)
     server.after(POLL, theirs.end)
     assert airbyte.sync(key).job_id == theirs.id + 1
 
@@ -208,11 +211,22 @@ def test_a_failed_job_gives_airbytes_reason_and_a_link_without_secrets(server, a
     ]
 
 
+@pytest.mark.parametrize("route", [LIST, START])
+def test_the_timeout_also_ends_the_waits_before_the_job(server, make_airbyte, clock, route):
+    server.fail(route, 429, headers={"Retry-After": "500"}, times=100)
+    with pytest.raises(AirbyteError, match="timeout"):
+        make_airbyte(timeout=60).sync(server.add_connection())
+    assert (sum(clock) <= 60, len(server.seen(route)), server.jobs) == (True, 1, [])
+
+
 @pytest.mark.parametrize("cancel", [True, False])
-def test_poll_timeout_cancels_our_job_if_asked(server, make_airbyte, cancel):
+@pytest.mark.parametrize(("shorter", "longer"), [("timeout", "poll_timeout"), ("poll_timeout", "timeout")])
+def test_a_timeout_cancels_our_job_if_asked(server, make_airbyte, clock, shorter, longer, cancel):
     server.next_job = {"seconds": 600}
-    with pytest.raises(AirbyteTimeout, match=r"did not finish within 0\.1 s"):
-        make_airbyte(poll_timeout=0.1, cancel_on_interrupt=cancel).sync(server.add_connection())
+    with pytest.raises(AirbyteTimeout, match=rf"did not finish within 60 s \({shorter}\)"):
+        limits = {shorter: 60, longer: 300}
+        make_airbyte(poll_interval=10, cancel_on_interrupt=cancel, **limits).sync(server.add_connection())
+    assert 30 < sum(clock) <= 60
     assert server.jobs[0].status == ("cancelled" if cancel else "running")
 
 

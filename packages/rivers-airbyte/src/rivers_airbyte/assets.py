@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import rivers as rs
 
@@ -21,6 +21,32 @@ from rivers_airbyte.definition.workspace import distinct_outputs
 from rivers_airbyte.results.events import AirbyteJob
 from rivers_airbyte.run.api import LOG
 
+Upstream = str | rs.Asset | rs.DepDef
+
+
+class Options(kit.StepOptions, total=False):
+    """The options of a step. Its `deps` also take names and assets."""
+
+    deps: Upstream | Sequence[Upstream]  # type: ignore[misc]
+
+
+class ConnectionOptions(Options, total=False):
+    """With those that `connection_assets` describes."""
+
+    name_prefix: str
+    normalization_tables: Mapping[str, Iterable[str]] | None
+    columns: Mapping[str, Columns] | None
+
+
+class TaskOptions(TypedDict, total=False):
+    """The options of `rivers.Task`."""
+
+    tags: list[str] | None
+    partitions_def: rs.PartitionsDefinition | str | None
+    partition_mapping: dict[str | rs.AssetDef, rs.PartitionMapping] | None
+    io_handler: Any
+    retry: rs.RetryPolicy | str | None
+
 
 def connection_assets(
     connection: AirbyteConnection,
@@ -30,7 +56,7 @@ def connection_assets(
     name_prefix: str = "",
     normalization_tables: Mapping[str, Iterable[str]] | None = None,
     columns: Mapping[str, Columns] | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Callable[[Callable[..., Any]], rs.MultiAsset]:
     """A decorator that makes a step of your own body, which yields from `AirbyteResource.sync_outputs(context)`.
 
@@ -52,16 +78,16 @@ def connection_assets(
     if not connection.streams:
         raise ValueError(f"The Airbyte connection {connection.name!r} has no enabled streams.")
     outputs = define_outputs(connection, asset_def_fn, name_prefix, normalization_tables or {}, columns or {})
-    options.setdefault("kinds", ["airbyte"])
-    if "deps" in options:
-        options["deps"] = [dep for upstream in listed(options["deps"]) for dep in _deps(upstream)]
-    definition = Definition(connection, {output.name or "": table for output, table in outputs})
+    deps = [dep for upstream in listed(options.get("deps")) for dep in _deps(upstream)]
+    step_options: Any = {"kinds": ["airbyte"], **options, "deps": deps}
+    has_deps = bool(deps) or any(output.deps for output, _ in outputs)
+    definition = Definition(connection, {output.name or "": table for output, table in outputs}, has_deps)
     return functools.partial(
         kit.multi_asset,
         outputs=[output for output, _ in outputs],
         name=name or name_prefix + step_name(connection),
         memory={MEMORY_KEY: definition},
-        **options,
+        **step_options,
     )
 
 
@@ -106,7 +132,10 @@ def table_assets(
     *,
     database: str | None = None,
     schema: str | None = None,
-    **options: Any,
+    name: str | None = None,
+    asset_def_fn: AssetDefFn | None = None,
+    resource_key: str = "airbyte",
+    **options: Unpack[ConnectionOptions],
 ) -> rs.MultiAsset:
     """Declare a connection's tables as one step, without asking Airbyte. A run checks them against its streams.
 
@@ -116,7 +145,10 @@ def table_assets(
             two streams have one name.
         database: The destination's database, for `table/database`.
         schema: The destination's schema, for `table/schema`.
-        options: Those of `AirbyteResource.connection_asset`, such as `deps`, `columns` and `normalization_tables`.
+        name: The step's name. The default comes from the id and the tables.
+        asset_def_fn: Makes a table's output.
+        resource_key: The name of the `AirbyteResource` in the repository.
+        options: Those of `connection_assets`, such as `deps`, `columns` and `normalization_tables`.
     """
     check_id(connection_id)
     streams = [AirbyteStream(name=table) if isinstance(table, str) else table for table in listed(tables)]
@@ -126,8 +158,8 @@ def table_assets(
     )
     # The tables of one connection may be declared in several steps.
     version = kit.code_version([stream.key for stream in streams], options.get("name_prefix"))
-    options.setdefault("name", f"{step_name(connection)}_{version[:6]}")
-    return connection_asset(connection, **options)
+    name = name or f"{step_name(connection)}_{version[:6]}"
+    return connection_asset(connection, name=name, asset_def_fn=asset_def_fn, resource_key=resource_key, **options)
 
 
 def sync_task(
@@ -138,7 +170,8 @@ def sync_task(
     after: Iterable[str] = (),
     poll_interval: float | None = None,
     poll_timeout: float | None = None,
-    **options: Any,
+    timeout: float | None = None,
+    **options: Unpack[TaskOptions],
 ) -> rs.Task:
     """A task that syncs a connection and returns its `AirbyteJob`.
 
@@ -149,10 +182,11 @@ def sync_task(
         after: The names of tasks that must finish first.
         poll_interval: Replaces the resource's.
         poll_timeout: Replaces the resource's.
+        timeout: Replaces the resource's.
         options: Go to `rivers.Task`.
     """
     check_id(connection_id)
-    given = {"poll_interval": poll_interval, "poll_timeout": poll_timeout}
+    given = {"poll_interval": poll_interval, "poll_timeout": poll_timeout, "timeout": timeout}
     changes = {field: value for field, value in given.items() if value is not None}
 
     async def body(context: Any, resource: Any, *earlier: Any) -> AirbyteJob:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import rivers_integration_kit as kit
+from rivers_airbyte.compat.versions import DLT
 from rivers_airbyte.definition.connection import AirbyteConnection
 from rivers_airbyte.errors import INSTALL_DLT, RequestFailed
 from rivers_airbyte.run.api import Api, Page
@@ -14,6 +15,8 @@ def doctor() -> Iterator[kit.Finding]:
     """Check the libraries, and the `AIRBYTE_*` variables. This makes no request."""
     yield kit.Finding.of_package("httpx", "pip install httpx")
     yield kit.Finding.of_package("dlt", f"{INSTALL_DLT} (only connector_source needs it)", optional=True)
+    if DLT.installed:
+        yield DLT.finding()
     masker = kit.Masker()
     try:
         server = server_of(Settings(), masker)

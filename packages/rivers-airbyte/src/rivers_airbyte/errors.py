@@ -10,7 +10,7 @@ class AirbyteError(kit.ToolError):
 
 
 class AirbyteTimeout(AirbyteError, kit.ToolTimeout):
-    """A job was still running when `poll_timeout` passed."""
+    """A sync had not ended when `timeout` or `poll_timeout` passed."""
 
 
 class RequestFailed(AirbyteError):

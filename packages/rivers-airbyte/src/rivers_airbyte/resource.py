@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Generator, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import rivers as rs
 
@@ -45,10 +45,11 @@ class AirbyteResource(Settings):
         request_timeout: Seconds that a request may go unanswered.
         request_max_retries: Further tries after a network error, a 429 or a 5xx.
         request_retry_delay: Seconds between tries, unless `Retry-After` asks for more.
+        timeout: Seconds that a sync may take in all. None is no limit. A request that is under way is not interrupted.
         poll_interval: The most seconds between two looks at a job. The first looks come sooner.
-        poll_timeout: Seconds that a sync may take. None is no limit.
+        poll_timeout: Seconds to wait for a job. None is no limit.
         outage_timeout: Seconds that Airbyte may stay unreachable while a job runs. None is no limit.
-        cancel_on_interrupt: Cancel our job after `poll_timeout`, on Ctrl-C, and when the process is killed.
+        cancel_on_interrupt: Cancel our job after a timeout, on Ctrl-C, and when the process is killed.
         forward_logs: Copy the job's log into the step's.
     """
 
@@ -74,10 +75,10 @@ class AirbyteResource(Settings):
             The job, which succeeded.
 
         Raises:
-            AirbyteError: The job did not start or succeed. After `poll_timeout`, it is an `AirbyteTimeout`.
+            AirbyteError: The job did not start or succeed. After a timeout, it is an `AirbyteTimeout`.
         """
         check_id(connection_id)
-        with self._api(log) as api:
+        with self._api(log, self.timeout) as api:
             return run.sync_connection(api, self, connection_id)
 
     async def async_sync(self, connection_id: str, *, log: logging.Logger | None = None) -> AirbyteJob:
@@ -106,7 +107,7 @@ class AirbyteResource(Settings):
         name: str | None = None,
         asset_def_fn: AssetDefFn | None = None,
         resource_key: str = "airbyte",
-        **options: Any,
+        **options: Unpack[assets.ConnectionOptions],
     ) -> rs.MultiAsset:
         """A step that syncs the connection, with an output for each stream.
 
@@ -135,7 +136,8 @@ class AirbyteResource(Settings):
         normalization_tables_fn: Callable[[AirbyteConnection], Mapping[str, Iterable[str]] | None] | None = None,
         snapshot: str | Path | None = None,
         refresh: bool = True,
-        **options: Any,
+        resource_key: str = "airbyte",
+        **options: Unpack[assets.Options],
     ) -> list[rs.MultiAsset]:
         """A step for each connection of a workspace that has streams.
 
@@ -151,6 +153,7 @@ class AirbyteResource(Settings):
             normalization_tables_fn: Gives a connection's `normalization_tables`.
             snapshot: A file in which each load saves the workspace. It serves when Airbyte cannot be reached.
             refresh: False uses the snapshot, if it exists, without asking Airbyte.
+            resource_key: A run uses the repository's resource of this name, not this instance.
             options: Those of `connection_asset`, for every step. A callback that returns None leaves them in force.
 
         Raises:
@@ -164,9 +167,15 @@ class AirbyteResource(Settings):
             "normalization_tables": normalization_tables_fn,
         }
         return assets.workspace_assets(
-            connections, connection_filter, name_prefix, name_fn, asset_def_fn, option_fns, options
+            connections,
+            connection_filter,
+            name_prefix,
+            name_fn,
+            asset_def_fn,
+            option_fns,
+            {"resource_key": resource_key, **options},
         )
 
-    def _api(self, log: logging.Logger | None = None) -> Api:
+    def _api(self, log: logging.Logger | None = None, timeout: float | None = None) -> Api:
         masker = kit.Masker()
-        return Api(server_of(self, masker), masker, log or LOG)
+        return Api(server_of(self, masker), masker, log or LOG, timeout=timeout)

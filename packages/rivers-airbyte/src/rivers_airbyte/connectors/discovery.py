@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import rivers_integration_kit as kit
-from rivers_airbyte.connectors.protocol import Call, Connector, Json, secret_keys
+from rivers_airbyte.connectors.config import Config, GivenConfig, Json, secret_keys
+from rivers_airbyte.connectors.protocol import Call, Connector
 from rivers_airbyte.connectors.streams import choose
 from rivers_airbyte.definition.connection import AirbyteStream, snake_case
 from rivers_airbyte.errors import INSTALL_DLT
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 def connector_source(
     command: str | Path | Sequence[str | Path],
-    config: Mapping[str, Any],
+    config: GivenConfig,
     streams: Iterable[str | AirbyteStream] | None = None,
     *,
     name: str | None = None,
@@ -37,7 +38,8 @@ def connector_source(
 
     Args:
         command: The connector's program, or a list of it and its first arguments.
-        config: The connector's settings. They may hold `SecretStr` values and `${VAR}` references.
+        config: The connector's settings. They may hold `SecretStr` values and `${VAR}` references. A function that
+            returns them is asked before each run of the connector.
         streams: Names, or `AirbyteStream` objects with a `sync_mode`, `cursor_field` or `primary_key`. The default is
             all streams. Each is incremental if it can be, and then deduplicated if it has a primary key.
         name: The source's name, under which dlt keeps its state. The default comes from the command's last word,
@@ -56,10 +58,10 @@ def connector_source(
     from rivers_airbyte.connectors.source import build_source
 
     words = [os.fspath(word) for word in ([command] if isinstance(command, str | Path) else command)]
-    if not words or not isinstance(config, Mapping):
+    if not words or not (isinstance(config, Mapping) or callable(config)):
         raise ValueError("connector_source takes a connector's command, and its config as a dict.")
     connector = Connector(words, config, env or {}, timeout, idle_timeout, on_config)
-    key = (words, kit.resolve([config, connector.env], kit.Masker()))
+    key = (words, Config(config, (), kit.Masker()).given, kit.resolve(connector.env, kit.Masker()))
     found = json.loads(fetch_once(key, lambda: json.dumps(_discover(connector))))
     # Without a version: under a new name, an upgraded connector would lose its state and append all rows again.
     program = Path(re.split("[:@=]", Path(words[-1]).name)[0]).stem

@@ -5,16 +5,16 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import rivers_integration_kit as kit
+from rivers_airbyte.connectors.config import Config, GivenConfig, Json
+from rivers_airbyte.connectors.numbers import ExactDecoder
 from rivers_airbyte.errors import AirbyteError
 from rivers_airbyte.run.api import LOG
-
-Json = dict[str, Any]
 
 LONGEST_MESSAGE = 64 << 20
 _LEVELS = {"FATAL": logging.ERROR, "ERROR": logging.ERROR, "WARN": logging.WARNING, "INFO": logging.INFO}
@@ -26,7 +26,7 @@ class Connector:
     """A connector, and its settings as the user gave them. `secret_keys` are those that its spec calls secret."""
 
     command: Sequence[str]
-    config: Mapping[str, Any]
+    config: GivenConfig
     env: Mapping[str, Any]
     timeout: float | None
     idle_timeout: float | None
@@ -44,6 +44,7 @@ class Call:
     masker: kit.Masker = field(default_factory=kit.Masker)
 
     def __post_init__(self) -> None:
+        self._decoder = ExactDecoder()
         self._errors: list[str] = []
         # Not the process's own tail, which would put records into an error.
         self._last_words: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
@@ -51,11 +52,10 @@ class Call:
     def messages(self) -> Generator[Json, None, None]:
         """All but log lines and errors, which are handled here. Raises at the end if the connector failed."""
         connector, masker = self.connector, self.masker
-        config, env = kit.resolve([connector.config, connector.env], masker)
-        masker.add(*_secrets_in(config, connector.secret_keys))
+        config, env = Config(connector.config, connector.secret_keys, masker), kit.resolve(connector.env, masker)
         with kit.private_dir() as folder:
             command = [*connector.command, self.verb]
-            for option, content in ({"config": config, **self.files} if self.verb != "spec" else {}).items():
+            for option, content in ({"config": config.current, **self.files} if self.verb != "spec" else {}).items():
                 command += [f"--{option}", _write_private(folder / f"{option}.json", content)]
             process = kit.Process(
                 command,
@@ -68,7 +68,7 @@ class Call:
             try:
                 with contextlib.closing(kit.interleave([process])) as lines:
                     for line in lines:
-                        if (message := self._parse(line)) and not self._handle(message):
+                        if (message := self._parse(line)) and not self._handle(message, config):
                             yield message
             except kit.ToolTimeout as error:
                 error.args = ("\n".join([str(error).partition("\n")[0], *self._last_words]),)
@@ -86,7 +86,7 @@ class Call:
     def _parse(self, line: kit.Line) -> Json | None:
         if not line.is_stderr and "{" in line.raw:
             try:
-                message = json.loads(line.raw)
+                message = self._decoder.decode(line.raw)
             except (ValueError, RecursionError):
                 # The protocol lets other text through, but a damaged record would be a lost row.
                 if '"RECORD"' in line.raw or '"record"' in line.raw[:100]:
@@ -98,7 +98,7 @@ class Call:
         self._log(logging.INFO, line.raw)
         return None
 
-    def _handle(self, message: Json) -> bool:
+    def _handle(self, message: Json, config: Config) -> bool:
         match message["type"]:
             case "LOG":
                 self._log(_LEVELS.get(message["log"].get("level"), logging.DEBUG), message["log"].get("message", ""))
@@ -107,9 +107,9 @@ class Call:
                 stream = (error.get("stream_descriptor") or {}).get("name")
                 self._errors.append(self._brief(f"{f'{stream}: ' if stream else ''}{' | '.join(words)}"))
             case "CONTROL" if update := message["control"].get("connectorConfig"):
-                self.masker.add(*_secrets_in(update["config"], self.connector.secret_keys))
+                config.change(update["config"])
                 if self.connector.on_config:
-                    self.connector.on_config(update["config"])
+                    self.connector.on_config(config.current)
                 else:
                     LOG.warning("The connector changed its config, perhaps a token. Use on_config to keep that.")
             case _:
@@ -123,28 +123,6 @@ class Call:
 
     def _brief(self, text: str) -> str:
         return self.masker.mask(text).strip()[:_TAIL_WIDTH]
-
-
-def secret_keys(schema: Any) -> Iterator[str]:
-    """The names of the properties that a connector's spec marks as secret, however deep."""
-    for key, inner in _children(schema):
-        if isinstance(inner, dict) and inner.get("airbyte_secret"):
-            yield key
-        yield from secret_keys(inner)
-
-
-def _secrets_in(config: Any, keys: Sequence[str], inside_secret: bool = False) -> Iterator[str]:
-    if inside_secret and type(config) in (str, int):
-        yield str(config)
-    for key, inner in _children(config):
-        yield from _secrets_in(inner, keys, inside_secret or key in keys)
-
-
-def _children(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
-        yield from value.items()
-    elif isinstance(value, list):
-        yield from (("", item) for item in value)
 
 
 def _write_private(path: Path, content: Any) -> str:

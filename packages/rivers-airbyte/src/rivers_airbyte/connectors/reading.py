@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 
-from rivers_airbyte.connectors.protocol import Call, Connector, Json
+from rivers_airbyte.connectors.config import Json
+from rivers_airbyte.connectors.deduplication import Deduplicator
+from rivers_airbyte.connectors.protocol import Call, Connector
 from rivers_airbyte.connectors.streams import Chosen
 from rivers_airbyte.definition.connection import StreamKey
 from rivers_airbyte.errors import AirbyteError
 
-# Numbers the records of a merged stream, so that the last one of each key wins.
-POSITION = "_airbyte_position"
 _BATCH = 1000
 
 
@@ -47,15 +47,15 @@ def read(
     heard: set[StreamKey] = set()
     batches: dict[str, list[Json]] = {}
     held = 0
-    with contextlib.closing(call.messages()) as messages:
+    with contextlib.closing(call.messages()) as messages, contextlib.closing(Deduplicator()) as newest:
         for message in messages:
             if message["type"] == "RECORD":
                 record = message["record"]
                 key = record.get("namespace") or None, record["stream"]
                 if chosen := _find(key, by_key):
                     counts[chosen.resource] += 1
-                    if chosen.resource in merged:
-                        record["data"][POSITION] = counts[chosen.resource]
+                    if chosen.resource in merged and not newest.admit(chosen, record["data"]):
+                        continue
                     batches.setdefault(chosen.resource, []).append(record["data"])
                     if (held := held + 1) == _BATCH:
                         yield from (Rows(*batch) for batch in batches.items())
@@ -72,7 +72,10 @@ def read(
                         states[chosen.resource] = message["state"]
             elif message["type"] == "TRACE" and (status := message["trace"].get("stream_status")):
                 chosen = _find(_key(status), by_key)
-                statuses[chosen.stream.key if chosen else _key(status)] = status["status"]
+                key = chosen.stream.key if chosen else _key(status)
+                # A rate limit says RUNNING, also when a child stream reads its finished parent again.
+                if status["status"] in ("COMPLETE", "INCOMPLETE") or key not in statuses:
+                    statuses[key] = status["status"]
     yield from (Rows(*batch) for batch in batches.items())
 
     # Exit code 0 is not a connector's word for a stream. An old one sends no statuses, so its records and states are.

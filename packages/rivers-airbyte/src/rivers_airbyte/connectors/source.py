@@ -7,15 +7,16 @@ from typing import Any
 import dlt
 from dlt.extract import DltResource, DltSource
 
-from rivers_airbyte.connectors.column_types import check_rows, keep_types, retyped
-from rivers_airbyte.connectors.protocol import Connector, Json
-from rivers_airbyte.connectors.reading import POSITION, Done, Rows, read
+from rivers_airbyte.compat.dlt_schema import loaded_tables, primary_key, set_types
+from rivers_airbyte.connectors.column_types import RELOAD, check_rows, retyped
+from rivers_airbyte.connectors.config import Json
+from rivers_airbyte.connectors.deduplication import DELETED, KEY, POSITION, key_of
+from rivers_airbyte.connectors.protocol import Connector
+from rivers_airbyte.connectors.reading import Done, Rows, read
 from rivers_airbyte.connectors.streams import Chosen
-from rivers_airbyte.definition.columns import columns_of
 from rivers_airbyte.errors import AirbyteError
 
 _STATE_KEY, _STATE_VERSION = "airbyte", 1
-_DELETED = "_ab_cdc_deleted_at"
 _HINTS: dict[str, Json] = {
     "boolean": {"data_type": "bool"},
     "timestamptz": {"data_type": "timestamp"},
@@ -32,6 +33,8 @@ def build_source(name: str, connector: Connector, streams: Sequence[Chosen]) -> 
         selected = [each for each in streams if each.resource in extracted]
         saved = {each.resource: state for each in streams if (state := _saved_state(each.resource))}
         kept = {name: retyped(resource) for name, resource in extracted.items()}
+        for each in selected:
+            _choose_key(each, extracted[each.resource])
         with contextlib.closing(read(connector, streams, selected, saved)) as items:
             yield from ((item, kept) for item in items)
 
@@ -49,31 +52,54 @@ def _resource(chosen: Chosen, parent: DltResource, schema: dlt.Schema) -> DltRes
         item, kept = sent
         if isinstance(item, Rows):
             if item.resource == name:
-                check_rows(dlt.current.source().resources[name], item.rows, kept[name])
+                resource = dlt.current.source().resources[name]
+                check_rows(resource, item.rows, kept[name])
+                if chosen.disposition == "merge":
+                    _check_keys(chosen, resource, item.rows)
                 yield item.rows
             return
         if name not in item.counts:
             raise AirbyteError(f"The resource {name} was renamed. Use apply_hints(table_name=...) to name its table.")
         if not item.counts[name]:
             yield dlt.mark.materialize_table_schema()
-        keep_types(dlt.current.source().resources[name], kept[name])
+        # After the last row, dlt's schema must say again what the table has.
+        set_types(dlt.current.source().resources[name], kept[name])
         # dlt stores state in the package that holds the rows, and drops both if the extraction fails.
         if name in item.states:
             dlt.current.resource_state(name)[_STATE_KEY] = {"version": _STATE_VERSION, "message": item.states[name]}
 
-    # dlt would leave a JSON column empty for a plain string or number.
-    fields = columns_of((chosen.described.get("json_schema") or {}).get("properties") or {}, mixed="text")
+    fields = chosen.columns
     _check_distinct(f"fields of {name}", [field.name for field in fields], schema)
     columns = {field.name: dict(_HINTS.get(field.type, {"data_type": field.type})) for field in fields}
     hints: Json = {"write_disposition": chosen.disposition, "columns": columns}
     if chosen.disposition == "merge":
-        hints["primary_key"] = [path[0] for path in chosen.stream.primary_key]
+        hints["primary_key"] = [field for field, _ in chosen.key_fields]
         columns[POSITION] = {"data_type": "bigint", "dedup_sort": "desc"}
-        if _DELETED in columns:
-            columns[_DELETED]["hard_delete"] = True
+        if DELETED in columns:
+            columns[DELETED]["hard_delete"] = True
     resource = DltResource.from_data(take, name, schema.name, data_from=parent).apply_hints(**hints)
     resource.max_table_nesting = 0  # objects and arrays stay JSON columns, as in Airbyte's own destinations
     return resource
+
+
+def _choose_key(chosen: Chosen, resource: DltResource) -> None:
+    """Merge on a hash of a composite key. A table that was made without one goes on with the fields themselves."""
+    fields = [field for field, _ in chosen.key_fields]
+    if chosen.disposition == "merge" and len(fields) > 1 and primary_key(resource) in (set(fields), {KEY}):
+        by_fields = any(KEY not in table["columns"] for table in loaded_tables(resource))
+        resource.apply_hints(primary_key=fields if by_fields else [KEY])
+
+
+def _check_keys(chosen: Chosen, resource: DltResource, rows: Sequence[Json]) -> None:
+    key = primary_key(resource)
+    if key == {KEY}:
+        for row in rows:
+            row[KEY] = key_of(row, chosen.key_fields)
+        return
+    for field in key & {field for field, _ in chosen.key_fields}:
+        if any(row.get(field) is None for row in rows):
+            fix = f"To allow that, {RELOAD}" if len(key) > 1 else "Choose another primary_key or sync_mode"
+            raise AirbyteError(f"A record of {resource.name} has no {field}, which is in its table's key. {fix}.")
 
 
 def _saved_state(resource: str) -> Json | None:

@@ -1,10 +1,13 @@
 """Chooses the streams of a connector's catalog, and how each is synced."""
 
 import collections
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from rivers_airbyte.connectors.protocol import Json
+import rivers_integration_kit as kit
+from rivers_airbyte.connectors.config import Json
+from rivers_airbyte.definition.columns import columns_of
 from rivers_airbyte.definition.connection import AirbyteStream
 
 # For each of Airbyte's sync modes: the source's mode, the destination's, and dlt's write disposition.
@@ -37,6 +40,17 @@ class Chosen:
     @property
     def disposition(self) -> str:
         return _MODES[self.stream.sync_mode or ""][2]
+
+    @functools.cached_property
+    def columns(self) -> list[kit.Column]:
+        # dlt would leave a JSON column empty for a plain string or number.
+        return columns_of((self.described.get("json_schema") or {}).get("properties") or {}, mixed="text")
+
+    @functools.cached_property
+    def key_fields(self) -> list[tuple[str, str]]:
+        """The name and the column type of each field of the primary key."""
+        types = {column.name: column.type for column in self.columns}
+        return [(path[0], types.get(path[0], "")) for path in self.stream.primary_key]
 
     def configured(self) -> Json:
         """Its entry in the catalog that `read` takes."""

@@ -12,7 +12,11 @@ from rivers_airbyte.definition.reply import Reply
 
 StreamKey = tuple[str | None, str]
 
+APPENDS_ALL = "full_refresh_append"
+
 _DATABASE_IS_SCHEMA = {"mysql", "clickhouse"}
+# Airbyte has no `destinationType` for these, so they are known by their definition.
+_TYPES = {"042ee9b5-eb98-4e99-a4e5-3f0d573bee66": "motherduck"}
 _DEFAULT_SCHEMAS = {"postgres": "public", "duckdb": "main", "motherduck": "main"}
 
 
@@ -67,12 +71,17 @@ class AirbyteDestination(Reply):
         def first(*keys: str) -> str | None:
             return next((value for key in keys if isinstance(value := configuration.get(key), str) and value), None)
 
-        kind, database, schema = data.get("destinationType", ""), first("database", "project_id"), first("schema")
+        kind = data.get("destinationType") or _TYPES.get(data.get("definitionId", ""), "")
+        database, schema = first("database", "project_id"), first("schema")
         if kind in _DATABASE_IS_SCHEMA:
             database, schema = None, database
         elif kind == "bigquery":
             schema = (first("dataset_id") or "").rpartition(":")[2] or None
-        return data | {"database": database, "defaultSchema": schema or _DEFAULT_SCHEMAS.get(kind)}
+        return data | {
+            "destinationType": kind,
+            "database": database,
+            "defaultSchema": schema or _DEFAULT_SCHEMAS.get(kind),
+        }
 
 
 class _Tag(Reply):

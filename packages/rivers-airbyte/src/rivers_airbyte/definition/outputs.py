@@ -1,5 +1,6 @@
 """An output for each stream of a connection, and for each table that is derived from one."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,10 +29,14 @@ class OutputTable:
 
 @dataclass(frozen=True)
 class Definition:
-    """The connection as it was when the step was defined, and the table of each output."""
+    """The connection as it was when the step was defined, and the table of each output.
+
+    With `has_deps`, a sync that began before the step did may have read the source before they wrote it.
+    """
 
     connection: AirbyteConnection
     tables: Mapping[str, OutputTable]
+    has_deps: bool = False
 
 
 def define_outputs(
@@ -45,7 +50,7 @@ def define_outputs(
     known: set[str] = set()
     for stream in connection.streams:
         key = stream.label if stream.label in derived or stream.label in columns else stream.name
-        output = (asset_def_fn or AirbyteConnection.output_def)(connection, stream)
+        output = output_of(asset_def_fn, connection, stream)
         tables = [
             (output, None),
             *((rs.AssetDef(table, group=output.group), table) for table in listed(derived.get(key))),
@@ -54,12 +59,17 @@ def define_outputs(
             known.add(table or key)
             output.name = output.name and name_prefix + output.name
             version = kit.code_version(connection.connection_id, stream.model_dump(), table)
-            kit.complete(output, metadata=table_of(connection, stream, table), code_version=version)
+            kit.complete(output, metadata=table_of(connection, stream, table).metadata(), code_version=version)
             outputs.append((output, OutputTable(stream, table is not None, _columns(columns.get(table or key)))))
     if unknown := sorted({*derived, *columns} - known):
         raise ValueError(f"normalization_tables or columns name {', '.join(unknown)}, which is not a stream or table.")
     kit.check_names((f"the stream {target.stream.label}", output) for output, target in outputs)
     return outputs
+
+
+def output_of(asset_def_fn: AssetDefFn | None, connection: AirbyteConnection, stream: AirbyteStream) -> rs.AssetDef:
+    define = functools.partial(asset_def_fn or AirbyteConnection.output_def, connection)
+    return kit.define_output(define, stream, f"the stream {stream.label}")
 
 
 def listed(values: Any) -> list[Any]:

@@ -41,15 +41,15 @@ _TABLE_RULES: dict[str, Rule] = {
 _SCHEMA_RULES = _TABLE_RULES | {"bigquery": lambda name: re.sub("^_", "n_", _ascii(name))}
 
 
-def table_of(connection: AirbyteConnection, stream: AirbyteStream, derived: str | None = None) -> dict[str, str]:
-    """The metadata that says where the stream's table is, or a table derived from it, which keeps its given name."""
+def table_of(connection: AirbyteConnection, stream: AirbyteStream, derived: str | None = None) -> kit.TableAddress:
+    """Where the stream's table is, or a table derived from it, which keeps its given name."""
     destination = connection.destination or AirbyteDestination()
     kind = destination.destination_type
     table = derived or _TABLE_RULES.get(kind, str)(f"{connection.prefix or ''}{stream.name}")
     if kind in ("duckdb", "motherduck"):  # these ignore namespaces
-        return kit.table_metadata(destination.default_schema, table, database=destination.database, duckdb=True)
+        return kit.TableAddress(table, destination.default_schema, destination.database, kind)
     schema = _namespace(connection, stream) or destination.default_schema or ""
-    return kit.table_metadata(_SCHEMA_RULES.get(kind, str)(schema), table, database=destination.database)
+    return kit.TableAddress(table, _SCHEMA_RULES.get(kind, str)(schema), destination.database, kind)
 
 
 def _namespace(connection: AirbyteConnection, stream: AirbyteStream) -> str | None:

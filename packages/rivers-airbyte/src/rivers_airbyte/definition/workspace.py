@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import rivers as rs
 
 from rivers_airbyte.definition.connection import AirbyteConnection, AirbyteStream, step_name
-from rivers_airbyte.definition.outputs import AssetDefFn
+from rivers_airbyte.definition.outputs import AssetDefFn, output_of
 
 
 def default_group(connection: AirbyteConnection) -> str | None:
@@ -24,7 +24,7 @@ def distinct_outputs(
     users = collections.Counter(name for names in defaults.values() for name in names)
 
     def output_def(connection: AirbyteConnection, stream: AirbyteStream) -> rs.AssetDef:
-        output = (asset_def_fn or AirbyteConnection.output_def)(connection, stream)
+        output = output_of(asset_def_fn, connection, stream)
         if name_fn:
             output.name = name_fn(connection, stream)
         elif users[output.name] > 1 and output.name in defaults[connection.connection_id]:

@@ -1,10 +1,11 @@
 """What Airbyte says about a job."""
 
+import collections
 from dataclasses import dataclass
 
 from pydantic import AliasPath, Field
 
-from rivers_airbyte.definition.connection import AirbyteStream
+from rivers_airbyte.definition.connection import AirbyteStream, StreamKey
 from rivers_airbyte.definition.reply import Reply
 
 
@@ -57,9 +58,14 @@ class _Failure(Reply):
         return f"{', '.join(filter(None, where)) or 'Airbyte'}: {' | '.join(what) or 'no message'}"
 
 
+class _AttemptCounts(StreamCounts):
+    records_committed: int | None = Field(None, validation_alias=AliasPath("stats", "recordsCommitted"))
+
+
 class _Attempt(Reply):
     number: int = Field(validation_alias=AliasPath("attempt", "id"))
     failures: list[_Failure] = Field([], validation_alias=AliasPath("attempt", "failureSummary", "failures"))
+    counts: list[_AttemptCounts] | None = Field(None, validation_alias=AliasPath("attempt", "streamStats"))
 
 
 class JobDetails(Reply):
@@ -68,6 +74,15 @@ class JobDetails(Reply):
     streams: list[AirbyteStream] | None = Field(None, validation_alias=AliasPath("job", "enabledStreams"))
     counts: list[StreamCounts] | None = Field(None, validation_alias=AliasPath("job", "streamAggregatedStats"))
     attempts: list[_Attempt] = []  # noqa: RUF012
+
+    @property
+    def committed(self) -> collections.Counter[StreamKey]:
+        """The records of all attempts. For a full refresh that started again, `counts` has only the last attempt's."""
+        of_attempts: collections.Counter[StreamKey] = collections.Counter()
+        for counts in (each for attempt in self.attempts for each in attempt.counts or ()):
+            of_attempts[counts.stream.key] += counts.records_committed or 0
+        totals = {each.stream.key: each.records_committed or 0 for each in self.counts or ()}
+        return of_attempts | collections.Counter(totals)
 
     @property
     def reasons(self) -> list[str]:

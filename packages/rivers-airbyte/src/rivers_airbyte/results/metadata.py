@@ -20,8 +20,13 @@ def of_job(report: SyncReport, connection_id: str, note: str | None) -> dict[str
     }
 
 
-def of_stream(stream: AirbyteStream, counts: StreamCounts | None, columns: Sequence[kit.Column]) -> dict[str, Any]:
-    described = {"airbyte/stream": stream.label, "rivers/schema": kit.column_schema(columns) if columns else None}
+def of_stream(
+    stream: AirbyteStream, counts: StreamCounts | None, columns: Sequence[kit.Column], masker: kit.Masker
+) -> dict[str, Any]:
+    described = {
+        "airbyte/stream": stream.label,
+        "rivers/schema": kit.column_schema(columns, masker) if columns else None,
+    }
     if not counts:
         return described
     size = counts.bytes_committed

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import rivers as rs
 
 import rivers_integration_kit as kit
-from rivers_airbyte.definition.connection import AirbyteConnection, StreamKey
+from rivers_airbyte.definition.connection import APPENDS_ALL, AirbyteConnection, AirbyteStream, StreamKey, labels
 from rivers_airbyte.definition.outputs import Definition
 from rivers_airbyte.plan import Plan
 from rivers_airbyte.results import metadata
@@ -29,10 +29,19 @@ class Verdicts:
         # The job's own list counts: it may have started before the connection was last edited.
         synced = {stream.key for stream in (details and details.streams) or self.live.streams}
         counts = {each.stream.key: each for each in (details and details.counts) or ()}
+        committed = details.committed if details else {}
         shared = metadata.of_job(report, self.definition.connection.connection_id, self.plan.note)
         for output, stream in self.plan.streams.items():
             if stream.key not in synced:
                 ledger.failed(output, f"Airbyte job {report.job.job_id} did not include the stream {stream.label}.")
+                continue
+            kept = (counts[stream.key].records_committed or 0) if stream.key in counts else None
+            if stream.sync_mode == APPENDS_ALL and kept is not None and (twice := committed.get(stream.key, 0) - kept):
+                reason = (
+                    f"Airbyte job {report.job.job_id} appended {twice:,} rows of {stream.label}, and then read the "
+                    "stream again from its start. Remove the rows that are there twice."
+                )
+                ledger.failed(output, reason, bad_data=True, retry=False)
                 continue
             table = self.definition.tables[output]
             # Airbyte counts and describes only a stream's own table.
@@ -40,14 +49,24 @@ class Verdicts:
             schema = table.columns or (() if table.derived else columns.get(stream.key, ()))
             if own and own.records_rejected:
                 ledger.log.warning(f"{output}: the destination rejected {own.records_rejected:,} records.")
-            yield ledger.written(output, metadata.of_stream(stream, own, schema) | shared)
+            facts = metadata.of_stream(stream, own, schema, ledger.masker) | shared
+            yield ledger.written(output, facts, rows_written=own.records_committed if own else None)
 
     def failed(self, details: JobDetails | None) -> None:
         """A job has failed, or nobody knows how it ended."""
-        known = details and details.counts is not None
-        committed = {each.stream.key for each in (details and details.counts) or () if each.records_committed}
-        # Such a stream has no cursor that would keep a retry from adding its rows again. A retry syncs every stream.
-        appending = [stream for stream in self.live.streams if stream.sync_mode == "full_refresh_append"]
-        if labels := ", ".join(stream.label for stream in appending if stream.key in committed or not known):
-            for output in self.ledger.pending:
-                self.ledger.failed(output, f"the job may have appended rows of {labels}.", retry=False)
+        # Not only the selected streams: a retry syncs them all.
+        if not (appended := half_appended(self.live, details)):
+            return
+        known = details.committed if details else {}
+        for output, stream in self.plan.streams.items():
+            reason = f"the job may have appended rows of {labels(appended)}."
+            self.ledger.failed(output, reason, bad_data=stream in appended and stream.key in known, retry=False)
+
+
+def half_appended(connection: AirbyteConnection, details: JobDetails | None) -> list[AirbyteStream]:
+    """The streams of which a failed job may have left rows, and that have no cursor to keep them from coming again."""
+    appending = [stream for stream in connection.streams if stream.sync_mode == APPENDS_ALL]
+    if not details or details.counts is None:
+        return appending
+    committed = details.committed
+    return [stream for stream in appending if committed[stream.key]]

@@ -65,7 +65,7 @@ def segment(text: str) -> str:
 
 
 class Api:
-    """One pool of connections to a server. Its errors are masked."""
+    """One pool of connections to a server. Its errors are masked. No request is tried again after `timeout`."""
 
     def __init__(
         self,
@@ -73,11 +73,13 @@ class Api:
         masker: kit.Masker,
         log: logging.Logger = LOG,
         sleep: Callable[[float], None] = kit.sleep,
+        timeout: float | None = None,
     ) -> None:
         import httpx
 
         logging.getLogger("httpx").addFilter(_is_not_ours)
         self.server, self.masker, self.log, self._sleep = server, masker, log, sleep
+        self.limit = kit.TimeLimit(timeout, "The sync")
         self._configuration_api = server.configuration_api_url
         self.configuration_failure: RequestFailed | None = None
         try:
@@ -138,9 +140,12 @@ class Api:
             try:
                 return self._send_logged_in(method, url, reply, content)
             except RequestFailed as error:
+                delay = max(error.retry_after, self.server.request_retry_delay)
                 if not (retry and error.transient and failures < self.server.request_max_retries):
                     raise
-                delay = max(error.retry_after, self.server.request_retry_delay)
+                if delay >= self.limit.remaining:
+                    error.args = (f"{error}\nThe timeout leaves no time for another try.",)
+                    raise
             self._sleep(delay)
         raise AssertionError
 

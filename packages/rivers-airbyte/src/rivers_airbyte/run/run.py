@@ -12,8 +12,8 @@ from rivers_airbyte.definition.connection import AirbyteConnection, labels
 from rivers_airbyte.definition.outputs import Definition
 from rivers_airbyte.errors import AirbyteError, RequestFailed
 from rivers_airbyte.plan import RELOAD, plan
-from rivers_airbyte.results.events import AirbyteJob, SyncReport
-from rivers_airbyte.results.verdicts import Verdicts
+from rivers_airbyte.results.events import AirbyteJob, JobDetails, SyncReport
+from rivers_airbyte.results.verdicts import Verdicts, half_appended
 from rivers_airbyte.run.api import Api, segment
 from rivers_airbyte.run.catalog import fetch_columns
 from rivers_airbyte.run.server import Settings, server_of
@@ -46,7 +46,9 @@ class Run:
         title = f"The Airbyte connection {self.definition.connection.name!r} did not write these outputs:"
         with (
             kit.Ledger(self.context, self.context.output_selection, title=title, error=AirbyteError) as ledger,
-            Api(server_of(self.settings, ledger.masker), ledger.masker, ledger.log) as api,
+            Api(
+                server_of(self.settings, ledger.masker), ledger.masker, ledger.log, timeout=self.settings.timeout
+            ) as api,
         ):
             try:
                 yield from self._sync(api, ledger)
@@ -71,7 +73,8 @@ class Run:
 
         verdicts = Verdicts(ledger, self.definition, live, planned)
         link = functools.partial(api.server.job_link, live.workspace_id, connection_id)
-        sync = Sync(api, self.settings, connection_id)
+        check = functools.partial(_refuse_after_half_an_append, api, live)
+        sync = Sync(api, self.settings, connection_id, join=not self.definition.has_deps, check_last=check)
         try:
             job = sync.run(link)
         except AirbyteError:
@@ -80,3 +83,15 @@ class Run:
             raise
         report = SyncReport(job, sync.details, sync.joined, link(job.job_id))
         yield from verdicts.succeeded(report, fetch_columns(api, connection_id) or {})
+
+
+def _refuse_after_half_an_append(api: Api, live: AirbyteConnection, last: AirbyteJob) -> None:
+    """Airbyte's list of jobs is the record, so this holds for any run, and any other sync lifts it."""
+    if last.job_type != "sync" or last.status == "succeeded" or not half_appended(live, None):
+        return
+    if appended := half_appended(live, api.detail("jobs/get_without_logs", JobDetails, id=last.job_id)):
+        raise AirbyteError(
+            f"No sync was started. The last one, job {last.job_id}, ended as {last.status!r} and may have appended "
+            f"rows of {labels(appended)}, which a new one would append again. Delete that job's rows, and then sync "
+            f"once in Airbyte or with airbyte.sync({live.connection_id!r})."
+        )

@@ -66,6 +66,7 @@ class Settings(rs.Resource):
     request_timeout: PositiveFloat = 15
     request_max_retries: NonNegativeInt = 3
     request_retry_delay: NonNegativeFloat = 0.25
+    timeout: PositiveFloat | None = None
     poll_interval: NonNegativeFloat = 10
     poll_timeout: NonNegativeFloat | None = None
     outage_timeout: NonNegativeFloat | None = 3600

@@ -23,6 +23,10 @@ _FIRST_POLL = 0.2
 class Sync:
     """Plain blocking code. Its waits are the kit's, so that `kit.Iteration` makes it async.
 
+    Args:
+        join: A sync that is already running will do. Otherwise it is waited out, and a new one follows.
+        check_last: Gets the connection's last job, if that has ended, before a new one is started. It may raise.
+
     Attributes:
         job: The job, once there is one.
         details: What the configuration API says about it, once it has ended.
@@ -30,12 +34,22 @@ class Sync:
         unconfirmed: A request to start a job got no clear answer, so it may have started one.
     """
 
-    def __init__(self, api: Api, settings: Settings, connection_id: str) -> None:
+    def __init__(
+        self,
+        api: Api,
+        settings: Settings,
+        connection_id: str,
+        *,
+        join: bool = True,
+        check_last: Callable[[AirbyteJob], None] = lambda job: None,
+    ) -> None:
+        self._join, self._check_last = join, check_last
         self.job: AirbyteJob | None = None
         self.details: JobDetails | None = None
         self.joined = self.unconfirmed = False
         self._api, self._settings, self._connection_id = api, settings, connection_id
-        self._deadline = time.monotonic() + _or_never(settings.poll_timeout)
+        self._limit = "timeout" if api.limit.remaining < _or_never(settings.poll_timeout) else "poll_timeout"
+        self._deadline = time.monotonic() + min(api.limit.remaining, _or_never(settings.poll_timeout))
         self._guard = contextlib.ExitStack()
         self._ours: OwnJob | None = None
 
@@ -67,48 +81,61 @@ class Sync:
         return Reporter(self._api, self._connection_id, job.job_id, every=every, forward_logs=logs)
 
     def _start(self) -> AirbyteJob:
+        while True:
+            job, theirs = self._request_job()
+            # A reset empties tables, and a refresh covers only some. Neither is the sync that was asked for.
+            if not theirs or (self._join and job.job_type == "sync"):
+                self.joined = theirs
+                return job
+            self._api.log.info(f"Waiting for Airbyte job {job.job_id}, a {job.job_type}, before the sync.")
+            self.unconfirmed = False
+            self._wait(job, lambda: None)
+
+    def _request_job(self) -> tuple[AirbyteJob, bool]:
+        """The job that is under way after asking for one, and whether it was there before."""
         api, server, connection_id = self._api, self._api.server, self._connection_id
         jobs = latest_jobs(api, connection_id)
         failures = 0
         while True:
+            if not api.limit.remaining:
+                raise AirbyteTimeout(f"No Airbyte job had started after {self._settings.timeout:g} s (timeout).")
             before = jobs[-1].job_id if jobs else -1
             if jobs is not None and all(job.ended for job in jobs):
-                self._claim(OwnJob(server, connection_id, first_after=before))
+                if jobs:
+                    self._check_last(jobs[-1])
+                self._own(OwnJob(server, connection_id, first_after=before))
             try:
                 body = {"connectionId": connection_id, "jobType": "sync"}
                 started = api.call("POST", "jobs", AirbyteJob, retry=False, json=body)
             except RequestFailed as error:
                 failure = error
             else:
-                self._claim(OwnJob(server, connection_id, started.job_id))
+                # While a job is queued, Airbyte answers with that job, whoever started it.
+                theirs = started.job_id <= before
+                maybe_theirs = theirs or (jobs is None and started.status == "queued")
+                self._own(None if maybe_theirs else OwnJob(server, connection_id, started.job_id))
                 self.unconfirmed = False
-                return started
+                return started, theirs
             # A job that appears from now on could be a scheduled one, so it is never cancelled.
-            self._claim(None)
+            self._own(None)
             busy = failure.status == 409 and any(sign in str(failure) for sign in ("already running", "try-again"))
             if not (busy or failure.transient):
                 raise failure
             failures += 1
             self.unconfirmed |= failure.maybe_done
             if not busy:
-                kit.sleep(max(failure.retry_after, server.request_retry_delay))
+                kit.sleep(min(max(failure.retry_after, server.request_retry_delay), api.limit.remaining))
             if busy or self.unconfirmed:
                 earlier, jobs = jobs, self._patiently(lambda: latest_jobs(api, connection_id, retry=False))
                 if self.unconfirmed and (earlier is None or jobs is None):
                     raise AirbyteError(f"A job may have started, but Airbyte refused to list the jobs. {failure}")
                 if self.unconfirmed and (new := first_sync_after(jobs or [], before)):
-                    return new
+                    return new, False
             if busy and (running := next((job for job in jobs or () if not job.ended), None)):
-                if running.job_type == "sync":
-                    self.joined = True
-                    return running
-                # A reset empties tables, and a refresh covers only some. Neither is the sync that was asked for.
-                api.log.info(f"Waiting for Airbyte job {running.job_id}, a {running.job_type}, before the sync.")
-                self._wait(running, lambda: None)
-                jobs, failures, self.unconfirmed = latest_jobs(api, connection_id), 0, False
-            elif failures > server.request_max_retries + busy:  # the job in the way may just have ended
+                return running, True
+            if failures > server.request_max_retries + busy:  # the job in the way may just have ended
                 raise failure
-            elif busy:
+            if busy:
                 kit.sleep(server.request_retry_delay)
 
     def _wait(self, job: AirbyteJob, report: Callable[[], None]) -> AirbyteJob:
@@ -123,8 +150,8 @@ class Sync:
             if job.ended:
                 break
             if time.monotonic() >= self._deadline:
-                limit = self._settings.poll_timeout
-                raise AirbyteTimeout(f"Airbyte job {job.job_id} did not finish within {limit:g} s (poll_timeout).")
+                limit = getattr(self._settings, self._limit)
+                raise AirbyteTimeout(f"Airbyte job {job.job_id} did not finish within {limit:g} s ({self._limit}).")
             report()
         return job
 
@@ -149,17 +176,17 @@ class Sync:
             if failure.transient:
                 self._pause(started, max(failure.retry_after, self._settings.request_retry_delay))
             if not failure.transient or time.monotonic() >= give_up:
-                limit = "poll_timeout" if give_up == self._deadline else "outage_timeout"
+                limit = self._limit if give_up == self._deadline else "outage_timeout"
                 when = f" before {limit} passed" if failure.transient else ""
                 raise AirbyteError(
                     f"Airbyte did not say how the job is doing{when}. It was not cancelled, and may still be running: "
                     f"{failure}"
                 )
 
-    def _claim(self, claim: OwnJob | None) -> None:
+    def _own(self, job: OwnJob | None) -> None:
         """Say which job to cancel if the wait is interrupted, or this process is killed."""
         with self._guard.pop_all():
-            self._ours = claim if self._settings.cancel_on_interrupt else None
+            self._ours = job if self._settings.cancel_on_interrupt else None
             if self._ours:
                 self._guard.enter_context(kit.if_orphaned(self._ours.cancel))
 
