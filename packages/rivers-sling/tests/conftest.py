@@ -1,4 +1,5 @@
 import pytest
+from sling_servers import mariadb_server, program, s3_server
 from sling_site import Site
 
 from rivers_integration_kit.testing import closed_proxy
@@ -13,6 +14,8 @@ def sling_surroundings(tmp_path_factory):
             "DO_NOT_TRACK": "1",
             "SLING_HOME_DIR": str(tmp_path_factory.mktemp("sling_home")),
             **proxy,
+            "NO_PROXY": "127.0.0.1",
+            "AWS_EC2_METADATA_DISABLED": "true",
         }
 
 
@@ -30,3 +33,25 @@ def refused_port(sling_surroundings):
 @pytest.fixture
 def site(tmp_path):
     return Site(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared_mariadb():
+    if not program("mariadbd"):
+        pytest.skip("MariaDB is not installed")
+    with mariadb_server() as server:
+        yield server
+
+
+@pytest.fixture
+def mariadb(shared_mariadb):
+    """An empty database on a real server."""
+    return shared_mariadb.new_database()
+
+
+@pytest.fixture(scope="session")
+def bucket():
+    if not program("weed"):
+        pytest.skip("SeaweedFS is not installed")
+    with s3_server() as server:
+        yield server

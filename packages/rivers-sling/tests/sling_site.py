@@ -5,6 +5,7 @@ import json
 import sqlite3
 
 import duckdb
+import rivers as rs
 
 from rivers_integration_kit.testing import materialize
 from rivers_sling import SlingConnection, SlingReplication, SlingResource
@@ -19,6 +20,7 @@ insert into log_north values (1);
 create table log_south (id integer);
 insert into log_south values (1), (2);
 """
+BREAKS_OFF = {"sql": "select id, 1 / (3000 - id) as x from generate_series(1, 4000) id where {incremental_where_cond}"}
 
 
 class Site:
@@ -73,6 +75,18 @@ def step(replication, replicate=None, name="load", **options):
         yield from sling.replicate(context, replication, **(replicate or {}))
 
     return replication.assets(name=name, **options)(body)
+
+
+def retried_with_a_report(site, postgres, streams, target):
+    """The outcome of a step that may be retried once, and of an asset that depends on it."""
+    defined = SlingReplication(replication(streams, target, "PG"), lambda stream: stream.output_def(name=stream.name))
+    report = rs.Asset(name="report", deps=list(map(rs.AssetDef.dep, streams)))(lambda: rs.Materialization())
+    load = step(defined, retry=rs.RetryPolicy(max_retries=1))
+    return materialize([load, report], {"sling": site.resource(postgres)})
+
+
+def processes(outcome):
+    return outcome.log.count("Sling CLI |")
 
 
 def value(metadata, key):

@@ -187,7 +187,8 @@ def test_settings_come_from_the_environment_except_slings_own_timeout(monkeypatc
         (lambda: SlingConnection(name="path", password=PASSWORD), "path cannot name a connection"),
         (lambda: SlingConnection(name="A=B", password=PASSWORD), "only letters"),
         (lambda: SlingConnection(password=PASSWORD), "name"),
-        (lambda: SlingResource(connections=[{"name": "a", "password": PASSWORD}, {"name": "A"}]), "A is given twice"),
+        (lambda: SlingConnection(name="VAGUE", host="127.0.0.1", password=PASSWORD), "needs a `type` or a `url`"),
+        (lambda: SlingResource(connections=[{"name": name, "url": PASSWORD} for name in "aA"]), "A is given twice"),
         (lambda: SlingResource(conections=[{"name": "a", "password": PASSWORD}]), "conections"),
     ],
 )
@@ -203,7 +204,7 @@ def test_check_reports_every_connection_masked(site, login):
         SlingConnection(name="GOOD", type="postgres", password=PASSWORD, **login),
         SlingConnection(name="WRONG", type="postgres", password=SecretStr(login["user"]), **login),
         SlingConnection(name="UNSET", url="${NO_URL}"),
-        SlingConnection(name="VAGUE", host="127.0.0.1"),
+        SlingConnection(name="VAGUE", url="127.0.0.1"),
     )
     findings = {finding.subject: finding for finding in resource.check()}
     assert {name for name, finding in findings.items() if finding.ok} == {"LIBRARY", "GOOD"}
@@ -226,8 +227,13 @@ def test_a_missing_binary_is_named_with_the_fix(site, monkeypatch):
         binaries.sling_binary()
 
 
-def test_doctor_finds_both_programs():
-    assert [(finding.ok, finding.detail[0]) for finding in rivers_sling.doctor()] == [(True, "V"), (True, "v")]
+def test_doctor_finds_both_programs_and_notes_an_untested_version(tmp_path, monkeypatch):
+    assert [finding.ok for finding in rivers_sling.doctor()] == [True] * 3
+    (newer := tmp_path / "sling").write_text("#!/bin/sh\necho Version: 1.9.9\n")
+    newer.chmod(0o755)
+    monkeypatch.setenv("SLING_BINARY", str(newer))
+    _, version, _ = rivers_sling.doctor()
+    assert (version.ok, version.optional, version.detail) == (False, True, "1.9.9 is untested")
 
 
 @pytest.mark.parametrize("may_change", [True, False])

@@ -16,7 +16,7 @@ def made_up(*texts):
 
 def follow(lines, names, returncode, **options):
     """The outcomes that came while Sling ran, those that came at its end, and the general problem."""
-    reader = LogReader(names.split(), **options)
+    reader = LogReader(names.split(), lambda: "1.9.9", **options)
     early = [reader.read(message_of(line), float(second)) for second, line in enumerate(lines)]
     late = reader.finish(returncode)
     return {one.name: one for one in early if one}, {one.name: one for one in late}, reader.problem
@@ -52,7 +52,7 @@ def test_a_stream_with_hooks_is_no_success_when_the_closing_report_is_lost():
 def test_exit_code_zero_is_no_success():
     early, late, _ = follow(recorded("dry_run"), "main.books main.loans", 0)
     assert early == {}
-    assert [outcome.error for outcome in late.values()] == ["Sling ended without running it"] * 2
+    assert ["Cannot tell from the log what was written" in outcome.error for outcome in late.values()] == [True] * 2
 
 
 def test_a_failure_before_any_stream_is_a_problem_of_the_run():

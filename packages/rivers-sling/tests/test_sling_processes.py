@@ -2,13 +2,9 @@
 
 import pytest
 import rivers as rs
-from sling_site import replication, rows_written
+from sling_site import processes, replication, rows_written
 
 from rivers_sling import SlingConnection
-
-
-def processes(outcome):
-    return outcome.log.count("Sling CLI |")
 
 
 def test_several_processes_give_the_results_and_errors_of_one(site, postgres, executor):
@@ -50,18 +46,6 @@ def test_a_retry_of_several_processes_runs_only_what_failed(site, postgres):
     assert outcome.failed == {}
     assert "division by zero" in outcome.log
     assert target.sql("select (select count(*) from raw.steady), (select count(*) from raw.flaky)") == [("1", "1")]
-
-
-def test_tables_that_a_foreign_key_ties_load_in_order(site, postgres):
-    postgres.sql("""
-        create schema raw;
-        create table raw.books (id integer primary key, title text);
-        create table raw.loans (id integer, book integer references raw.books);
-    """)
-    config = replication("main.books main.loans", "PG", defaults={"mode": "incremental", "primary_key": "id"})
-    outcome = site.run(config, postgres)
-    assert (processes(outcome), rows_written(outcome)) == (1, {"main.books": 3, "main.loans": 2})
-    assert "raw.loans may have a foreign key" in outcome.log
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import rivers as rs
-from sling_site import Site, replication, rows_written, step, value
+from sling_site import BREAKS_OFF, Site, replication, retried_with_a_report, rows_written, step, value
 
 from rivers_integration_kit.testing import PluginContract, Scenario, materialize
 from rivers_sling import SlingConnection, SlingReplication, SlingResource
@@ -323,106 +323,6 @@ def test_the_gate_closes_on_rows_that_failed_their_check(site, executor, gate, b
     assert ("report" in outcome.materialized) == runs
 
 
-def test_the_gate_closes_on_a_duckdb_table_that_a_failed_load_left_empty(site):
-    site.in_duck("create schema raw; create table raw.books as select 1 as id, 2 as title")
-    report = rs.Asset(name="report", deps=[rs.AssetDef.dep("main.books")])(lambda: rs.Materialization())
-    streams = {"a": {"sql": "select 1 as id"}, "main.books": {"mode": "truncate"}}
-    load = step(SlingReplication(replication(streams, "DUCK")))
-    outcome = materialize([load, report], {"sling": site.resource()})
-    assert site.in_duck("from raw.books") == []
-    assert "bad data in main.books" in outcome.failed["main.books"]
-    assert "report" not in outcome.materialized
-
-
-BREAKS_OFF = {"sql": "select id, 1 / (3000 - id) as x from generate_series(1, 4000) id where {incremental_where_cond}"}
-
-
-def retried_with_a_report(site, postgres, streams, target):
-    """The outcome of a step that may be retried once, and of an asset that depends on it."""
-    defined = SlingReplication(replication(streams, target, "PG"), lambda stream: stream.output_def(name=stream.name))
-    report = rs.Asset(name="report", deps=list(map(rs.AssetDef.dep, streams)))(lambda: rs.Materialization())
-    load = step(defined, retry=rs.RetryPolicy(max_retries=1))
-    return materialize([load, report], {"sling": site.resource(postgres)})
-
-
-def test_a_source_that_breaks_off_leaves_a_duckdb_mirror_as_it_was(site, postgres):
-    site.in_duck("create schema raw; create table raw.half as select 7 as id")
-    outcome = site.run(replication({"half": BREAKS_OFF}, "DUCK", "PG"), postgres)
-    assert "division by zero" in outcome.failed["half"]
-    assert site.in_duck("from raw.half") == [(7,)]
-
-
-@pytest.mark.parametrize(
-    ("before", "own"),
-    [
-        (None, {}),
-        ("select 0 as id, 0 as x, timestamptz '2024-03-01 00:00:00.5Z' as \"Seen\"", {}),
-        ("select 1 as id, 0 as x, timestamptz '2024-03-01 00:00:00.5Z' as \"Seen\"", {"primary_key": "id"}),
-    ],
-    ids=["first load", "append", "merge"],
-)
-def test_half_an_incremental_load_is_taken_back_so_that_the_next_run_skips_no_row(site, postgres, before, own):
-    if before:
-        site.in_duck(f"create schema raw; create table raw.half as {before}")
-    postgres.sql(
-        "create table fuse as select 3000 as at; create view fragile as select id, 1 / (at - id) as x, "
-        "timestamptz '2024-03-02Z' as \"Seen\" from fuse, generate_series(1, 4000) id"
-    )
-    stream = {"sql": "select * from fragile where {incremental_where_cond}", "update_key": "Seen", **own}
-    streams = {"a": {"sql": "select 1 as id"}, "half": {**stream, "mode": "incremental"}}
-    outcome = retried_with_a_report(site, postgres, streams, "DUCK")
-    assert "division by zero" in outcome.failed["half"]
-    assert "Retrying" in outcome.log
-    as_it_was = bool(before) and not own
-    assert ("report" in outcome.materialized) == as_it_was
-    assert site.in_duck("select id from raw.half") == ([(0,)] if as_it_was else [])
-
-    postgres.sql("update fuse set at = 0")
-    assert site.run(replication({"half": streams["half"]}, "DUCK", "PG"), postgres).success
-    assert site.in_duck("select count(*), count(distinct id) from raw.half where id > 0") == [(4000, 4000)]
-
-
-@pytest.mark.parametrize(
-    "own",
-    [{"mode": "snapshot"}, {"mode": "incremental", "update_key": "id", "target_options": {"pre_sql": "select 1"}}],
-    ids=lambda own: own["mode"],
-)
-def test_half_a_load_in_duckdb_is_bad_data_and_no_retry_doubles_or_hides_it(site, postgres, own):
-    site.in_duck("create schema raw; create table raw.half as select 0 as id, 0 as x")
-    streams = {"a": {"sql": "select 1 as id", "mode": "truncate"}, "half": {**BREAKS_OFF, **own}}
-    outcome = retried_with_a_report(site, postgres, streams, "DUCK")
-    assert site.in_duck("select count(*) from raw.half") == [(3000,)]
-    assert outcome.log.count("Sling CLI |") == 1
-    assert "bad data in half" in outcome.failed["half"]
-    assert ('mode="full-refresh"' in outcome.failed["half"]) == ("update_key" in own)
-    assert "report" not in outcome.materialized
-
-
-@pytest.mark.parametrize(
-    ("neighbour", "own"),
-    [
-        ({"target_options": {"post_sql": "insert into raw.half values (9000, 7)"}}, {}),
-        ({"object": "depot.raw.half", "mode": "incremental", "primary_key": "id"}, {}),
-        (
-            {"mode": "truncate"},
-            {
-                "sql": "select 'n' || id as id, 1 / (3000 - id) as x from generate_series(1, 4000) id"
-                " where '{incremental_value}' <> ''",
-                "target_options": {"adjust_column_type": True},
-            },
-        ),
-    ],
-    ids=["post_sql", "other spelling", "key of another type"],
-)
-def test_half_a_load_stays_where_taking_it_back_would_delete_other_rows(site, postgres, neighbour, own):
-    site.in_duck("create schema raw; create table raw.half as select id, 7 as x from range(1, 13) keys(id)")
-    half = {**BREAKS_OFF, "mode": "incremental", "update_key": "id", **own}
-    streams = {"half": half, "a": {"sql": "select 9000::bigint as id, 7 as x", **neighbour}}
-    outcome = site.run(replication(streams, "DUCK", "PG"), postgres)
-    assert 'mode="full-refresh"' in outcome.failed["half"]
-    assert site.in_duck("select count(*) from raw.half where x = 7") == [(12 if own else 13,)]
-
-
 def test_half_a_file_is_bad_data(site, postgres):
     whole = {"sql": "select 1 as id", "object": f"file://{site.folder}/a.csv"}
     half = {**BREAKS_OFF, "object": f"file://{site.folder}/half.csv"}
@@ -430,13 +330,6 @@ def test_half_a_file_is_bad_data(site, postgres):
     assert (site.folder / "half.csv").read_text().count("\n") == 3000
     assert "bad data in half" in outcome.failed["half"]
     assert "report" not in outcome.materialized
-
-
-def test_a_snapshot_whose_post_sql_fails_is_not_appended_again(site):
-    own = {"mode": "snapshot", "target_options": {"post_sql": "select * from nowhere"}}
-    outcome = site.run(replication({"main.books": own}, "DUCK"), assets={"retry": rs.RetryPolicy(max_retries=1)})
-    assert outcome.materialized == {}
-    assert site.in_duck("select count(*) from raw.books") == [(3,)]
 
 
 def test_one_step_can_run_two_replications(site):

@@ -1,23 +1,25 @@
-"""Reads a replication, and gives each stream an output."""
+"""Builds the steps of a replication."""
 
-import copy
-import functools
+import logging
 import os
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Unpack
 
 import rivers as rs
 
 import rivers_integration_kit as kit
-from rivers_sling.definition import variables, wildcards
+from rivers_sling.definition import snapshots
 from rivers_sling.definition.config import load
-from rivers_sling.definition.streams import SlingStream, sql_files, with_defaults
-from rivers_sling.definition.tables import looks_like_file, resolve_object, table_of
+from rivers_sling.definition.outputs import AssetDefFn, Outputs
+from rivers_sling.errors import SlingError
+from rivers_sling.resource import SlingResource
 
 _HOW_TO_SPLIT = "Use stream_assets(), which gives each stream a step of its own."
+_log = logging.getLogger("rivers_sling")
 
 
-class SlingReplication:
+class SlingReplication(Outputs):
     """A Sling replication, with one output for each stream that is not disabled.
 
     Args:
@@ -34,82 +36,71 @@ class SlingReplication:
     """
 
     def __init__(
-        self,
-        config: str | os.PathLike[str] | Mapping[str, Any],
-        asset_def_fn: Callable[[SlingStream], rs.AssetDef] | None = None,
+        self, config: str | os.PathLike[str] | Mapping[str, Any], asset_def_fn: AssetDefFn | None = None
     ) -> None:
-        self.config = load(config)
-        env = variables.by_name(self.config.get("env") or {})
-        fixed = {name: value for name, value in env.items() if _is_literal(value)}
-        ends = {f"{end}_name": str(variables.fill(self.config.get(end), fixed)).lower() for end in ("source", "target")}
-        defaults = self.config.get("defaults") or {}
-        shared = kit.code_version({**self.config, "streams": None, "defaults": _without_description(defaults)})
-        left_out = wildcards.left_out(self.config["streams"])
+        super().__init__(load(config), asset_def_fn)
+        self._asset_def_fn = asset_def_fn
 
-        outputs = []
-        for name, own in self.config["streams"].items():
-            settings = variables.fill(with_defaults(own, defaults), fixed)
-            if settings.get("disabled") is True:
-                continue
-            source = variables.fill(name, fixed)
-            stream = SlingStream(name=name, config=own or {})
-            stream._default_tags = defaults.get("tags")
-            stream._table = _table_metadata(source, settings, ends)
-            output = (asset_def_fn or SlingStream.output_def)(stream)
-            if not isinstance(output, rs.AssetDef):
-                raise TypeError(f"asset_def_fn must return an AssetDef, but gave {output!r} for the stream {name}.")
-            queries = [path.read_bytes().splitlines() for path in sql_files(source, settings).values() if path.exists()]
-            version = kit.code_version(shared, name, _without_description(own or {}), queries, left_out.get(name))
-            outputs.append((stream, kit.complete(output, metadata=stream._table, code_version=version)))
-        if not outputs:
-            raise ValueError("The replication has no enabled streams, so it would have no output.")
-        kit.check_names((f"stream {stream.name}", output) for stream, output in outputs)
-        self.streams = {output.name or "": stream for stream, output in outputs}
-        self.output_defs = [output for _, output in outputs]
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_asset_def_fn": None}  # it may be a lambda, and a worker has no use for it
 
-    def assets(self, **options: Any) -> Callable[[Callable[..., Any]], rs.MultiAsset]:
-        """Decorate a function that runs the replication, to get one step with every output.
-
-        Args:
-            options: `gate`, `retry`, and the arguments of `rivers.Asset.from_multi`.
-        """
+    def assets(self, **options: Unpack[kit.NamedStepOptions]) -> Callable[[Callable[..., Any]], rs.MultiAsset]:
+        """Decorate a function that runs the replication, to get one step with every output."""
         return lambda body: kit.multi_asset(body, self.output_defs, how_to_split=_HOW_TO_SPLIT, **options)
 
-    def stream_assets(self, *, resource_key: str = "sling", **options: Any) -> list[rs.MultiAsset]:
+    def stream_assets(
+        self,
+        *,
+        resource_key: str = "sling",
+        discover: SlingResource | None = None,
+        snapshot: str | os.PathLike[str] | None = None,
+        refresh: bool = True,
+        **options: Unpack[kit.StepOptions],
+    ) -> list[rs.MultiAsset]:
         """One step for each stream, so that a stream that fails holds back exactly its own dependents.
+
+        Steps that are ready together share their Sling processes.
 
         Args:
             resource_key: The name of the `SlingResource` in the repository.
-            options: As for `assets`, except `name`.
+            discover: Asks the source, through this resource, for the tables of each wildcard, and gives each table a
+                step. The wildcard's own step then loads only the tables that appear later.
+            snapshot: A JSON file that keeps what `discover` found. It serves when the source cannot be reached.
+            refresh: False uses the snapshot, if it has every wildcard, without asking the source.
+            options: Go to each step.
+
+        Raises:
+            SlingError: The tables could not be discovered, and no snapshot has them.
         """
+        outputs: Outputs = self
+        if discover:
+            tables = self._tables(discover, Path(snapshot) if snapshot else None, refresh=refresh)
+            outputs = Outputs(self.config, self._asset_def_fn, tables)
+        elif snapshot:
+            raise ValueError("A snapshot keeps what discover= finds. Pass the SlingResource as discover= too.")
 
-        def run_for(output: str) -> Callable[..., Any]:
-            part = copy.copy(self)  # it is pickled for each step
-            part.streams, part.output_defs = {output: self.streams[output]}, []
-            return functools.partial(_replicate, part)
+        def run(context: kit.Context, sling: SlingResource) -> Iterator[kit.Result]:
+            yield from sling._replicate(context, outputs, {}, None, is_shared=True)
 
-        return kit.asset_per_output(self.output_defs, run_for, resource_key=resource_key, **options)
+        return kit.shared_steps(outputs.output_defs, run, resource_key=resource_key, **options)
 
-
-def _replicate(replication: SlingReplication, context: kit.Context, sling: Any) -> Any:
-    return sling.replicate(context, replication)
-
-
-def _is_literal(value: Any) -> bool:
-    return "$" not in value if isinstance(value, str) else isinstance(value, int | float | None)
-
-
-def _without_description(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key != "description"}
-
-
-def _table_metadata(stream: str, settings: Mapping[str, Any], ends: Mapping[str, str]) -> dict[str, str]:
-    template = str(settings.get("object") or "")
-    target = resolve_object(template, stream, ends)
-    table = None if "{" in target or looks_like_file(target) else table_of(target)
-    if table is None or wildcards.expands(stream, settings):
-        return {}
-    # The connections belong to the resource, so only a URL tells that the target is not DuckDB.
-    scheme, is_url, _ = ends["target_name"].partition("://")
-    duckdb = not is_url or scheme in ("duckdb", "motherduck")
-    return kit.table_metadata(table.schema, table.name, database=table.database, duckdb=duckdb)
+    def _tables(self, sling: SlingResource, snapshot: Path | None, *, refresh: bool) -> dict[str, list[str]]:
+        wanted = self._discoverable()
+        saved = snapshots.read(snapshot, wanted) if snapshot else None
+        if saved is not None and not refresh:
+            return saved
+        try:
+            found = sling._discover(self, wanted)
+        except (ValueError, kit.ToolError) as error:
+            if saved is None:
+                raise SlingError(f"The tables of {', '.join(wanted)} could not be discovered: {error}") from None
+            _log.warning(f"Using the tables in {snapshot}, since they could not be discovered: {error}")
+            return saved
+        if snapshot and found != saved:
+            if changes := snapshots.changes(saved, found):
+                _log.warning(f"Since {snapshot} was saved, {changes}.")
+            try:
+                snapshots.write(snapshot, found)
+            except OSError as error:
+                _log.warning(f"{snapshot} could not be saved: {error}")
+        return found

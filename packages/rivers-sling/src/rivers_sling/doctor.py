@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterator
 
 import rivers_integration_kit as kit
+from rivers_sling.compat.versions import SLING
 from rivers_sling.definition.connections import sling_home
 from rivers_sling.errors import SlingError
-from rivers_sling.run.binaries import SLING_FIX, duckdb_cli, installed_sling
+from rivers_sling.run.binaries import SLING_FIX, duckdb_cli, installed_sling, version_in
 
 
 def doctor() -> Iterator[kit.Finding]:
@@ -18,7 +19,9 @@ def doctor() -> Iterator[kit.Finding]:
         yield kit.Finding("Sling binary", False, str(error), SLING_FIX)
     else:
         downloads = importlib.util.find_spec("sling") is not None
-        yield _probe("Sling binary", sling, SLING_FIX, optional=downloads and not sling)
+        yield (binary := _probe("Sling binary", sling, SLING_FIX, optional=downloads and not sling))
+        if sling and binary.ok:
+            yield SLING.finding(version_in(kit.Process([sling, "--version"], timeout=30)))
     duckdb = os.environ.get("DUCKDB_PATH") or duckdb_cli()
     yield _probe("DuckDB program, for DuckDB targets", duckdb, "Run `pip install duckdb-cli`.", optional=True)
 

@@ -1,21 +1,22 @@
 """The resource that holds the connections and runs replications."""
 
 import os
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 from pydantic import Field, PositiveInt, field_validator
 from pydantic_settings import SettingsConfigDict
 
 import rivers_integration_kit as kit
-from rivers_sling.assets import SlingReplication
 from rivers_sling.definition.connections import Endpoint, SlingConnection, with_connections
+from rivers_sling.definition.outputs import Outputs
 from rivers_sling.errors import SlingError
-from rivers_sling.results.verdicts import Result
 from rivers_sling.run import probes
-from rivers_sling.run.command import Cli
-from rivers_sling.run.prepare import prepare
+from rivers_sling.run.command import Command
+from rivers_sling.run.destination import holding_files
+from rivers_sling.run.prepare import environment, prepare
 from rivers_sling.run.run import Run
+from rivers_sling.run.secrets import mask_connection
 
 _NO_FILE = "Correct the path of a source. A target is created by its first load."
 
@@ -53,16 +54,16 @@ class SlingResource(kit.ToolResource):
     def replicate(
         self,
         context: kit.Context,
-        replication: SlingReplication,
+        replication: Outputs,
         *,
         env: Mapping[str, Any] | None = None,
         mode: str | None = None,
-    ) -> kit.Iteration[Result]:
+    ) -> kit.Iteration[kit.Result]:
         """Run the selected streams, for the run's partition. Iterate the result with `for` or `async for`.
 
         Args:
             context: The step's context.
-            replication: The replication that the step's outputs come from.
+            replication: The `SlingReplication` that the step's outputs come from.
             env: Variables for this run, on top of the replication's `env`.
             mode: The mode of every stream for this run, such as `"full-refresh"`.
 
@@ -79,15 +80,22 @@ class SlingResource(kit.ToolResource):
         """Test every connection, and report on each. One that fails does not raise, and its secrets are masked."""
         masker = kit.Masker()
         masker.add_from(self.connections)
+        environ = environment(masker)
         with kit.private_dir() as folder:
             return [
-                self._check(connection, Cli(folder, masker, self, {}, os.environ), masker)
+                self._check(connection, Command(folder, masker, self, environ, environ), masker)
                 for connection in self.connections
             ]
 
     def _replicate(
-        self, context: kit.Context, replication: SlingReplication, env: Mapping[str, Any], mode: str | None
-    ) -> Generator[Result, None, None]:
+        self,
+        context: kit.Context,
+        replication: Outputs,
+        env: Mapping[str, Any],
+        mode: str | None,
+        *,
+        is_shared: bool = False,
+    ) -> Generator[kit.Result, None, None]:
         # One step may hold the outputs of several replications.
         outputs = {
             replication.streams[name].name: name for name in context.output_selection if name in replication.streams
@@ -96,26 +104,37 @@ class SlingResource(kit.ToolResource):
             context.log.info("None of the selected outputs belongs to this replication, so Sling does not run.")
             return
         with kit.Ledger(context, outputs.values(), title="Sling failed.", error=SlingError) as ledger:
-            masker = ledger.masker
-            job = prepare(
-                replication.config, set(outputs), self.connections, context, env=env, mode=mode, masker=masker
-            )
+            plan = prepare(replication, outputs, self.connections, context, env=env, mode=mode, masker=ledger.masker)
             with kit.private_dir() as folder:
-                cli = Cli(folder, masker, self, job.env, job.settings)
-                yield from Run(job, outputs, cli, ledger, self.max_processes).results()
+                command = Command(folder, ledger.masker, self, plan.env, plan.settings)
+                run = Run(plan, outputs, command, ledger, self.max_processes, is_shared, replication._discovered)
+                yield from run.results()
 
-    def _check(self, connection: SlingConnection, cli: Cli, masker: kit.Masker) -> kit.Finding:
+    def _discover(self, replication: Outputs, wildcards: Sequence[str]) -> dict[str, list[str]]:
+        """The tables or files of these wildcards."""
+        if not wildcards:
+            return {}
+        masker = kit.Masker()
+        masker.add_from(self.connections)
+        plan = prepare(replication, (), self.connections, None, env={}, mode=None, masker=masker)
+        with kit.private_dir() as folder, holding_files(plan.route.source):
+            command = Command(folder, masker, self, plan.env, plan.settings)
+            command.set_up(plan.route.source, plan.route.target)
+            found = probes.matches(plan, wildcards, command)
+        return {name: sorted(found.get(name, ())) for name in wildcards}
+
+    def _check(self, connection: SlingConnection, command: Command, masker: kit.Masker) -> kit.Finding:
         try:
-            endpoint = Endpoint(connection.name, kit.resolve(connection._properties(), masker))
-            cli.env = with_connections(os.environ, [endpoint])
+            endpoint = Endpoint(connection.name, kit.resolve(connection._properties(), masker, command.env))
+            mask_connection(endpoint, masker)
+            command.env = with_connections(command.env, [endpoint])
             if endpoint.file and not os.path.exists(endpoint.file):  # Sling would create it, and call that a success
                 return kit.Finding(
                     connection.name, False, masker.mask(f"{endpoint.file} does not exist"), _NO_FILE, True
                 )
-            cli.supply_helpers(endpoint, endpoint)
-            cli.tune(endpoint, endpoint)
-            process = cli.sling("conns", "test", connection.name.upper(), env=probes.AS_JSON)
-            with kit.locked(duckdb_files=[endpoint.file] if endpoint.type == "duckdb" and endpoint.file else []):
+            command.set_up(endpoint, endpoint)
+            process = command.sling("conns", "test", connection.name.upper(), env=probes.AS_JSON)
+            with holding_files(endpoint):
                 answer = probes.answer_of(process)
             problem = None if answer.get("success") else answer.get("error") or probes.failure_of(process)
         except (ValueError, kit.ToolError) as error:

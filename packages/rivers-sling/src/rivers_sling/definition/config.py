@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import SecretStr
 
 from rivers_sling.definition import document
+from rivers_sling.definition.variables import VARIABLE, by_name, is_unquoted_variable
 
 _KEYS = {
     "replication": "source target hooks defaults streams env",
@@ -39,6 +40,8 @@ def load(config: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, Any]:
     try:
         found = _plain(config if isinstance(config, Mapping) else document.read(Path(config)))
         _check(found)
+        if _filled_size(found, by_name(found.get("env") or {})) > document.MAX_BYTES:
+            raise ValueError(f"with its variables filled in, it holds more than {document.MAX_BYTES:,} characters")
     except ValueError as error:
         origin = "The replication" if isinstance(config, Mapping) else config
         raise ValueError(f"{origin}: {error}.") from None
@@ -88,9 +91,12 @@ def _check(config: Any) -> None:
         check({} if stream is None else stream, "stream", f"streams.{name}.")
 
 
-def is_unquoted_variable(value: Any, variables: Mapping[str, Any]) -> bool:
-    """`limit: {rows}` is a mapping to YAML. Sling replaces the variable before it looks."""
-    return isinstance(value, dict) and list(value.values()) == [None] and next(iter(value)) in variables
+def _filled_size(value: Any, variables: Mapping[str, Any]) -> int:
+    if isinstance(value, str):
+        used = VARIABLE.findall(value) if variables else ()
+        return len(value) + sum(len(str(variables.get(name, ""))) for name in used)
+    items = [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return sum(_filled_size(item, variables) for item in items)
 
 
 def _noun(value: Any) -> str:

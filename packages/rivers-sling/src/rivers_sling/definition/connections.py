@@ -3,11 +3,12 @@
 import json
 import os
 import re
+import string
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import parse_qsl, unquote
 
 from pydantic import BaseModel, ConfigDict, SecretStr, field_validator, model_validator
@@ -23,12 +24,12 @@ _RESERVED = re.compile(
     |SLING_(BINARY|LOGGING|STATE|THREADS|TIMEOUT|DRY_RUN|ALLOW_EMPTY|ENV_YAML|CLI_TOKEN|(HOME|TEMP)_DIR)""",
     re.VERBOSE,
 )
-_SLINGS_SECRETS = ("key_body", "conn_str", "secrets", "sas_svc_url")
+_SLINGS_SECRETS = ("key_body", "conn_str", "secrets", "sas_svc_url", "catalog_conn")
 _URL = re.compile(r"(?P<scheme>[\w+]+)://(?P<rest>[^?]*)\??(?P<query>.*)", re.DOTALL)
 _TYPE_OF_SCHEME = {"postgresql": "postgres", "mongodb+srv": "mongodb", "local": "file", "https": "http"}
 _FILE_TYPES = ("file", "s3", "r2", "gs", "gdrive", "azure", "abfs", "hdfs", "ftp", "sftp", "http")
 _EMBEDDED = ("duckdb", "sqlite")
-_PORTS = {"postgres": 5432, "mysql": 3306, "mariadb": 3306, "sqlserver": 1433}
+_DATABASE_IS_A_SCHEMA = ("mysql", "mariadb", "clickhouse", "starrocks")
 
 
 class SlingConnection(BaseModel):
@@ -63,17 +64,32 @@ class SlingConnection(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _hide_secrets(cls, fields: Any) -> Any:
-        return with_secrets_marked(fields) if isinstance(fields, Mapping) else fields
+        return with_secrets_marked(fields, is_connection=True) if isinstance(fields, Mapping) else fields
+
+    @model_validator(mode="after")
+    def _says_what_it_is(self) -> Self:
+        if not self.type and not self.url:
+            raise ValueError(f"the connection {self.name} needs a `type` or a `url`")
+        return self
 
     def _properties(self) -> dict[str, Any]:
         return {key: value for key, value in self if key != "name" and value is not None}
 
 
-def with_secrets_marked(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Wrap the values whose names say that they are secret. JSON and YAML have no way to say so."""
+def with_secrets_marked(values: Mapping[str, Any], *, is_connection: bool = False) -> dict[str, Any]:
+    """Wrap the values that are secret by their names, or that hold a password. JSON and YAML have no way to say so."""
+
+    def is_secret(key: str, value: Any) -> bool:
+        if key.endswith(_SLINGS_SECRETS) or kit.is_secret_name(key):
+            return True
+        if not is_connection or not isinstance(value, str):
+            return False
+        return key == "key" or any(
+            kit.secrets_in(f"ssh://{value}" if key == "ssh_tunnel" and "://" not in value else value)
+        )
+
     return {
-        key: map_text(value, SecretStr) if key.lower().endswith(_SLINGS_SECRETS) or kit.is_secret_name(key) else value
-        for key, value in values.items()
+        key: map_text(value, SecretStr) if is_secret(key.lower(), value) else value for key, value in values.items()
     }
 
 
@@ -115,21 +131,32 @@ class Endpoint:
 
     @cached_property
     def schema(self) -> str | None:
-        return self.options.get("schema") or ("main" if self.file else None)
+        default = "main" if self.file else self.server[2] if self.type in _DATABASE_IS_A_SCHEMA else None
+        return self.options.get("schema") or default or None
 
-    @property
-    def address(self) -> str:
-        """The same for every connection to one database, and free of credentials."""
-        if self._url:
-            server, _, database = self._url["rest"].rpartition("@")[2].partition("/")
-        else:
-            host, port, database = (
-                next((str(self.properties[key]) for key in keys if self.properties.get(key)), "")
-                for keys in (("host", "account", "project", "bucket"), ("port",), ("database", "dbname"))
-            )
-            server = f"{host}:{port}"
-        server = server.removesuffix(f":{_PORTS.get(self.type)}").rstrip(":").replace("localhost", "127.0.0.1")
-        return self.file or f"{self.type or self.name}://{server}/{database}"
+    @cached_property
+    def server(self) -> tuple[str, str, str]:
+        """The host, the port and the database, each empty when it is not given."""
+        options = {key.lower(): value for key, value in self.options.items()}
+        host, port, database = (
+            next((str(options[key]) for key in keys if options.get(key)), "")
+            for keys in (("host", "account", "project", "bucket"), ("port",), ("database", "dbname"))
+        )
+        if self._url and not self.file:
+            server, _, path = self._url["rest"].rpartition("@")[2].partition("/")
+            host, port = found.groups() if (found := re.fullmatch(r"(.*):(\d+)", server)) else (server or host, port)
+            database = database if self.type in ("sqlserver", "azuresql") else unquote(path) or database
+        return host or ("" if self.type else self.name), port, database
+
+    @cached_property
+    def reach(self) -> str:
+        """The same for all connections that can see each other's tables, and free of credentials.
+
+        Only in PostgreSQL is that a database. Elsewhere a name can reach any database of the server.
+        """
+        host, port, database = self.server
+        server = kit.TableAddress("", "-", database if self.type == "postgres" else None, self.type, host, port)
+        return self.file or str(server).removesuffix("/-.")
 
     def for_sling(self) -> dict[str, Any]:
         """The properties, spelled so that Sling opens the database that they name."""
@@ -163,15 +190,15 @@ def sling_home() -> Path:
     return Path(os.environ.get("SLING_HOME_DIR") or Path.home() / ".sling")
 
 
-def env_yaml() -> dict[str, dict[str, Any]]:
+def env_yaml(environ: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     """The `connections` and the `variables` in Sling's own `env.yaml`, and in the variable that can stand for it."""
     path = sling_home() / "env.yaml"
-    inline = os.environ.get("SLING_ENV_YAML") or os.environ.get("ENV_YAML") or ""
+    inline = environ.get("SLING_ENV_YAML") or environ.get("ENV_YAML") or ""
     found: dict[str, dict[str, Any]] = {"connections": {}, "variables": {}}
     for content in map(_mapping, (path.read_bytes() if os.path.isfile(path) else b"", os.fsencode(inline))):
         for section, key in (("connections", "connections"), ("variables", "variables"), ("variables", "env")):
             if isinstance(content.get(key), dict):
-                found[section] |= map_text(content[key], os.path.expandvars)
+                found[section] |= map_text(content[key], lambda text: string.Template(text).safe_substitute(environ))
     return found
 
 

@@ -97,21 +97,20 @@ def as_text(value: Any) -> str:
 class _Builder:
     def __init__(self, events: Iterator[Any]) -> None:
         self.events = events
-        self.anchors: dict[str, tuple[Any, int]] = {}
-        self.count = 0
+        self.anchors: dict[str, tuple[Any, int, int]] = {}
+        self.count = self.characters = 0
 
     def value(self, event: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:
             raise _fault(event, f"it is nested more than {MAX_DEPTH} levels deep")
-        if self.count > MAX_VALUES:
-            raise _fault(event, f"it holds more than {MAX_VALUES:,} values, counting those behind aliases")
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise _fault(event, f"the alias *{event.anchor} comes before the end of its anchor, or has none")
-            value, size = self.anchors[event.anchor]
-            self.count += size
+            value, count, characters = self.anchors[event.anchor]
+            self.grow(event, count, characters)
             return value
-        before, self.count = self.count, self.count + 1
+        count, characters = self.count, self.characters
+        self.grow(event, 1, len(getattr(event, "value", "")))
         if isinstance(event, yaml.ScalarEvent):
             value = _scalar(event)
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -119,8 +118,14 @@ class _Builder:
         else:
             value = self.mapping(depth + 1)
         if event.anchor:
-            self.anchors[event.anchor] = (value, self.count - before)
+            self.anchors[event.anchor] = (value, self.count - count, self.characters - characters)
         return value
+
+    def grow(self, event: Any, count: int, characters: int) -> None:
+        self.count, self.characters = self.count + count, self.characters + characters
+        if self.count > MAX_VALUES or self.characters > MAX_BYTES:
+            limit = f"{MAX_VALUES:,} values" if self.count > MAX_VALUES else f"{MAX_BYTES:,} characters"
+            raise _fault(event, f"it holds more than {limit}, counting those behind aliases")
 
     def mapping(self, depth: int) -> dict[str, Any]:
         merged: dict[str, Any] = {}

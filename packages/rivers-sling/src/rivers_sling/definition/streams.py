@@ -23,12 +23,13 @@ class SlingStream(BaseModel):
     name: str
     config: dict[str, Any] = {}
     _default_tags: list[Any] | None = PrivateAttr(None)
+    _shares_object: bool = PrivateAttr(False)
     _table: dict[str, str] | None = PrivateAttr(None)
 
     @property
     def asset_name(self) -> str:
-        """The default name of the output: the stream's own `object` if it has no variables, or else its name."""
-        target = self.config.get("object")
+        """The default name of the output: the stream's own `object` if it is fixed and no other's, or else its name."""
+        target = None if self._shares_object else self.config.get("object")
         return kit.asset_name(target if isinstance(target, str) and target and "{" not in target else self.name)
 
     def output_def(self, **fields: Any) -> rs.AssetDef:

@@ -71,13 +71,3 @@ def stream_variables(stream: str) -> dict[str, str]:
         for variable, part in (("stream_schema", table.schema or ""), ("stream_table", table.name)):
             values |= {variable: part, f"{variable}_lower": part.lower(), f"{variable}_upper": part.upper()}
     return values
-
-
-def sql_name(name: str) -> str:
-    """A name, quoted for DuckDB."""
-    return '"{}"'.format(name.replace('"', '""'))
-
-
-def sql_text(text: str) -> str:
-    """A text, quoted for DuckDB."""
-    return "'{}'".format(text.replace("'", "''"))

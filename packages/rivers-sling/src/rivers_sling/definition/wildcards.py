@@ -21,7 +21,7 @@ def narrowest_first(patterns: Iterable[str]) -> list[str]:
     """The order in which wildcards claim tables: the file's, except that `shop.a*` goes before `shop.*`."""
     ordered: list[str] = []
     for pattern in patterns:
-        ordered.insert(next((i for i, other in enumerate(ordered) if _covers(other, pattern)), len(ordered)), pattern)
+        ordered.insert(next((i for i, other in enumerate(ordered) if covers(other, pattern)), len(ordered)), pattern)
     return ordered
 
 
@@ -35,9 +35,9 @@ def left_out(names: Iterable[str]) -> dict[str, list[str]]:
         pattern = comparable(name)
         start = re.split(r"[*?]", pattern)[0]
         nearby = in_order[bisect.bisect_left(in_order, start) : bisect.bisect_left(in_order, start + "\U0010ffff")]
-        rivals = [other for other in nearby if _is_pattern(other) or _covers(pattern, other)]
+        rivals = [other for other in nearby if _is_pattern(other) or covers(pattern, other)]
         rivals += [other for length in range(len(start)) for other in earlier.get(start[:length], ())]
-        found[name] = sorted(other for other in rivals if not _covers(other, pattern))
+        found[name] = sorted(other for other in rivals if not covers(other, pattern))
         earlier[start].append(pattern)
     return found
 
@@ -46,6 +46,6 @@ def _is_pattern(name: str) -> bool:
     return "*" in name or "?" in name
 
 
-def _covers(pattern: str, other: str) -> bool:
+def covers(pattern: str, other: str) -> bool:
     # A `?` in the pattern must not take the other's `*` for one character.
     return fnmatchcase(comparable(other), comparable(pattern).replace("[", "[[]").replace("?", "[!*]"))

@@ -3,32 +3,16 @@
 import json
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from rivers_sling.compat import wordings
+from rivers_sling.compat.versions import SLING
 from rivers_sling.definition.tables import comparable
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_RECORD = re.compile(r'(?:[^{]* \| )?(\{"lvl":.*)')  # with threads, a line starts with its stream's name
 _LEVELS = {"trace": logging.DEBUG, "debug": logging.DEBUG, "info": logging.INFO}
-_START = re.compile(r"(?:\[\d+ / \d+\] running stream |Sling Replication \| .*? -> .*? \| )(.*)", re.DOTALL)
-_PART = re.compile(r" \(part-\d+\)$")
-_ROWS = re.compile(
-    r"(?:inserted|wrote) (?P<rows>\d+) rows(?: \[\S+ r/s\])?(?: (?:into|to) (?P<object>.*?))?"
-    r"(?: in \d+ secs \[\S+ r/s\])?(?: \[(?P<size>[\d.]+) (?P<unit>[kMGTP]?)B\])?\s*"
-)
-_SUMMARY = re.compile(r"Sling Replication Completed .*\| (\d+) Failures")
-_SECTION = re.compile(r"^-{27} (.*?) -{27}$", re.MULTILINE | re.DOTALL)
-_LOST_RACE = re.compile(r"create (schema|database) .*\n.*(exists|duplicate key|already an object)|database is locked")
-_NO_ROW_CHANGED = re.compile(
-    r"For query =>\s*(insert into|drop table)|in temp table but|writing dataflow to disk.*Execution interrupted",
-    re.DOTALL,
-)
-_NOTHING_WRITTEN = {
-    "no data or records found in stream. nothing to do": "the source had no rows, so the target was left as it was",
-    "no new files found": "there are no new files",
-    "skipping stream": "a hook skipped the stream",
-}
+_OUR_BLOCK = re.compile(r"do 'declare staged regclass.*?\nend'", re.DOTALL)  # Sling quotes the SQL that failed
 _MOST_ERROR_TEXT = 4_000_000
 
 
@@ -50,7 +34,6 @@ class Outcome:
         in_doubt: It ended at a point where nobody knows whether they did.
         emptied: Sling got as far as truncating the table, or creating it anew.
         streamed: Sling began to write, to a file or to its staging table.
-        taken_back: It broke off, and the rows that it had written were deleted again.
     """
 
     name: str
@@ -67,7 +50,6 @@ class Outcome:
     parts_succeeded: int = 0
     parts_ended: int = 0
     streamed: bool = False
-    taken_back: bool = False
 
     @property
     def lost_race(self) -> bool:
@@ -77,17 +59,24 @@ class Outcome:
         very busy machine, Sling found its staging table in DuckDB empty.
         """
         error = self.error or ""
-        return "temp table but table count (0)" in error or (not self.streamed and bool(_LOST_RACE.search(error)))
+        return bool(
+            wordings.STAGING_WAS_EMPTY.search(error) or (not self.streamed and wordings.LOST_RACE.search(error))
+        )
+
+    @property
+    def reached_table(self) -> bool:
+        """Whether a failed stream may have got beyond its staging table."""
+        return self.streamed and not wordings.FAILED_WHILE_STAGING.search(self.error or "")
 
     @property
     def broke_off(self) -> bool:
         """Whether it failed while writing, and its error does not show that the target was spared."""
         unfinished = self.streamed and self.parts_succeeded < max(self.parts_started, 1)
-        return unfinished and self.error is not None and not _NO_ROW_CHANGED.search(self.error)
+        return unfinished and self.error is not None and not wordings.NO_ROW_CHANGED.search(self.error)
 
 
 def message_of(line: str) -> Message:
-    if found := _RECORD.match(line):
+    if found := wordings.RECORD.match(line):
         try:
             record = json.loads(found[1])
             return Message(_LEVELS.get(record["lvl"], logging.WARNING), _COLOUR.sub("", record["msg"]).strip(), True)
@@ -98,7 +87,7 @@ def message_of(line: str) -> Message:
 
 def started(message: Message) -> str | None:
     """The stream that starts with this message."""
-    found = _START.fullmatch(message.text) if message.is_record else None
+    found = wordings.START.fullmatch(message.text) if message.is_record else None
     return found[1] if found else None
 
 
@@ -107,11 +96,22 @@ class LogReader:
 
     Args:
         names: Its streams.
+        version: Gives Sling's version, for the error about a log that we cannot read.
         held: The streams that can still fail after Sling says that they succeeded: through a hook, or a later chunk.
+        may_skip: The streams with `ignore_existing`, for which Sling may write nothing and not say so.
         in_order: False when Sling runs threads, whose lines cannot be told apart.
     """
 
-    def __init__(self, names: Sequence[str], held: Collection[str] = (), *, in_order: bool = True) -> None:
+    def __init__(
+        self,
+        names: Sequence[str],
+        version: Callable[[], str],
+        *,
+        held: Collection[str] = (),
+        may_skip: Collection[str] = (),
+        in_order: bool = True,
+    ) -> None:
+        self._version, self._may_skip = version, may_skip
         self._open = {name: Outcome(name) for name in names}
         self._names = {comparable(name).strip(): name for name in names} | {name: name for name in names}
         self._held, self._in_order = held, in_order
@@ -132,35 +132,35 @@ class LogReader:
         text, current = message.text, self._current
         if not message.is_record:
             self._keep_error(text)
-        elif summary := _SUMMARY.match(text):
+        elif summary := wordings.SUMMARY.match(text):
             self._failures, self._current = int(summary[1]), self._unattributed
         elif (name := started(message)) is not None:
             self._current = self._outcome_of(name) if self._in_order else self._unattributed
             self._current.parts_started += 1
             self._since = now
-        elif rows := _ROWS.fullmatch(text):
+        elif rows := wordings.ROWS.fullmatch(text):
             current.rows, current.object = (current.rows or 0) + int(rows["rows"]), rows["object"]
             current.touched = current.touched or current.rows > 0
             if rows["size"]:
                 size = float(rows["size"]) * 1000 ** " kMGTP".index(rows["unit"] or " ")
                 current.size = (current.size or 0) + round(size)
-        elif text.startswith(("streaming data", "writing to target file system")):
-            current.streamed, current.touched = True, current.touched or text.endswith("(direct insert)")
-        elif text.startswith(("truncated table", "created table")):
+        elif text.startswith(wordings.STREAMING):
+            current.streamed, current.touched = True, current.touched or text.endswith(wordings.DIRECT)
+        elif text.startswith(wordings.EMPTIED):
             current.emptied = current.streamed  # before that, it is the staging table
-        elif text == "executing post-sql":
+        elif text == wordings.POST_SQL:
             current.in_doubt = True
-        elif text == "no files found":
+        elif text == wordings.NO_FILES:
             current.error = "no file matches it"
-        elif text.startswith(("execution succeeded", "execution failed")):
-            return self._end(current, now, succeeded=text.startswith("execution succeeded"))
-        elif why := next((why for start, why in _NOTHING_WRITTEN.items() if text.lower().startswith(start)), None):
+        elif text.startswith((wordings.SUCCEEDED, wordings.FAILED)):
+            return self._end(current, now, succeeded=text.startswith(wordings.SUCCEEDED))
+        elif why := next((why for start, why in wordings.NOTHING_WRITTEN.items() if start.match(text)), None):
             current.skipped = why
         return None
 
     def finish(self, returncode: int | None) -> list[Outcome]:
         """The outcomes of all other streams. A failure that belongs to none of them is left in `problem`."""
-        general, *sections = _SECTION.split("\n".join(self._errors))
+        general, *sections = wordings.SECTION.split("\n".join(self._errors))
         errors = [
             (self._outcome_of(name), text.strip()) for name, text in zip(sections[::2], sections[1::2], strict=True)
         ]
@@ -168,7 +168,7 @@ class LogReader:
             f"{name}: {text}" for name, (outcome, text) in zip(sections[::2], errors, strict=True) if not outcome.name
         ]
         for outcome, text in errors:
-            outcome.error = text
+            outcome.error = _OUR_BLOCK.sub("", text)
         if returncode and (strays or not errors):
             self.problem = "\n".join(strays) or general.strip() or f"Sling ended with exit code {returncode}."
         every_failure_is_known = returncode == 0 or (not strays and self._failures == len(errors) > 0)
@@ -181,7 +181,7 @@ class LogReader:
             elif outcome.parts_succeeded:
                 outcome.error = "its rows were written, but the replication then failed or was stopped"
             elif returncode == 0:
-                outcome.error = "Sling ended without running it"
+                self._give_up(outcome)
             else:
                 outcome.error = "Sling ended before it finished this stream"
                 outcome.in_doubt |= outcome.parts_started > outcome.parts_ended or not self._in_order
@@ -199,8 +199,14 @@ class LogReader:
     def _succeed(self, outcome: Outcome) -> None:
         if outcome.rows:
             outcome.skipped = None  # it was only one empty chunk
-        elif outcome.rows is None and self._in_order:
-            outcome.skipped = outcome.skipped or "Sling wrote nothing, as it does with ignore_existing"
+        elif outcome.rows is None and self._in_order and not outcome.skipped:
+            if outcome.name in self._may_skip and not outcome.streamed:
+                outcome.skipped = "the target exists, and the stream has ignore_existing"
+            else:
+                self._give_up(outcome)
+
+    def _give_up(self, outcome: Outcome) -> None:
+        outcome.error, outcome.in_doubt = str(SLING.lapsed("tell from the log what was written", self._version())), True
 
     def _guess(self, outcome: Outcome, *, enough: bool) -> None:
         outcome.parts_succeeded, outcome.touched = int(enough), self._unattributed.touched
@@ -208,12 +214,12 @@ class LogReader:
             outcome.skipped = "a stream wrote nothing, and with SLING_THREADS the log does not tell which"
 
     def _outcome_of(self, logged: str) -> Outcome:
-        name = self._names.get(logged) or self._names.get(comparable(_PART.sub("", logged)).strip(), "")
+        name = self._names.get(logged) or self._names.get(comparable(wordings.PART.sub("", logged)).strip(), "")
         return self._open.get(name) or Outcome("")
 
     def _keep_error(self, line: str) -> None:
-        if line == "fatal:":  # the closing report repeats every error, under its stream's name
+        if line == wordings.REPORT:  # the closing report repeats every error, under its stream's name
             self._errors, self._error_size = [], 0
-        elif self._error_size < _MOST_ERROR_TEXT and not line.startswith("~ failure running replication"):
+        elif self._error_size < _MOST_ERROR_TEXT and not line.startswith(wordings.REPORT_TITLE):
             self._errors.append(line.removeprefix("~ "))
             self._error_size += len(line) + 50

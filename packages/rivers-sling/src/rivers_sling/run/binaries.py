@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import platform
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -37,6 +38,18 @@ def duckdb_cli() -> str | None:
         else None
     )
     return _runnable(path) if path and path.is_file() else None
+
+
+def downloaded_duckdb(version: str | None) -> str | None:
+    """The DuckDB program that Sling has downloaded: that of this version, or else the newest."""
+    found = [path for path in sling_home().glob(f"bin/duckdb/{version or '*'}/duckdb*") if path.stem == "duckdb"]
+    return str(max(found, key=lambda path: list(map(int, re.findall(r"\d+", path.parent.name))))) if found else None
+
+
+def version_in(process: kit.Process) -> str:
+    """Run a program's `--version`, and give the number."""
+    found = re.search(r"\d+(\.\d+)+", " ".join(line.text for line in process))
+    return found[0] if found else "of an unknown version"
 
 
 def installed_sling() -> str | None:

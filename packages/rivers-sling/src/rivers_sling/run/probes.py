@@ -1,81 +1,135 @@
-"""Questions to Sling that write nothing."""
+"""Questions to the source and the target, asked through Sling. They write nothing there."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import rivers_integration_kit as kit
+from rivers_sling.compat import wordings
 from rivers_sling.definition import wildcards
 from rivers_sling.definition.connections import Endpoint, with_connections
 from rivers_sling.errors import SlingError
+from rivers_sling.plan.columns import SourceColumn
 from rivers_sling.plan.loads import Load
-from rivers_sling.results import events as log
-from rivers_sling.run.command import Cli
-from rivers_sling.run.prepare import Job
+from rivers_sling.plan.plan import Plan
+from rivers_sling.results.events import LogReader, Message, message_of, started
+from rivers_sling.run.command import Command
 
 AS_JSON = {"SLING_OUTPUT": "json"}
 
 _MARKER = "rivers_wildcard_"
 _UNUSED = {"object": "rivers.unused"}
-_WITH_FOREIGN_KEYS = (
-    "select distinct table_schema, table_name from information_schema.table_constraints "
-    "where constraint_type = 'FOREIGN KEY'"
-)
-_ENFORCE_FOREIGN_KEYS = ("postgres", "mysql", "mariadb", "sqlserver", "azuresql")
-_IGNORE_FOREIGN_KEYS = ("snowflake", "bigquery", "redshift", "clickhouse", "file", "s3", "gs", "azure", "r2")
+_FILES = Endpoint("RIVERS_SLING_FILES", {"type": "file"})
+_PLAIN_RUN = dict.fromkeys(("SLING_THREADS", "SLING_STATE", "SLING_SCHEMA_MIGRATION", "SLING_ALLOW_EMPTY"), "")
 
 
-def matches(job: Job, patterns: Sequence[Load], selected: set[str], cli: Cli) -> dict[str, list[str]]:
-    """What each wildcard stands for, by the stream's key, from a dry run.
+class Probe:
+    """One Sling process that runs some queries into local files. `conns exec` would stop at 100 rows.
+
+    Args:
+        endpoint: The database.
+        streams: The keys of a stream for each query, by any name.
+        command: Starts Sling.
+        describes: Only the columns are wanted.
+
+    Attributes:
+        errors: Why a query failed, by its name.
+        columns: The columns of each query, with `describes`.
+    """
+
+    def __init__(
+        self, endpoint: Endpoint, streams: Mapping[str, Mapping[str, Any]], command: Command, *, describes: bool = False
+    ) -> None:
+        folder = command.new_folder()
+        self._files = {name: folder / f"{number}.jsonl" for number, name in enumerate(streams)}
+        config = {
+            "source": endpoint.name,
+            "target": _FILES.name,
+            "defaults": {"mode": "full-refresh", "single": True, "target_options": {"format": "jsonlines"}},
+            "streams": {name: {**streams[name], "object": f"file://{file}"} for name, file in self._files.items()},
+        }
+        env = with_connections({**_PLAIN_RUN, **(wordings.TRACE if describes else {})}, [_FILES])
+        self.process = command.replication(config, env)
+        self.errors: dict[str, str] = {}
+        self.columns: dict[str, list[SourceColumn]] = {}
+        self._reader = LogReader(list(streams), command.version)
+        self._reading: str | None = None
+
+    def rows(self, name: str) -> list[dict[str, Any]]:
+        file = self._files[name]
+        return list(map(json.loads, file.read_bytes().splitlines())) if file.exists() else []
+
+    def read(self, message: Message) -> None:
+        self._reader.read(message, 0)
+        stream = self._reader.stream
+        if message.text == wordings.READING:
+            self._reading = stream
+        elif self._reading == stream and (found := wordings.COLUMN.match(message.text)):
+            columns = self.columns.setdefault(stream, [])
+            if columns and columns[0].name == found["name"]:  # it lists them twice
+                self._reading = None
+                return
+            kind, precision, scale = found["type"].lower(), int(found["precision"]), int(found["scale"])
+            is_cut_off = precision >= 30 and not scale  # Sling shows a scale of 30 or more as 0
+            columns.append(SourceColumn(found["name"], kind, 0 if is_cut_off else precision, scale))
+
+    def finish(self) -> None:
+        for outcome in self._reader.finish(self.process.returncode):
+            if outcome.error:
+                self.errors[outcome.name] = self._reader.problem or outcome.error
+
+
+def run_all(probes: Sequence[Probe]) -> None:
+    """Run the probes, all at once."""
+    by_process = {probe.process: probe for probe in probes}
+    with contextlib.closing(kit.interleave(list(by_process))) as lines:
+        for line in lines:
+            by_process[line.process].read(message_of(line.raw))
+    for probe in probes:
+        probe.finish()
+
+
+def matches(plan: Plan, selected: Collection[str], command: Command) -> dict[str, list[str]]:
+    """What the wildcards stand for, by the stream's key and in Sling's order, from a dry run.
 
     Sling does not say which wildcard a table came from. It keeps their order, so a made-up stream goes before each.
     """
-    by_name = {load.name: load for load in patterns}
+    by_name = {load.name: load for load in plan.loads if is_wildcard(load)}
     ordered = [by_name[name] for name in wildcards.narrowest_first(by_name)]
-    while ordered[-1].stream not in selected:
+    while ordered and ordered[-1].stream not in selected:
         ordered.pop()
+    if not ordered:
+        return {}
     # Sling leaves a table out of a wildcard when another stream names it, even a disabled one.
     streams: dict[str, Any] = {
-        load.name: {**_UNUSED, "disabled": True, "single": True} for load in job.loads if load.name not in by_name
+        load.name: {**_UNUSED, "disabled": True, "single": True} for load in plan.loads if load.name not in by_name
     }
     markers = {f"{_MARKER}{number}": load for number, load in enumerate(ordered)}
+    is_api = plan.route.source.type == "api"  # Sling sorts its endpoints, and knows no made-up ones
     for marker, load in markers.items():
-        streams |= {marker: _UNUSED, load.name: {"object": load.template}}
-    config = {key: job.config[key] for key in ("source", "target")} | {"streams": streams}
-    process = cli.replication(config, {"SLING_DRY_RUN": "true", "SLING_THREADS": ""})
+        streams |= {**({} if is_api else {marker: _UNUSED}), load.name: {"object": load.template}}
+    config = {key: plan.config[key] for key in ("source", "target")} | {"streams": streams}
+    process = command.replication(config, {**_PLAIN_RUN, "SLING_DRY_RUN": "true"})
 
     found: dict[str, list[str]] = {load.stream: [] for load in ordered}
     names: list[str] = []
     for line in process:
-        if name := log.started(log.message_of(line.raw)):
-            if name in markers:
-                names = found[markers[name].stream]
-            else:
-                names.append(name)
+        if not (name := started(message_of(line.raw))):
+            continue
+        if name in markers:
+            names = found[markers[name].stream]
+        elif not is_api:
+            names.append(name)
+        elif owner := next((load for load in ordered if wildcards.covers(load.name, name)), None):
+            found[owner.stream].append(name)
     if process.returncode:
         raise SlingError(failure_of(process))
     return found
 
 
-def why_target_needs_order(loads: Sequence[Load], job: Job, cli: Cli) -> str | None:
-    """Why these tables must be written one after another, as far as the target tells."""
-    target = job.route.target
-    if target.type in _IGNORE_FOREIGN_KEYS:
-        return None
-    if target.type not in _ENFORCE_FOREIGN_KEYS:
-        return f"the target is {target.type or 'of a type that only Sling knows'}"
-    # Under a name of its own, since the target may be a URL with a password.
-    env = with_connections(AS_JSON, [Endpoint("RIVERS_SLING_TARGET", target.properties)])
-    answer = answer_of(cli.sling("conns", "exec", "RIVERS_SLING_TARGET", _WITH_FOREIGN_KEYS, env=env))
-    if "rows" not in answer:
-        return "the target's foreign keys could not be read"
-    tied: set[tuple[str | None, str]] = {(schema.lower(), name.lower()) for schema, name in answer["rows"] or ()}
-    tied |= {(None, name) for _, name in tied}
-    for load in loads:
-        table = load.table(job.route)
-        if table is None or "{" in str(table) or (table.schema, table.name) in tied:
-            return f"{table} may have a foreign key"
-    return None
+def is_wildcard(load: Load) -> bool:
+    return wildcards.expands(load.name, load.settings)
 
 
 def answer_of(process: kit.Process) -> dict[str, Any]:
@@ -85,4 +139,4 @@ def answer_of(process: kit.Process) -> dict[str, Any]:
 
 
 def failure_of(process: kit.Process) -> str:
-    return process.tail().rpartition("fatal:")[2].strip() or f"exit code {process.returncode}"
+    return process.tail().rpartition(wordings.REPORT)[2].strip() or f"exit code {process.returncode}"

@@ -1,198 +1,236 @@
-"""Runs a job: expands its wildcards, shares its loads out over processes, and follows their logs."""
+"""Runs a plan: expands its wildcards, shares its loads out over processes, and follows their logs."""
 
 import contextlib
 import dataclasses
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 
 import rivers_integration_kit as kit
-from rivers_sling.definition import wildcards
-from rivers_sling.definition.connections import Endpoint, with_connections
 from rivers_sling.errors import SlingError
-from rivers_sling.plan import loads as plan
+from rivers_sling.plan import duckdb, order, refusals
 from rivers_sling.plan.loads import Load
-from rivers_sling.results.events import LogReader, Outcome, message_of
-from rivers_sling.results.verdicts import Result, Verdicts
-from rivers_sling.run import probes, staging
-from rivers_sling.run.command import Cli
-from rivers_sling.run.prepare import Job
-from rivers_sling.run.undo import Undo
+from rivers_sling.plan.plan import Plan
+from rivers_sling.results.events import LogReader, Message, Outcome, message_of
+from rivers_sling.results.verdicts import Verdicts
+from rivers_sling.run import probes
+from rivers_sling.run.command import Command, Lane
+from rivers_sling.run.destination import holding_files, holding_targets
+from rivers_sling.run.inspection import Inspection
+from rivers_sling.run.scratch import Scratch
 
 _ONE_READER_AT_A_TIME = ("", "api", "duckdb", "ducklake", "ftp", "sftp")
 
-# The loads of one process, and the variables that it alone gets.
-Lane = tuple[Sequence[Load], Mapping[str, str]]
 
-
+@dataclasses.dataclass
 class Run:
     """One run of a replication.
 
-    Args:
-        job: The replication.
+    Attributes:
+        plan: What to load.
         outputs: The output of each selected stream, by the stream's key.
-        cli: Starts the processes.
+        command: Starts the processes.
         ledger: Gets the results.
         max_processes: How many may run at once.
+        is_shared: Each output is a step of its own, so nothing that is wrong with one may fail another.
+        discovered: The wildcards whose tables have outputs of their own, so that they stand only for newer ones.
     """
 
-    def __init__(self, job: Job, outputs: Mapping[str, str], cli: Cli, ledger: kit.Ledger, max_processes: int) -> None:
-        self.job, self.outputs, self.cli, self.ledger, self.max_processes = job, outputs, cli, ledger, max_processes
-        self.route = job.route
-        self.threaded = job.settings.get("SLING_THREADS", "") not in ("", "0", "1")
+    plan: Plan
+    outputs: Mapping[str, str]
+    command: Command
+    ledger: kit.Ledger
+    max_processes: int
+    is_shared: bool
+    discovered: Collection[str]
 
-    def results(self) -> Iterator[Result]:
-        route, selected = self.route, set(self.outputs)
-        if self.job.settings.get("SLING_DRY_RUN", "").lower() in ("1", "t", "true"):
+    def __post_init__(self) -> None:
+        self.route = self.plan.route
+        self._late: kit.ToolTimeout | None = None
+
+    def results(self) -> Iterator[kit.Result]:
+        route, plan = self.route, self.plan
+        if plan.is_on("SLING_DRY_RUN"):
             for output in self.outputs.values():
-                self.ledger.failed(output, "SLING_DRY_RUN is set, so Sling would load nothing", retry=False)
+                self.ledger.failed(
+                    output, "SLING_DRY_RUN is set, so Sling would load nothing", retry=False, changed=False
+                )
             return
-        self.cli.supply_helpers(route.source, route.target)
-        self.cli.tune(route.source, route.target)
-        everything, expanded = self._expand(selected)
-        plan.refuse_collisions(everything, selected, route)
-        loads = plan.with_safe_staging([load for load in everything if load.stream in selected], everything, route)
-        if not loads:
-            return
+        selected = self._without(plan.refused, set(self.outputs))
+        self.command.set_up(route.source, route.target)
+        everything, expanded = yield from self._expand(selected)
+        selected = self._without(refusals.collisions(everything, selected, route), selected)
+        loads = order.with_safe_staging([load for load in everything if load.stream in selected], everything, route)
         # A file that is empty or cut off is more often a fault than news, so it must not empty its table.
         if route.source.is_database and (not route.target.is_files or all(load.replaces for load in loads)):
-            self.cli.default("SLING_ALLOW_EMPTY", "true")
-        verdicts = Verdicts(self.ledger, self.outputs, loads, expanded, route.target)
+            self.command.default("SLING_ALLOW_EMPTY", "true")
+        staged = {load.name for load in loads if duckdb.can_stage(load, route)} if self._can_stage(loads) else set()
+        verdicts = Verdicts(self.ledger, self.outputs, loads, expanded, plan)
+        self._owners = {load.name: self.outputs[load.stream] for load in loads}
         try:
-            with contextlib.closing(self._outcomes(loads)) as outcomes:
+            with (
+                holding_targets(loads, route, self.ledger.log),
+                contextlib.closing(self._rounds(loads, staged)) as outcomes,
+            ):
                 for outcome in outcomes:
                     yield from verdicts.add(outcome)
+            if self._late and not self.is_shared:
+                raise self._late
         except kit.ToolTimeout:
             verdicts.abandon()
             raise
 
-    def _expand(self, selected: set[str]) -> tuple[list[Load], set[str]]:
-        """The enabled loads, with one for each match in place of a wildcard, and the keys of those wildcards."""
-        patterns = [load for load in self.job.loads if wildcards.expands(load.name, load.settings)]
-        keys = {load.stream for load in patterns}
+    def _without(self, refused: Mapping[str, str], selected: set[str]) -> set[str]:
+        for stream, reason in refused.items():
+            if not self.is_shared:
+                raise ValueError(reason)
+            self.ledger.failed(self.outputs[stream], reason, retry=False, changed=False)
+        return selected - refused.keys()
+
+    def _expand(self, selected: set[str]) -> Generator[kit.Result, None, tuple[list[Load], set[str]]]:
+        """Returns the enabled loads, with one for each match in place of a wildcard, and the keys of the wildcards."""
+        patterns = {load.stream: load for load in self.plan.loads if probes.is_wildcard(load)}
         found: dict[str, list[str]] = {}
-        why = "it matches no table or file that another stream has not taken"
-        if keys & selected:
+        problem = None
+        if not selected.isdisjoint(patterns):
             try:
-                with self._locked([], self.route.source):
-                    found = probes.matches(self.job, patterns, selected, self.cli)
+                with holding_files(self.route.source, log=self.ledger.log):
+                    found = probes.matches(self.plan, selected, self.command)
             except SlingError as error:
-                why = f"its matches could not be listed: {error}"
-        for load in patterns:
-            if load.stream in selected and not found.get(load.stream):
-                self.ledger.failed(self.outputs[load.stream], f"{load.name}: {why}")
+                problem = f"its matches could not be listed: {error}"
+        for stream in (stream for stream in patterns if stream in selected):
+            output, is_rest = self.outputs[stream], stream in self.discovered and not problem
+            if is_rest and found[stream]:
+                self.ledger.log_of(output).warning(
+                    f"{', '.join(found[stream])} appeared after {stream} was discovered. This step loads each of them "
+                    "until you discover the tables again."
+                )
+            elif is_rest:
+                yield self.ledger.untouched(output, "every table that it matches has an asset of its own")
+            elif not found.get(stream):
+                why = problem or "it matches no table or file that another stream has not taken"
+                self.ledger.failed(output, f"{patterns[stream].name}: {why}", changed=False)
+        arrange = list if self.route.source.type == "api" or self.plan.why_undivided(self.plan.loads) else sorted
         loads = [
             dataclasses.replace(load, name=name)
-            for load in self.job.loads
+            for load in self.plan.loads
             if load.stream in selected or not load.settings.get("disabled")
-            for name in (sorted(found.get(load.stream, ())) if load.stream in keys else [load.name])
+            for name in (arrange(found.get(load.stream, ())) if load.stream in patterns else [load.name])
         ]
-        return loads, keys
+        return loads, set(patterns)
 
-    def _outcomes(self, loads: list[Load]) -> Generator[Outcome, None, None]:
+    def _can_stage(self, loads: Sequence[Load]) -> bool:
         source, target = self.route.source, self.route.target
-        why = self._why_one_process(loads)
-        into_duckdb = target.type == "duckdb" and target.file and self.cli.duckdb
-        if why is None and into_duckdb:
-            staged = [load for load in loads if staging.can_stage(load, self.route)]
-            if staged:
-                with self._locked(staged):
-                    yield from self._staged(staged, str(target.file))
-                loads = [load for load in loads if not staging.can_stage(load, self.route)]
-        if not loads:
-            return
-        why = (why or probes.why_target_needs_order(loads, self.job, self.cli)) if len(loads) > 1 else None
-        if why:
+        is_writable_file = target.type == "duckdb" and target.file and not target.options.get("read_only")
+        return bool(is_writable_file) and source.type != "api" and not self.plan.why_undivided(loads)
+
+    def _rounds(self, loads: Sequence[Load], staged: set[str]) -> Generator[Outcome, None, None]:
+        if self.plan.why_undivided(loads):
+            rounds = [list(loads)] if loads else []
+        else:
+            rounds = order.in_rounds(loads, staged, self.route)
+        if len(rounds) > 1 and (why := order.why_in_order(loads, self.route)):
             self.ledger.log.info(f"Running the streams one after another: {why}.")
-        with self._locked(loads, source, target):
-            has_hooks = self.job.config.get("hooks")
-            undo = Undo(loads if into_duckdb and not has_hooks else [], self.route, self.cli)
-            run = self._follow if why or has_hooks else self._load
-            for outcome in run([(lane, {}) for lane in plan.deal(loads, 1 if why else self.max_processes)]):
-                yield undo.take_back(outcome)
+        for loads in rounds:
+            if self._late and not self.is_shared:
+                return
+            yield from self._round(loads, is_staged=loads[0].name in staged)
+
+    def _round(self, loads: Sequence[Load], *, is_staged: bool) -> Iterator[Outcome]:
+        route, log = self.route, self.ledger.log
+        why = self._why_one_process(loads)
+        seen = Inspection(loads, self.plan, self.command, log, self.max_processes, staged=is_staged)
+        yield from (Outcome(name, error) for name, error in seen.errors.items())
+        if len(loads) > 1 and (why := why or (None if is_staged else seen.facts.why_in_order(loads, route))):
+            log.info(f"Running the streams one after another: {why}.")
+        width = 1 if why else self.max_processes
+        shares = order.deal(seen.loads, width)
+        if not shares:
+            return
+        if not is_staged:
+            real = {load.name: load.real_object for load in seen.loads}
+            with holding_files(route.source, route.target, log=log):
+                for outcome in self._load([Lane(share, {}) for share in shares]):
+                    yield dataclasses.replace(outcome, object=real[outcome.name] or outcome.object)
+            return
+        scratch = Scratch(shares, route, self.command, log)
+        try:
+            lanes = scratch.lanes()
+        except SlingError as error:
+            yield from (Outcome(load.name, str(error)) for load in seen.loads)
+            return
+        with holding_files(route.source, log=log):
+            outcomes = {outcome.name: outcome for outcome in self._load(lanes)}
+        ended = [outcomes[load.name] for load in seen.loads]
+        # The target has seen nothing of these.
+        yield from (Outcome(one.name, one.error, one.skipped) for one in ended if one.error or one.skipped)
+        if finished := [one for one in ended if not (one.error or one.skipped)]:
+            yield from scratch.transfer(finished)
 
     def _why_one_process(self, loads: Sequence[Load]) -> str | None:
         if self.max_processes == 1:
             return "max_processes is 1"
-        if self.job.config.get("hooks"):
-            return "the replication has hooks"
-        if self.threaded or self.job.settings.get("SLING_STATE"):
-            return "SLING_THREADS or SLING_STATE is set"
         if self.route.source.type in _ONE_READER_AT_A_TIME:
             return f"the source is {self.route.source.type or 'of a type that only Sling knows'}"
-        return plan.why_in_order(loads, self.route)
-
-    def _staged(self, loads: Sequence[Load], file: str) -> Iterator[Outcome]:
-        target, lanes = self.route.target, []
-        scratch_of: dict[str, Path] = {}
-        for lane in plan.deal(loads, self.max_processes):
-            scratch = self.cli.new_folder() / "rivers_scratch.duckdb"
-            scratch_of |= dict.fromkeys((load.name for load in lane), scratch)
-            properties = {"type": "duckdb", "instance": scratch, "schema": target.schema}
-            lanes.append((lane, with_connections({}, [Endpoint(target.name, properties)])))
-        done: dict[str, Outcome] = {}
-        late: kit.ToolTimeout | None = None
-        try:
-            for outcome in self._load(lanes):
-                if outcome.error or outcome.skipped:
-                    yield Outcome(outcome.name, outcome.error, outcome.skipped)  # the target saw none of it
-                else:
-                    done[outcome.name] = outcome
-        except kit.ToolTimeout as error:
-            late = error
-        with self._locked([], target):
-            finished = [(scratch_of[load.name], done[load.name]) for load in loads if load.name in done]
-            copied = list(staging.copy_tables(finished, file, self.cli))
-        yield from copied
-        if late:
-            raise late
+        return self.plan.why_undivided(loads) or order.why_in_order(loads, self.route)
 
     def _load(self, lanes: Sequence[Lane]) -> Iterator[Outcome]:
-        """Run the lanes. A stream that only lost a race has written nothing, and goes second."""
-        beaten: set[str] = set()
-        for outcome in self._follow(lanes):
-            if outcome.lost_race:
-                beaten.add(outcome.name)
+        """Run the lanes. A stream that failed through no fault of its own has written nothing, and goes second."""
+        is_undivided = self.plan.why_undivided([load for lane in lanes for load in lane.loads])
+        keeps_apart = self.is_shared and not is_undivided and self.route.source.type != "api"
+        # A step's limits are not for sharing.
+        first = self._one_by_one(lanes) if keeps_apart and self.command.has_limits else self._follow(lanes)
+        crowded = {load.name for lane in lanes if len(lane.loads) > 1 and keeps_apart for load in lane.loads}
+        again: set[str] = set()
+        for outcome in first:
+            was_held_up = outcome.name in crowded and outcome.error and not outcome.parts_started
+            if (outcome.lost_race and not is_undivided and (self.is_shared or not self._late)) or was_held_up:
+                again.add(outcome.name)
             else:
                 yield outcome
-        second = [([load for load in loads if load.name in beaten], env) for loads, env in lanes]
-        yield from self._follow([(loads, env) for loads, env in second if loads])
+        yield from self._one_by_one([Lane([one for one in loads if one.name in again], env) for loads, env in lanes])
+
+    def _one_by_one(self, lanes: Sequence[Lane]) -> Iterator[Outcome]:
+        """Give each load a process of its own: first the first of every lane, and so on."""
+        for turn in range(max(len(lane.loads) for lane in lanes)):
+            yield from self._follow([Lane([loads[turn]], env) for loads, env in lanes if turn < len(loads)])
 
     def _follow(self, lanes: Sequence[Lane]) -> Iterator[Outcome]:
         """Run one Sling process for each lane, all at once."""
+        plan = self.plan
         readers = {
-            self.cli.replication(self.job.replication_of(loads), env): LogReader(
+            self.command.replication(plan.replication_of(loads), env): LogReader(
                 [load.name for load in loads],
-                {load.name for load in loads if load.ends_late or self.job.config.get("hooks")},
-                in_order=not self.threaded,
+                self.command.version,
+                held={load.name for load in loads if load.ends_late or plan.config.get("hooks")},
+                may_skip={load.name for load in loads if load.target_options.get("ignore_existing")},
+                in_order=not plan.is_threaded,
             )
             for loads, env in lanes
         }
-        late: kit.ToolTimeout | None = None
+        late = None
         try:
             with contextlib.closing(kit.interleave(list(readers))) as lines:
                 for line in lines:
                     reader, message = readers[line.process], message_of(line.raw)
                     outcome = reader.read(message, time.monotonic())
-                    if message.text:
-                        label = len(readers) > 1 and message.is_record and reader.stream
-                        self.ledger.log.log(message.level, f"[{label}] {message.text}" if label else message.text)
+                    self._show(message, reader.stream, is_labelled=len(readers) > 1)
                     if outcome:
                         yield outcome
         except kit.ToolTimeout as error:
-            late = error
+            late = self._late = error
         for process, reader in readers.items():
-            yield from reader.finish(process.returncode)
-            if reader.problem and not late:
+            outcomes, problem = reader.finish(process.returncode), str(late) if late else reader.problem
+            if self.is_shared and problem and any(outcome.error for outcome in outcomes):
+                for outcome in outcomes:
+                    outcome.error = outcome.error and f"{outcome.error}\n{problem}"
+            elif reader.problem and not late:
                 self.ledger.problem(reader.problem)
-        if late:
-            raise late
+            yield from outcomes
 
-    def _locked(self, loads: Sequence[Load], *opened: Endpoint) -> contextlib.AbstractContextManager[None]:
-        """Hold the tables of these loads, and the database files of these connections."""
-        target = self.route.target
-        tables = [f"{target.address}/{load.destination(self.route)}" for load in loads]
-        if target in opened and target.type == "sqlite":
-            tables.append(target.address)
-        files = {end.file for end in opened if end.type == "duckdb" and end.file}
-        return kit.locked(tables=tables, duckdb_files=files, log=self.ledger.log)
+    def _show(self, message: Message, stream: str, *, is_labelled: bool) -> None:
+        if message.text:
+            log = self.ledger.log_of(self._owners[stream]) if stream else self.ledger.log
+            log.log(
+                message.level,
+                f"[{stream}] {message.text}" if is_labelled and message.is_record and stream else message.text,
+            )

@@ -1,0 +1,53 @@
+"""What Sling says in its log, which is its only account of a run. Seen in 1.4.11, and read in its source to 1.5.24."""
+
+import re
+
+RECORD = re.compile(r'(?:[^{]* \| )?(\{"lvl":.*)')  # with threads, a line starts with its stream's name
+START = re.compile(r"(?:\[\d+ / \d+\] running stream |Sling Replication \| .*? -> .*? \| )(.*)", re.DOTALL)
+PART = re.compile(r" \(part-\d+\)$")
+READING = "reading from source database"
+STREAMING = ("streaming data", "writing to target file system")
+DIRECT = "(direct insert)"
+EMPTIED = ("truncated table", "created table")
+POST_SQL = "executing post-sql"
+NO_FILES = "no files found"
+SUCCEEDED, FAILED = "execution succeeded", "execution failed"
+ROWS = re.compile(
+    r"(?:inserted|wrote) (?P<rows>\d+) rows(?: \[\S+ r/s\])?(?: (?:into|to) (?P<object>.*?))?"
+    r"(?: in \d+ secs \[\S+ r/s\])?(?: \[(?P<size>[\d.]+) (?P<unit>[kMGTP]?)B\])?\s*"
+)
+NOTHING_WRITTEN = {
+    re.compile(r"no data or records found in stream\. nothing to do", re.IGNORECASE): (
+        "the source had no rows, so the target was left as it was"
+    ),
+    re.compile(r"no (new )?data (or records )?found in source (api )?stream"): "the source had no new rows",
+    re.compile(r"no new files found"): "there are no new files",
+    re.compile(r"skipping stream"): "a hook skipped the stream",
+    re.compile(r"\d+ items pushed to queue"): "the endpoint only feeds other endpoints",
+}
+SUMMARY = re.compile(r"Sling Replication Completed .*\| (\d+) Failures")
+
+# The closing report, which is plain text.
+REPORT, REPORT_TITLE = "fatal:", "~ failure running replication"
+SECTION = re.compile(r"^-{27} (.*?) -{27}$", re.MULTILINE | re.DOTALL)
+LOST_RACE = re.compile(r"create (schema|database) .*\n.*(exists|duplicate key|already an object)|database is locked")
+STAGING_WAS_EMPTY = re.compile(r"temp table but table count \(0\)|mismatch on the temp table .*: target count \(0\)")
+NO_ROW_CHANGED = re.compile(
+    r"For query =>\s*(insert into|drop table)|in temp table but|mismatch on the temp table"
+    r"|writing dataflow to disk.*Execution interrupted",
+    re.DOTALL,
+)
+FAILED_WHILE_STAGING = re.compile(
+    r"could not insert into|temp table but|mismatch on the temp table|count for temp table|executing pre-sql"
+)
+
+# With this variable, Sling lists the columns of each query as the database's driver reports them.
+TRACE = {"DEBUG": "TRACE"}
+COLUMN = re.compile(
+    r'database col => "(?P<name>.*)" native_type=(?P<type>.*) generic_type=.* '
+    r"precision=(?P<precision>-?\d+) scale=(?P<scale>-?\d+)",
+    re.DOTALL,
+)
+
+# Sling's own name for a DuckDB table's staging table, which users' `pre_sql` and `post_sql` may read.
+DUCKDB_STAGING = "{}_sling_duckdb_tmp"

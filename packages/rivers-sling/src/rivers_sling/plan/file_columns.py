@@ -1,0 +1,80 @@
+"""Chooses the type of a file's column from all of its values. Sling looks at 900, and bends the rest to fit."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+_NINES = str.maketrans("012345678", "9" * 9)
+_CLOCK = r"9999-99-99[T ]99:99(?::99(?:\.9+)?)?"
+# Values are sorted by their shape, in which every digit is a 9. A column has few shapes, however many values.
+_SHAPE = re.compile(
+    rf"""(?P<number>-?(?P<whole>9*)(?:\.(?P<fraction>9*))?(?<=[9.])(?<!^\.)(?P<exponent>[eE][-+]?9+)?)
+    |(?P<date>9999-99-99)|(?P<datetime>{_CLOCK})|(?P<utc>{_CLOCK}Z)|(?P<offset>{_CLOCK}[-+]99(?::?99)?)
+    |(?P<other_time>9{{1,4}}[-/ ](?:99?|[A-Za-z]{{3}})[-/ ]9{{2,4}}.*|[A-Z][a-z]{{2,8}},?\ .*99:99.*)
+    |(?P<bool>true|false|True|False|TRUE|FALSE)|(?P<json>\{{.*\}}|\[.*\])""",
+    re.VERBOSE | re.DOTALL,
+)
+_PADDED = re.compile(r"\x00\s*-?0\d")
+_BEYOND_BIGINT = 1 << 63
+_TIMES = {"date", "datetime", "utc", "offset", "other_time"}
+
+
+@dataclass
+class Profile:
+    """What one column holds.
+
+    Args:
+        null: The text that stands for NULL, besides an empty one.
+        decimal_comma: `1,5` is a number, as in a file whose delimiter is `;`.
+        has_own_dates: The stream has a `datetime_format`, so any text with a digit may be a date.
+    """
+
+    null: str = "NULL"
+    decimal_comma: bool = False
+    has_own_dates: bool = False
+    kinds: set[str] = field(default_factory=set)
+    digits: int = 0
+    scale: int = 0
+    significant: int = 0
+
+    def add(self, values: Sequence[str]) -> None:
+        if "text" in self.kinds:
+            return
+        distinct = set(values) - {self.null}
+        joined = "\x00".join(["", *distinct])
+        shapes = joined.replace(",", ".") if self.decimal_comma else joined
+        for shape in {shape.strip() for shape in set(shapes.translate(_NINES).split("\x00"))} - {""}:
+            found = _SHAPE.fullmatch(shape)
+            if not found:
+                self.kinds.add("other_time" if self.has_own_dates and "9" in shape else "text")
+            elif found["number"] is None:
+                self.kinds.add(found.lastgroup or "")
+            else:
+                whole, fraction = len(found["whole"]), len(found["fraction"] or "")
+                self.kinds.add("float" if found["exponent"] else "decimal" if "." in shape else "integer")
+                self.digits, self.scale = max(self.digits, whole), max(self.scale, fraction)
+                self.significant = max(self.significant, whole + fraction)
+        if self.kinds.isdisjoint(_TIMES) and _PADDED.search(joined):  # a zip code, or an account's number
+            self.kinds.add("text")
+        if self.kinds == {"integer"} and self.digits >= 19:
+            numbers = (int(value) for value in distinct if value.strip())
+            if self.digits > 19 or any(abs(number) >= _BEYOND_BIGINT for number in numbers):
+                self.kinds.add("huge")
+
+    @property
+    def sling_type(self) -> str | None:
+        """The type that holds every value. None leaves it to Sling."""
+        kinds = self.kinds
+        if kinds in (set(), {"bool"}, {"json"}, {"date"}) or ("other_time" in kinds and kinds <= _TIMES):
+            return None
+        if kinds <= _TIMES:
+            return "timestampz" if "offset" in kinds else "datetime"
+        if kinds == {"integer"}:
+            return "bigint"
+        if not kinds <= {"integer", "huge", "decimal", "float"}:
+            return "string"
+        scale = max(self.scale, min(6, 38 - self.digits) if "decimal" in kinds else 0)
+        if "float" not in kinds and self.digits + scale <= 38 and scale < 30:
+            return f"decimal({max(self.digits + scale, min(18 + scale, 38))},{scale})"
+        # A float is written with up to 17 digits, and with up to four zeros before them.
+        return "float" if self.digits <= 15 and self.significant <= 21 else "string"

@@ -1,0 +1,163 @@
+"""Splits CSV and JSON text into columns as Sling does, and refuses what Sling would misread without a word."""
+
+import collections
+import csv
+import itertools
+import json
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+SAMPLE = 1 << 16
+
+Columns = Iterator[tuple[str, Sequence[str]]]  # a column's name, with its next values
+
+_BATCH = 5000
+_LONGEST_FIELD = 1 << 26
+_BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
+_HOLD_RECORDS = ("data", "records", "rows", "result")
+
+
+def delimiter_of(start: str) -> str:
+    """The one that gives the first line the most fields."""
+    first = start.lstrip("\r\n").splitlines()[:1]
+    return max(",\t|;", key=lambda delimiter: len(next(csv.reader(first, delimiter=delimiter), ())))
+
+
+def csv_columns(lines: Iterable[str], delimiter: str, options: Mapping[str, Any]) -> Columns:
+    """The columns of a CSV file.
+
+    Raises:
+        ValueError: A quote is not closed, or a row has more fields than the header.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_FIELD))
+    quote, escape = options.get("quote") or '"', options.get("escape") or None
+    escape = None if escape == quote else escape
+    reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, escapechar=escape, strict=True)
+    done = 0
+
+    def rows() -> Iterator[list[str]]:
+        nonlocal done
+        try:
+            for row in reader:
+                if len(row) > len(names) > 0 and any(row[len(names) :]):
+                    raise ValueError(
+                        f"line {reader.line_num} has {len(row)} fields for {len(names)} columns, and Sling would drop "
+                        f"what comes after the column {names[-1]}. Put quotes around a value that holds {delimiter!r}."
+                    )
+                done = reader.line_num
+                if row:
+                    yield row
+        except csv.Error as error:
+            raise ValueError(
+                f"a quote in line {done + 1} is not closed at the end of its field ({error}), so Sling could read the "
+                "next rows as a part of it. Close it, and double each quote inside a value."
+            ) from None
+
+    names: list[str] = []
+    found = rows()
+    first = next(found, [])
+    if options.get("header", True):
+        names += _cleaned(first)
+    else:
+        width = max(len(first), options.get("fields_per_rec") or 0)
+        names += [f"col_{number:03}" for number in range(1, width + 1)]
+        found = itertools.chain([first], found)
+    while batch := list(itertools.islice(found, _BATCH)):
+        yield from zip(names, itertools.zip_longest(*batch, fillvalue=""), strict=False)
+
+
+def _cleaned(header: Sequence[str]) -> list[str]:
+    """The names that Sling makes of a header."""
+    names: dict[str, None] = {}
+    for field in header:
+        plain = "".join(c for c in unicodedata.normalize("NFD", field.strip()) if unicodedata.category(c) != "Mn")
+        name = re.sub(r"\W", " ", plain, flags=re.ASCII).strip().replace(" ", "_") or "col"
+        name = f"_{name}" if name[0].isdigit() else name
+        names[next(new for n in itertools.count() if (new := f"{name}{n or ''}") not in names)] = None
+    return [name.lower() for name in names]
+
+
+class _Number(str):
+    """A JSON number, as it is written."""
+
+    __slots__ = ()
+
+
+def json_columns(chunks: Iterator[str], options: Mapping[str, Any], own_type: Callable[[str], str | None]) -> Columns:
+    """The columns of JSON records, which are none unless the stream flattens them.
+
+    Raises:
+        ValueError: A number has more digits than Sling keeps, or the text is no JSON.
+    """
+    flatten = options.get("flatten")
+    is_flat = flatten is not None and flatten is not False and int(flatten) >= 0
+    depth = 0 if flatten is True else int(flatten or 0)
+    records = (record for value in _values(chunks) for record in _records_in(value, is_flat))
+    while batch := list(itertools.islice(records, _BATCH)):
+        columns = collections.defaultdict(list)
+        for record in batch:
+            for name, value in _flattened(record, depth) if is_flat else [("data", record)]:
+                if (number := _inexact(value)) and own_type(name) != "float":
+                    raise ValueError(
+                        f"the column {name} holds {number}, and Sling keeps only 16 digits of a number in JSON. Write "
+                        "it in quotes in the file, or give the column the type float under `columns` to accept that."
+                    )
+                if is_flat and value is not None:
+                    columns[name].append(
+                        value if isinstance(value, str) else str(value) if isinstance(value, bool) else "{}"
+                    )
+        yield from columns.items()
+
+
+def _values(chunks: Iterator[str]) -> Iterator[Any]:
+    """The values of a file, or of the list that it holds, without holding all of it."""
+    decoder, text, at = json.JSONDecoder(parse_int=_Number, parse_float=_Number, strict=False), "", 0
+    while True:
+        at = _BETWEEN_RECORDS.match(text, at).end()  # type: ignore[union-attr]
+        try:
+            value, at = decoder.raw_decode(text, at)
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+        except json.JSONDecodeError as error:
+            # Twice as much each time, so that one huge record takes linear time.
+            if not (more := "".join(itertools.islice(chunks, 1 + (len(text) - at) // SAMPLE))):
+                if at < len(text):
+                    raise ValueError(f"it is no JSON ({error.msg})") from None
+                return
+            text, at = text[at:] + more, 0
+        else:
+            yield value
+
+
+def _records_in(value: Any, is_flat: bool) -> list[Any]:
+    """Sling looks for the records in the longest list of an object, if that has one of a few names."""
+    if is_flat and isinstance(value, dict):
+        lists = {key: item for key, item in value.items() if isinstance(item, list) and item}
+        longest = max(map(len, lists.values()), default=0)
+        for key, items in lists.items():
+            if key.lower() in _HOLD_RECORDS and len(items) == longest:
+                return items
+    return [value]
+
+
+def _flattened(record: Any, depth: int, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in (record if isinstance(record, dict) else {"data": record}).items():
+        if isinstance(value, dict) and value and depth != 1:
+            yield from _flattened(value, depth - 1, f"{prefix}{key}__")
+        else:
+            yield prefix + key, value
+
+
+def _inexact(value: Any) -> str | None:
+    """A number in this value that a float cannot hold."""
+    if isinstance(value, _Number):
+        if len(value) <= 15:
+            return None
+        number, is_whole = float(value), value.lstrip("-").isdigit()
+        spellings = [repr(number)] if is_whole else [repr(number), f"{number:.17g}"]
+        return None if Decimal(value) in map(Decimal, spellings) and not (is_whole and abs(number) > 1 << 53) else value
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return next(filter(None, map(_inexact, items)), None)

@@ -1,0 +1,37 @@
+"""Refuses streams that would overwrite each other's rows."""
+
+from collections.abc import Iterable
+
+from rivers_sling.definition import variables
+from rivers_sling.definition.tables import stream_variables
+from rivers_sling.plan.loads import Load, Route
+
+
+def collisions(loads: Iterable[Load], selected: set[str], route: Route) -> dict[str, str]:
+    """The selected streams that variables give one object by accident, each with the reason.
+
+    An object that is spelled out is shared on purpose.
+    """
+    refused: dict[str, str] = {}
+    first: dict[str, Load] = {}
+    for load in loads:
+        destination = load.destination(route)
+        other = first.setdefault(destination, load)
+        if other is load or selected.isdisjoint((load.stream, other.stream)):
+            continue
+        derived = [_derived_from(one) for one in (load, other)]
+        replaces = load.replaces or other.replaces or route.target.is_files
+        meant_apart = "{stream" in destination or (all(derived) and derived[0] != derived[1])
+        if meant_apart or (replaces and (any(derived) or "{" in destination)):
+            reason = (
+                f"The streams {other.name} and {load.name} would both write {destination}. "
+                "Give each an `object` of its own."
+            )
+            refused |= dict.fromkeys(selected & {other.stream, load.stream}, reason)
+    return refused
+
+
+def _derived_from(load: Load) -> list[str]:
+    values = stream_variables(load.name)
+    names = [name.replace(".", "_") for name in variables.VARIABLE.findall(load.template)]
+    return [values[name].lower() for name in names if name in values]

@@ -1,0 +1,156 @@
+"""Looks at the source and the target just before a load, and sets the load up so that no value changes."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from rivers_sling.compat.versions import SLING
+from rivers_sling.plan import catalogs, columns, order, postgres, sql
+from rivers_sling.plan.catalogs import TargetFacts
+from rivers_sling.plan.columns import SourceColumn
+from rivers_sling.plan.loads import Load
+from rivers_sling.plan.plan import Plan
+from rivers_sling.run import source_files
+from rivers_sling.run.command import Command
+from rivers_sling.run.destination import holding_files
+from rivers_sling.run.probes import Probe, run_all
+
+_ASKED = "asked"
+_LOADED_AT = "_sling_loaded_at"
+
+
+class Inspection:
+    """One look, for loads that are about to run.
+
+    Args:
+        loads: The loads.
+        plan: Their plan.
+        command: Starts Sling.
+        log: Told of a load whose values cannot be checked.
+        processes: How many may run at once.
+        staged: The loads go by way of a scratch DuckDB.
+
+    Attributes:
+        loads: Those that may run, as they must run.
+        errors: Why each other one may not, by its name.
+        facts: What the target says of its tables.
+    """
+
+    def __init__(
+        self, loads: Sequence[Load], plan: Plan, command: Command, log: logging.Logger, processes: int, *, staged: bool
+    ) -> None:
+        self._plan, self._route, self._command, self._log = plan, plan.route, command, log
+        self._processes, self._staged = processes, staged
+        self._columns: dict[str, list[SourceColumn]] = {}
+        self.errors: dict[str, str] = {}
+        self.facts = TargetFacts(None)
+        self._ask(loads)
+        self.loads = []
+        for load in loads:
+            try:
+                if load.name not in self.errors:
+                    self.loads.append(self._for_target(self._for_source(load)))
+            except ValueError as error:
+                self.errors[load.name] = str(error)
+
+    def _ask(self, loads: Sequence[Load]) -> None:
+        source, target, command = self._route.source, self._route.target, self._command
+        readable = [load for load in loads if source.type in columns.SOURCES and self._can_rewrite(load)]
+        tables = [load for load in readable if not columns.query_of(load)]
+        of_source = of_target = None
+        if tables:
+            of_source = Probe(source, {_ASKED: {"sql": catalogs.columns_query(tables, source)}}, command)
+        if target.type == "postgres" or (target.type in catalogs.ENFORCE_FOREIGN_KEYS and len(loads) > 1):
+            of_target = Probe(target, {_ASKED: {"sql": catalogs.facts_query(target)}}, command)
+        self._describe([load for load in readable if columns.query_of(load)], of_source, of_target)
+        if of_target and not of_target.errors:
+            self.facts = TargetFacts(of_target.rows(_ASKED))
+        if of_source and not of_source.errors:
+            self._columns |= catalogs.columns_in(of_source.rows(_ASKED), tables)
+        # This also gives the database's own reason for a table that is missing.
+        self._describe([load for load in tables if load.name not in self._columns])
+
+    def _can_rewrite(self, load: Load) -> bool:
+        if load.compares_ends or load.mode == "definition-only" or self._plan.is_on("SLING_SCHEMA_MIGRATION"):
+            self._unchecked(load, "Sling must read the table itself")
+            return False
+        if (query := columns.query_of(load)) and not columns.is_select(query, self._route.source.type):
+            self._unchecked(load, "its `sql` is not one SELECT")
+            return False
+        return True
+
+    def _describe(self, loads: Sequence[Load], *beside: Probe | None) -> None:
+        source = self._route.source
+        probes = [
+            Probe(
+                source, {load.name: columns.without_rows(load, source) for load in lane}, self._command, describes=True
+            )
+            for lane in order.deal(loads, self._processes)
+        ]
+        if all_probes := [*probes, *filter(None, beside)]:
+            run_all(all_probes)
+        errors = {name: error for probe in probes for name, error in probe.errors.items()}
+        self._columns |= {name: found for probe in probes for name, found in probe.columns.items()}
+        for load in loads:
+            if load.name in self._columns:
+                continue
+            if load.name in errors and (load.settings.get("hooks") or self._plan.config.get("hooks")):
+                self._unchecked(load, "it cannot be read before its hooks have run")
+            else:
+                error = errors.get(load.name) or SLING.lapsed("list its columns", self._command.version())
+                self.errors[load.name] = str(error)
+
+    def _for_source(self, load: Load) -> Load:
+        if found := self._columns.get(load.name):
+            return columns.keeping_values(load, found, self._route, restores=self._restores(load))
+        if self._route.source.is_files:
+            try:
+                return source_files.with_types(load, self._route.source, self._last_loaded(load), staged=self._staged)
+            except source_files.Unreadable as error:
+                self._unchecked(load, str(error))
+        return load
+
+    def _for_target(self, load: Load) -> Load:
+        if not self.facts.runs_blocks or self._inserts_directly(load):
+            return load
+        if postgres.can_refill(load) and self.facts.has_view_on(load.table(self._route)):
+            load = postgres.refilling(load, self._route)
+        return postgres.checking_rows(load, self._route)
+
+    def _restores(self, load: Load) -> bool:
+        """Whether stand-ins reach the staged rows as they are, and we get at those rows."""
+        options = {**load.source_options, **load.target_options, **load.settings}
+        if any(map(options.get, ("transforms", "datetime_format"))) or options.get("max_decimals") not in (None, -1):
+            return False
+        return self._staged or (
+            self.facts.runs_blocks and not self._inserts_directly(load) and not options.get("table_ddl")
+        )
+
+    def _inserts_directly(self, load: Load) -> bool:
+        is_asked = self._plan.is_on("SLING_DIRECT_INSERT") or load.target_options.get("direct_insert")
+        return bool(is_asked) or load.mode in ("definition-only", "change-capture")
+
+    def _last_loaded(self, load: Load) -> float:
+        """The time up to which an incremental stream has loaded its files. Older ones need not be read again."""
+        target, table = self._route.target, load.table(self._route)
+        if not (load.resumes and table and load.settings["update_key"] in (".", _LOADED_AT)):
+            return 0
+        path = ".".join(sql.name(part, target.type) for part in table if part)
+        query, found = f"select max({_LOADED_AT}) as highest from {path}", []
+        if target.type != "duckdb" or not target.file:
+            run_all([probe := Probe(target, {_ASKED: {"sql": query}}, self._command)])
+            found = [value for row in probe.rows(_ASKED) for value in row.values()]
+        elif os.path.exists(target.file):
+            with holding_files(target, log=self._log):
+                lines = list(self._command.duckdb_script([query], target.file))
+            found = [line.raw for line in lines if not line.is_stderr and line.raw != "NULL"]
+        highest = str(next(filter(None, found), 0))
+        with contextlib.suppress(ValueError):
+            return float(highest)
+        instant = datetime.fromisoformat(highest)
+        return instant.replace(tzinfo=instant.tzinfo or UTC).timestamp()
+
+    def _unchecked(self, load: Load, why: str) -> None:
+        self._log.warning(f"The values of {load.name} are left to Sling, with no check: {why}.")

@@ -1,0 +1,368 @@
+"""The right value arrives, or the stream fails and names the column and the fix."""
+
+import gzip
+import json
+import os
+import tracemalloc
+
+import pytest
+from sling_site import replication
+
+from rivers_sling import SlingConnection
+from rivers_sling.definition.connections import Endpoint
+from rivers_sling.plan.loads import Load
+from rivers_sling.run import source_files
+
+# A type, and values as that database spells them. The last one also comes after Sling's sample of 900 rows.
+POSTGRES = {
+    "int2": ["-32768"],
+    "int4": ["2147483647"],
+    "int8": ["-9223372036854775808"],
+    "bool": ["true", "false"],
+    "float4": ["0.1", "NaN"],
+    "float8": ["0.1234567890123456", "1e-300", "Infinity", "NaN"],
+    "numeric(9,2)": ["1.25"],
+    "numeric": ["7", "12345678901234567890.123456789012"],
+    "numeric(36,32)": ["0.12345678901234567890123456789012"],
+    "numeric(60,10)": ["1.5000000001"],
+    "money": ["$1,234.50"],
+    "text": ["", "NULL", " a ", "01", 'a,"b"\nc', "😀", "\\N"],
+    "varchar(9)": ["\\N", "1e5"],
+    "bytea": ["\\x", "\\x00ff5c41"],
+    "date": ["infinity", "0001-01-01", "9999-12-31", "-infinity"],
+    "timestamp": ["infinity", "2024-01-01 01:02:03.456789", "-infinity"],
+    "timestamptz": ["2024-01-01 01:02:03.456789+00", "1800-01-01 00:00:00+00", "infinity"],
+    "time": ["12:34:56.789", "24:00:00"],
+    "timetz": ["12:34:56+02"],
+    "interval": ["1 mon 2 days 03:00:00"],
+    "uuid": ["123e4567-e89b-12d3-a456-426614174000"],
+    "json": ['{"a": 12345678901234567890}', '"s"', "null"],
+    "jsonb": ['{"a": 1.10}'],
+    "xml": ["<a/>"],
+    "int[]": ["{1,2}"],
+    "text[]": ['{a,"b c"}'],
+    "inet": ["10.0.0.1/8"],
+    "bit(3)": ["001"],
+    "int4range": ["[1,5)"],
+    "point": ["(1,2)"],
+    "mood": ["01"],
+    "amount": ["0.123456789"],
+}
+MARIADB = {
+    "tinyint": ["-128"],
+    "int unsigned": ["4294967295"],
+    "bigint": ["-9223372036854775808"],
+    "bigint unsigned": ["18446744073709551615"],
+    "bit(1)": ["0", "1"],
+    "bit(64)": ["18446744073709551615"],
+    "float": ["0.5"],
+    "double": ["0.1234567890123456"],
+    "decimal(10,2)": ["1.25"],
+    "decimal(65,30)": ["1.123456789012345678901234567891"],
+    "date": ["1000-01-01"],
+    "datetime(6)": ["2024-01-01 01:02:03.456789"],
+    "timestamp null": ["2024-01-01 01:02:03"],
+    "time(1)": ["12:00:00.0", "-838:59:59.5"],
+    "year": ["2024"],
+    "varchar(9)": ["", "01", "😀", "\\N"],
+    "text": ["NULL", "\\N"],
+    "blob": ["\\x", "\\x00ff5c41"],
+    "varbinary(9)": ["\\x00ff5c41"],
+    "json": ['{"a": 12345678901234567890}'],
+    "enum('01','b')": ["01"],
+    "set('a','b')": ["a,b"],
+    "uuid": ["123e4567-e89b-12d3-a456-426614174000"],
+    "inet6": ["::1"],
+}
+LATE = 1000
+
+
+class Target:
+    """PostgreSQL or DuckDB, read as text."""
+
+    def __init__(self, name, site, server):
+        self.name, self.site, self.server = name, site, server
+
+    def run(self, streams, source, *connections, defaults=None):
+        resource = self.site.resource(None, SlingConnection(name="OUT", url=self.server.url), *connections)
+        return self.site.run(replication(streams, self.name, source, defaults), resource=resource)
+
+    def sql(self, query):
+        return self.server.sql(query) if self.name == "OUT" else self.site.in_duck(f"set timezone = 'UTC'; {query}")
+
+    def rows(self, table):
+        if self.name == "OUT":
+            kinds = f"select attname from pg_attribute where attrelid = 'raw.{table}'::regclass and attnum > 0"
+            fields = ", ".join(f'"{name}"::text as "{name}"' for (name,) in self.sql(kinds))
+            query = (
+                f"set timezone = 'UTC'; select to_json(t) from (select {fields} from raw.{table}) t order by id::int"
+            )
+            return [json.loads(row) for (row,) in self.sql(query)]
+        hexadecimal = "'\\x' || lower(hex({0})) as {0}"
+        fields = ", ".join(
+            (hexadecimal if kind == "BLOB" else "{0}::text as {0}").format(f'"{name}"')
+            for name, kind, *_ in self.sql(f"describe raw.{table}")
+        )
+        return [
+            json.loads(row)
+            for (row,) in self.sql(f"select to_json(t) from (select {fields} from raw.{table}) t order by id::int")
+        ]
+
+    def type_of(self, table, column):
+        where = f"table_name = '{table}' and column_name = '{column}'"
+        return self.sql(f"select lower(data_type) from information_schema.columns where {where}")[0][0]
+
+
+@pytest.fixture(params=["OUT", "DUCK"], ids=["postgres", "duckdb"])
+def target(request, site, shared_postgres):
+    return Target(request.param, site, shared_postgres.new_database())
+
+
+def table_of(types):
+    """Rows with each type's values first, then its first value, and its last value again at the end."""
+
+    def cell(values, number):
+        return (
+            values[number]
+            if number < len(values)
+            else values[-1]
+            if number == LATE
+            else None
+            if number == 9
+            else values[0]
+        )
+
+    return [
+        {"id": str(n), **{f"c{i}": cell(values, n) for i, values in enumerate(types.values())}} for n in range(LATE + 1)
+    ]
+
+
+def assert_same(arrived, expected, types):
+    def plain(kind, text):
+        if text and kind.startswith(("numeric", "decimal", "amount")) and "." in text:
+            return text.rstrip("0").rstrip(".")
+        return {"nan": "NaN", "inf": "Infinity"}.get(text, text)
+
+    assert len(arrived) == len(expected)
+    for number, kind in enumerate(types):
+        got, wanted = ([plain(kind, row[f"c{number}"]) for row in rows] for rows in (arrived, expected))
+        assert got == wanted, kind
+
+
+def test_every_ordinary_postgres_type_arrives_from_a_table_and_from_a_query(target, postgres):
+    rows = table_of(POSTGRES)
+    columns = ", ".join(f"c{number} {kind}" for number, kind in enumerate(POSTGRES))
+    casts = ", ".join(f"(r ->> 'c{number}')::{kind}" for number, kind in enumerate(POSTGRES))
+    postgres.sql(f"""
+        alter database {postgres.database} set timezone = 'Asia/Kolkata';
+        create type mood as enum ('01'); create domain amount as numeric; create table kinds (id int, {columns});
+        insert into kinds select (r ->> 'id')::int, {casts} from json_array_elements($j${json.dumps(rows)}$j$) r""")
+    streams = {
+        "public.kinds": {"mode": "incremental", "primary_key": "id"},
+        "queried": {"sql": "select * from kinds; -- all of it"},
+    }
+    for _ in range(2):  # the second meets the table that the first has made
+        assert target.run(streams, "PG", SlingConnection(name="PG", url=postgres.url)).failed == {}
+        for table in ("kinds", "queried"):
+            assert_same(target.rows(table), rows, POSTGRES)
+    kept = {
+        kind: target.type_of("kinds", f"c{list(POSTGRES).index(kind)}") for kind in ("date", "timestamptz", "numeric")
+    }
+    assert list(kept.values()) == [
+        "date",
+        "timestamp with time zone",
+        "numeric" if target.name == "OUT" else "decimal(32,12)",
+    ]
+
+
+def test_every_ordinary_mariadb_type_arrives_from_a_table_and_from_a_query(target, mariadb):
+    def literal(kind, text):
+        if text is None or kind.startswith("bit"):
+            return text or "null"
+        return f"x'{text[2:]}'" if text.startswith("\\x") else "'{}'".format(text.replace("\\", "\\\\"))
+
+    rows = table_of(MARIADB)
+    columns = ", ".join(f"c{number} {kind}" for number, kind in enumerate(MARIADB))
+    values = ", ".join(f"({', '.join(map(literal, ['int', *MARIADB], row.values()))})" for row in rows)
+    mariadb.sql(f"create table kinds (id int, {columns}); insert into kinds values {values}")
+    streams = {f"{mariadb.database}.kinds": None, "queried": {"sql": "select * from kinds"}}
+    assert target.run(streams, "MY", SlingConnection(name="MY", url=mariadb.url)).failed == {}
+    for table in ("kinds", "queried"):
+        assert_same(target.rows(table), rows, MARIADB)
+
+
+# What most rows hold, the odd value that comes late, and how it must arrive.
+ODD = {
+    "zip": ("10001", "01234", "01234"),
+    "price": ("19", "19.99", "19.990000"),
+    "fine": ("1.5", "0.123456789", "0.123456789"),
+    "huge": ("1", "123456789012345678901234567890", "123456789012345678901234567890"),
+    "long": ("1", "1234567890123456789", "1234567890123456789"),
+    "word": ("1", "0x1F", "0x1F"),
+    "phone": ("1", "+4915123", "+4915123"),
+    "tiny": ("1.5", "1e-30", "1e-30"),
+    "thousands": ("1", "1,234", "1,234"),
+    "flag": ("true", "T", "T"),
+    "sparse": ("", "1.50", "1.500000"),
+    "day": ("2024-01-01", "2024-01-02 03:04:05", "2024-01-02 03:04:05"),
+    "zoned": ("2024-01-01T00:00:01Z", "2024-01-02T03:04:05+05:30", "2024-01-01 21:34:05+00"),
+}
+
+
+def test_a_late_odd_value_in_a_file_arrives(target, site):
+    rows = [
+        {"id": n, **{name: usual if n < LATE else odd for name, (usual, odd, _) in ODD.items()}}
+        for n in range(LATE + 1)
+    ]
+    lines = [",".join(f'"{value}"' for value in row.values()) for row in rows]
+    header = ",".join(rows[0]).replace("zip", " Zip! ")
+    (site.folder / "plain.csv").write_text("\n".join([f"\ufeff{header}", *lines]))
+    (site.folder / "bare.csv.gz").write_bytes(gzip.compress("\r\n".join(lines).encode()))
+    records = [{**row, "price": json.loads(row["price"]), "deep": {"n": row["zip"]}} for row in rows]
+    records[-1]["new"] = "007"
+    (site.folder / "lines.jsonl").write_text("\n".join(map(json.dumps, records)))
+    (site.folder / "list.json").write_text(json.dumps(records, indent=1))
+    options = {
+        "plain.csv": {},
+        "bare.csv.gz": {"header": False},
+        "lines.jsonl": {"flatten": True},
+        "list.json": {"flatten": True},
+    }
+    streams = {
+        f"file://{site.folder}/{name}": {"object": f"raw.{name.split('.')[0]}", "source_options": own}
+        for name, own in options.items()
+    }
+    assert target.run(streams, "LOCAL").failed == {}
+
+    def plain(text):
+        return text.rstrip("0") if "." in text else text
+
+    expected = {name: plain(arrives) for name, (_, _, arrives) in ODD.items()}
+    for table in ("plain", "lines", "list"):
+        last = target.rows(table)[-1]
+        assert {name: plain(last[name]) for name in ODD} == expected, table
+        assert table == "plain" or (last["deep__n"], last["new"]) == ("01234", "007")
+    assert target.sql("select col_002 from raw.bare where col_001 = 1000") == [("01234",)]
+    assert (target.type_of("plain", "long"), target.type_of("plain", "id")) == ("bigint", "bigint")
+
+
+def test_a_file_that_sling_would_misread_fails_alone_and_names_the_place(site):
+    files = {
+        "quote.csv": ('id,note\n1,"open\n' + "2,b\n" * 99, "a quote in line 2 is not closed"),
+        "extra.csv": ("id,note\n" + "1,a\n" * LATE + "2,b,c\n", "line 1002 has 3 fields for 2 columns"),
+        "ids.jsonl": ('{"a": {"id": 1234567890123456789}}', "the column a__id holds 1234567890123456789"),
+        "good.csv": ('id;price;note;\n1;1,5;5" nails;\n2\n', None),
+    }
+    for name, (content, _) in files.items():
+        (site.folder / name).write_text(content)
+    streams = {f"file://{site.folder}/{name}": {"object": f"raw.{name.split('.')[0]}"} for name in files}
+    outcome = site.run(replication(streams, "DUCK", "LOCAL", {"source_options": {"flatten": True}}))
+    assert set(outcome.materialized) == {"raw.good"}
+    for name, (_, cause) in files.items():
+        assert not cause or f"{name}: {cause}" in outcome.failed[f"raw.{name.split('.')[0]}"]
+    assert site.in_duck("select price::double, note from raw.good order by id") == [(1.5, '5" nails'), (None, None)]
+
+
+def test_a_value_that_a_target_cannot_get_fails_by_name_and_the_fix_works(site, postgres, mariadb):
+    postgres.sql(
+        "create table odd as select 1 as id, float8 'NaN' as ratio, date 'infinity' as until, 1 / 3.0 as third"
+    )
+    resource = site.resource(postgres, SlingConnection(name="MY", url=mariadb.url))
+    causes = {"ratio": "holds NaN", "until": "holds infinity", "third": "has more than the 6 decimals"}
+    streams = {name: {"sql": f"select id, {name} from odd"} for name in causes}
+    fixes = {"ratio": "text", "until": "text", "third": "decimal(38,20)"}
+    streams["public.odd"] = {"columns": fixes}
+    outcome = site.run(
+        replication(streams, "MY", "PG", {"object": f"{mariadb.database}.{{stream_table}}"}), resource=resource
+    )
+    assert set(outcome.failed) == set(causes)
+    for name, cause in causes.items():
+        assert f'for type integer: "The column {name} {cause}' in outcome.failed[name]
+    assert mariadb.sql("select * from odd") == [("1", "NaN", "infinity", "0.33333333333333333333")]
+
+
+def test_a_numeric_update_key_loads_each_row_once(target, postgres):
+    source = SlingConnection(name="PG", url=postgres.url)
+    postgres.sql("create table ticks as select 1 as id, 1.0000001 as at")
+    streams = {"public.ticks": {"mode": "incremental", "update_key": "at"}}
+    for change in ("select", "select", "insert into ticks values (2, 1.00000010001)", "select"):
+        postgres.sql(change)
+        assert target.run(streams, "PG", source).failed == {}
+    assert [row["at"].rstrip("0") for row in target.rows("ticks")] == ["1.0000001", "1.00000010001"]
+
+
+def test_a_table_from_an_earlier_load_never_rounds_a_value(target, site):
+    target.sql(
+        "create schema raw; create table raw.prices (id bigint, price bigint); create table raw.days (id bigint, day date)"
+    )
+    (site.folder / "prices.csv").write_text("id,price\n1,19.99\n")
+    (site.folder / "days.csv").write_text("id,day\n1,2024-01-01 10:00:00\n")
+    streams = {f"file://{site.folder}/{name}.csv": {"object": f"raw.{name}"} for name in ("prices", "days")}
+    outcome = target.run(streams, "LOCAL", defaults={"mode": "incremental", "primary_key": "id"})
+    assert outcome.materialized == {}
+    assert "The column price of" in outcome.failed["raw.prices"]
+    assert "The column day of" in outcome.failed["raw.days"]
+    assert target.rows("prices") == target.rows("days") == []
+
+
+def test_select_where_limit_and_the_users_types_keep_their_meaning(target, postgres):
+    postgres.sql("""create table "Log" as select n as id, n * 0.125 as "Cost (net)", time '12:00' as at, 'x' as secret,
+        date '2024-01-01' + n as day from generate_series(9, 1, -1) n""")
+    own = {
+        "select": ["-secret"],
+        "where": "at > '11:00' and {update_key} > '2024-01-02' -- late",
+        "columns": {"id": "text"},
+    }
+    streams = {'public."Log"': {**own, "object": "raw.log", "update_key": "DAY", "source_options": {"limit": 2}}}
+    for _ in range(2):
+        assert target.run(streams, "PG", SlingConnection(name="PG", url=postgres.url)).failed == {}
+    rows = target.rows("log")
+    assert [row["id"] for row in rows] == ["2", "3", "4", "5"]
+    assert (len(rows[0]), rows[0]["at"], target.type_of("log", "id")[-4:] in ("text", "char")) == (4, "12:00:00", True)
+
+
+def test_only_new_files_are_read_again(site):
+    (drop := site.folder / "drop").mkdir()
+    (drop / "a.csv").write_text("id\n1\n")
+    config = replication({f"file://{drop}/": {"object": "raw.drop", "update_key": "_sling_loaded_at"}}, "DUCK", "LOCAL")
+    assert site.run(config).failed == {}
+    ((loaded_at,),) = site.in_duck('select _sling_loaded_at from raw."drop"')
+    for name, content, age in (("old.csv", 'id\n"2\n', -100), ("new.csv", "id\n3\n", 100)):
+        (drop / name).write_text(content)
+        os.utime(drop / name, (loaded_at + age, loaded_at + age))
+    assert site.run(config).failed == {}
+    assert site.in_duck('select id from raw."drop" order by id') == [(1,), (3,)]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "json"])
+def test_reading_a_file_takes_the_same_memory_whatever_its_size(tmp_path, suffix):
+    def peak(rows):
+        path = tmp_path / f"{rows}.{suffix}"
+        records = [{"id": n, "price": n / 4} for n in range(rows)]
+        path.write_text(json.dumps(records) if suffix == "json" else "".join(f"{n},{n / 4}\n" for n in range(rows)))
+        tracemalloc.start()
+        load = Load("", f"file://{path}", {"source_options": {"flatten": True}})
+        assert source_files.with_types(load, Endpoint("", {"type": "file"}), 0, staged=False).settings["columns"]
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    assert peak(60_000) < 1.3 * peak(20_000)
+
+
+def test_files_go_into_s3_and_come_back_with_their_odd_values(site, bucket, monkeypatch):
+    monkeypatch.setenv("DUCKDB_USE_INSTALLED_EXTENSIONS", "true")
+    site.change("create table zips (zip text)")
+    site.change(f"insert into zips values {'(10001), ' * LATE}('01234')")
+    resource = site.resource(None, bucket.connection("LAKE"))
+    out = replication("main.zips main.books", "LAKE", defaults={"object": "out/{stream_table}.csv"})
+    assert site.run(out, resource=resource).failed == {}
+    assert bytes(bucket.store.get("out/books.csv").bytes()) == b"id,title\n1,Emma\n2,Ulysses\n3,Kim\n"
+
+    bucket.store.put("bad/open.csv", b'id\n"1\n2\n')
+    streams = {"out/*.csv": None, "s3://lake/bad/": {"object": "raw.bad"}}
+    outcome = site.run(replication(streams, "DUCK", "LAKE", {"object": "raw.{stream_file_name}"}), resource=resource)
+    assert (len(outcome.materialized), list(outcome.failed)) == (1, ["raw.bad"])
+    assert "bad/open.csv: a quote in line 2" in outcome.failed["raw.bad"]
+    assert site.in_duck("select min(zip), count(*) from raw.zips") == [("01234", LATE + 1)]
+    assert "l0cal-Only" not in outcome.everything
