@@ -1,15 +1,17 @@
 import asyncio
 import contextlib
+import logging
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
+import psutil
 import pytest
 
 import rivers_integration_kit as kit
-from rivers_integration_kit.testing import wait_until
+from rivers_integration_kit.testing import still_running, wait_until
 
 
 @contextlib.contextmanager
@@ -100,3 +102,41 @@ def test_asking_about_a_file_leaves_this_processs_own_connection_its_lock(tmp_pa
         assert take(duckdb_files=[file], in_process=True)
         with pytest.raises(kit.ToolTimeout):
             take(duckdb_files=[file], patience=0)
+
+
+def test_after_a_kill_the_lock_lasts_until_the_tool_has_ended(table, tmp_path):
+    (tmp_path / "tool.py").write_text("""
+import pathlib, signal, sys, time
+here = pathlib.Path(__file__).parent
+signal.signal(signal.SIGINT, lambda *_: (here / "interrupted").touch())
+print(flush=True)
+while not (here / "may end").exists():
+    time.sleep(0.01)
+""")
+    program = f"""
+import rivers_integration_kit as kit
+lock = kit.locked(tables=[sys.argv[1]]); lock.__enter__()
+lines = iter(kit.Process([sys.executable, {str(tmp_path / "tool.py")!r}], grace=60)); next(lines)
+"""
+    log, waited = logging.Logger("lock"), []
+    log.addFilter(waited.append)
+    with ThreadPoolExecutor() as pool, holder(program, table) as process:
+        process.kill()
+        wait_until((tmp_path / "interrupted").exists)
+        waiting = pool.submit(take, tables=[table], log=log)
+        wait_until(lambda: waited or waiting.done())
+        assert not waiting.done()
+        (tmp_path / "may end").touch()
+        assert waiting.result(30)
+
+
+def test_the_guard_stops_a_tool_without_importing_rivers(tmp_path):
+    (tmp_path / "rivers.py").write_text("raise SystemExit")
+    program = """
+import rivers_integration_kit as kit
+sys.path.insert(0, sys.argv[1])
+lines = iter(kit.Process(["sh", "-c", "echo; exec sleep 120"])); next(lines)
+"""
+    with holder(program, tmp_path) as process:
+        [tool] = [child for child in psutil.Process(process.pid).children() if child.name() in ("sh", "sleep")]
+    wait_until(lambda: not still_running([tool]), 20)

@@ -3,7 +3,7 @@
 from rivers_integration_kit.discovery.findings import Finding
 from rivers_integration_kit.discovery.plugins import activate
 from rivers_integration_kit.discovery.versions import TestedVersions
-from rivers_integration_kit.errors import ToolError, ToolTimeout, causes
+from rivers_integration_kit.errors import BadInput, ToolError, ToolTimeout, causes
 from rivers_integration_kit.host import Context
 from rivers_integration_kit.process.iteration import Iteration, sleep
 from rivers_integration_kit.process.orphans import if_orphaned
@@ -13,24 +13,29 @@ from rivers_integration_kit.process.time_limit import TimeLimit
 from rivers_integration_kit.secrets.masker import Masker
 from rivers_integration_kit.secrets.settings import is_secret_name, secrets_in
 from rivers_integration_kit.secrets.variables import resolve
+from rivers_integration_kit.steps.account import memory_of
+from rivers_integration_kit.steps.gate import check_gate
+from rivers_integration_kit.steps.journal import Journal
 from rivers_integration_kit.steps.ledger import Ledger
 from rivers_integration_kit.steps.metadata import Result
 from rivers_integration_kit.steps.multi_asset import asset_per_output, multi_asset, taking
 from rivers_integration_kit.steps.options import NamedStepOptions, StepOptions
 from rivers_integration_kit.steps.outputs import asset_name, check_names, code_version, complete, define_output
 from rivers_integration_kit.steps.resources import ToolResource
-from rivers_integration_kit.steps.state import memory_of
+from rivers_integration_kit.steps.shared_runs import shared_steps
 from rivers_integration_kit.tables.address import TableAddress, table_metadata
 from rivers_integration_kit.tables.columns import Column, column_schema
 from rivers_integration_kit.tables.locks import locked, mutex
 from rivers_integration_kit.tables.partitions import Partition, names_partition, partition_of, partitions_of
 
 __all__ = [
+    "BadInput",
     "Child",
     "Column",
     "Context",
     "Finding",
     "Iteration",
+    "Journal",
     "Ledger",
     "Line",
     "Masker",
@@ -49,6 +54,7 @@ __all__ = [
     "asset_name",
     "asset_per_output",
     "causes",
+    "check_gate",
     "check_names",
     "code_version",
     "column_schema",
@@ -69,6 +75,7 @@ __all__ = [
     "replacing",
     "resolve",
     "secrets_in",
+    "shared_steps",
     "sleep",
     "spawn_command",
     "table_metadata",

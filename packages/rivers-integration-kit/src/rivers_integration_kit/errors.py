@@ -11,6 +11,14 @@ class ToolTimeout(ToolError, TimeoutError):
     """A tool, or the wait for one, took too long. `RetryOn.TRANSIENT` retries it."""
 
 
+class BadInput(ToolError):
+    """The gate: something that the step reads holds bad data."""
+
+
+class NoJournal(ToolError):
+    """The step cannot reach the storage of its run."""
+
+
 def causes(error: BaseException) -> Iterator[BaseException]:
     """The error, then what it was raised `from`, and so on."""
     seen: set[int] = set()

@@ -30,6 +30,11 @@ def sleep(seconds: float) -> None:
         time.sleep(seconds)
 
 
+def stop_on(event: threading.Event) -> None:
+    """Make the kit's waits in this thread raise `Stopped` once the event is set."""
+    _stop.set(event)
+
+
 def current_stopper() -> Stopper | None:
     """Inside a generator under `async for`, the function that closes it. Its future is done when that has happened."""
     return _stopper.get()
@@ -68,7 +73,7 @@ class Iteration(Generic[T]):
             return closed
 
         def serve() -> None:
-            _stop.set(stop)
+            stop_on(stop)
             _stopper.set(stopper)
             for function, future in iter(calls.get, None):
                 if future.set_running_or_notify_cancel():

@@ -19,7 +19,7 @@ from rivers_integration_kit.errors import ToolError, ToolTimeout
 from rivers_integration_kit.process.iteration import Iteration, sleep
 from rivers_integration_kit.process.line_queue import LineQueue
 from rivers_integration_kit.process.lines import split_lines
-from rivers_integration_kit.process.orphans import if_orphaned, start_guard
+from rivers_integration_kit.process.orphans import start_guard, stopped_if_orphaned
 from rivers_integration_kit.process.stopping import kill_group, stop_tree
 from rivers_integration_kit.secrets.masker import Masker
 
@@ -157,7 +157,7 @@ class _Running:
         except OSError as error:
             raise ToolError(process.masker.mask(f"Cannot start {process.name}: {error}")) from error
         self.started = self.heard = time.monotonic()
-        cleanup.enter_context(if_orphaned(functools.partial(stop_tree, self.child.pid, process.grace)))
+        cleanup.enter_context(stopped_if_orphaned(self.child.pid, process.grace))
         pipes = [pipe for pipe in (self.child.stdout, self.child.stderr) if pipe]
         self.open_pipes = len(pipes)
         for pipe in pipes:

@@ -3,7 +3,7 @@
 import contextvars
 import logging
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -12,8 +12,11 @@ import rivers as rs
 from rivers_integration_kit import host
 from rivers_integration_kit.errors import ToolError, ToolTimeout
 from rivers_integration_kit.process.iteration import Stopped, current_stopper
-from rivers_integration_kit.steps.metadata import masked
-from rivers_integration_kit.steps.state import masker_of, state_of
+from rivers_integration_kit.secrets.masker import Masker
+from rivers_integration_kit.steps.account import Failure, account_of
+from rivers_integration_kit.steps.history import History
+from rivers_integration_kit.steps.metadata import Result, masked, of_edited_code
+from rivers_integration_kit.steps.options import Gate
 
 PROGRESS_EVERY = 30.0
 _LONGEST_REASON, _MOST_REASONS = 12_000, 50
@@ -32,6 +35,8 @@ class Ledger:
         title: The error's first line, such as "dbt build failed". It can be changed later.
         error: The class of the error.
         log: Where to log when there is no context.
+        read_only: The command cannot write, as when it only tests. Data versions then stay as they are.
+        gate: For a plain asset, where entering the block checks the gate. A step of the kit has its own setting.
 
     Attributes:
         masker: The step's masker. Give it to `resolve` and to `Process`.
@@ -47,26 +52,38 @@ class Ledger:
         title: str,
         error: type[ToolError] = ToolError,
         log: logging.Logger | None = None,
+        read_only: bool = False,
+        gate: Gate = "bad_data",
     ) -> None:
         self.title = title
-        self.masker = masker_of(context)
+        self._account, self._error, self._read_only = account_of(context), error, read_only
+        self.masker = self._account.masker if self._account else Masker()
         self.log = context.log if context else log or logging.getLogger(__name__)
         self.unreported = "the tool did not report it as written"
-        self._state, self._error = state_of(context), error
+        self._history = History(context, keeps_marks=(self._account.gate if self._account else gate) != "never")
         self._pending = dict.fromkeys(outputs)
         self._total = len(self._pending)
         self._failures: dict[str, list[str]] = {}
+        self._maybe_changed: set[str] = set()
         self._problems: list[str] = []
         self._cause: BaseException | None = None
         self._closed = threading.Event()
-        if self._state:
+        if self._account:
             for output in self._pending:
-                self._state.untouched.pop(output, None)
+                self._account.of(output).opened(output)
 
     @property
     def pending(self) -> list[str]:
         """The outputs that have no verdict yet."""
         return list(self._pending)
+
+    def bad_outputs(self) -> set[str]:
+        """The assets that the gate now knows to hold bad data, in this partition and from whichever run."""
+        return self._history.bad_outputs()
+
+    def log_of(self, output: str) -> logging.Logger:
+        """The log of the step that has this output. It differs from `log` in a shared run."""
+        return self._account.of(output).log if self._account else self.log
 
     def written(
         self,
@@ -75,48 +92,75 @@ class Ledger:
         *,
         rows_written: int | None = None,
         data_version: str | None = None,
-    ) -> rs.Materialization:
-        """The tool said that it wrote this output. Yield the result.
+        changed: bool = True,
+        edited: bool = False,
+    ) -> Result:
+        """The tool said that it wrote this output, which opens the gate for it. Yield the result.
 
-        Metadata is masked. A value of None is left out, and a list or a dict becomes JSON. `rows_written` is
-        recorded as `table/rows_written`: give it whenever the tool tells.
+        Args:
+            output: The output's name.
+            metadata: It is masked. A value of None is left out, and a list or a dict becomes JSON.
+            rows_written: Recorded as `table/rows_written`. Give it whenever the tool tells.
+            data_version: The tool's own version of the data, if it has one.
+            changed: False when the tool certainly changed no row. The output then keeps its data version.
+            edited: The code that ran is not the code that the definitions loaded. The asset then shows as missing.
         """
-        if self._state:
-            self._state.bad_outputs.discard(output)
-            self._state.failed.discard(output)
-            self._state.written.add(output)
         self._settle(output, "written")
-        metadata = {**(metadata or {}), "table/rows_written": rows_written}
-        return rs.Materialization(output_name=output, metadata=self._masked(metadata), data_version=data_version)
+        values = self._masked({**(metadata or {}), "table/rows_written": rows_written})
+        version = self._history.written(output, changed=changed, version=data_version)
+        if self._account:
+            self._account.of(output).written(output, edited=edited)
+        if edited:
+            self._history.untrue(output)
+            return of_edited_code(output, values)
+        return rs.Materialization(output_name=output, metadata=values, data_version=version)
 
     def untouched(self, output: str, reason: str, metadata: Mapping[str, Any] | None = None) -> rs.Observation:
         """The tool rightly left this output alone. Yield the result: it is a success, but no materialization.
 
-        It is recorded when the step ends, unless another run in the same step has written the output or failed to.
+        The asset stays as fresh or as stale as it was. The result is recorded when the step ends, unless another run in
+        the same step has written the output or failed to.
         """
         self._settle(output, f"not written: {reason}")
-        result = rs.Observation(output_name=output, metadata=self._masked({"reason": reason, **(metadata or {})}))
-        if self._state:
-            self._state.leave_alone(output, result)
+        values = self._masked({"reason": reason, **(metadata or {})})
+        result = rs.Observation(output_name=output, metadata=values, data_version=self._history.observed(output))
+        if self._account:
+            self._account.of(output).left_alone(output, result)
         return result
 
-    def failed(self, output: str, reason: str, *, bad_data: bool = False, retry: bool = True) -> None:
+    def passed(self, output: str) -> None:
+        """All of this output's tests passed, which opens the gate for it. It still needs a verdict."""
+        self._history.good(output)
+
+    def failed(
+        self,
+        output: str,
+        reason: str,
+        *,
+        bad_data: bool = False,
+        retry: bool = True,
+        changed: bool = True,
+        edited: bool = False,
+    ) -> None:
         """This output failed. It can be said more than once, and of an output of an earlier run in the same step.
 
         Args:
             output: The output's name.
             reason: The tool's own words.
-            bad_data: The target now holds data known to be bad, which closes the gate.
+            bad_data: The target now holds data known to be bad, which closes the gate until it is good again.
             retry: False when running the output again could write its rows twice. The step is then not retried.
+            changed: False when the tool certainly changed no row.
+            edited: As for `written`.
         """
         self._failures.setdefault(output, []).append(reason)
-        if self._state:
-            self._state.untouched.pop(output, None)
-            self._state.failed.add(output)
-            if bad_data:
-                self._state.bad_outputs.add(output)
-            if not retry:
-                self._state.unsafe_to_repeat.add(output)
+        if changed:
+            self._maybe_changed.add(output)
+        if bad_data:
+            self._history.bad(output, self._brief(self._reason(output), _SHORTEST_ERROR))
+        elif edited and changed:
+            self._history.untrue(output)
+        if self._account:
+            self._account.of(output).failed(output, bad_data=bad_data, retry=retry)
         if output in self._pending:
             self._settle(output, "failed")
 
@@ -126,10 +170,14 @@ class Ledger:
         self._cause = cause or self._cause
 
     def __enter__(self) -> Self:
-        if not self._state:
+        if not self._account:
+            self._history.enter_plain_asset(self.log)
+        if not self._read_only:
+            self._history.may_write(self.pending)
+        if not self._account:
             self.log.addFilter(self.masker)
         elif stopper := current_stopper():
-            self._state.stoppers[self] = stopper
+            self._account.stoppers[self] = stopper
         threading.Thread(target=contextvars.copy_context().run, args=(self._report_progress,), daemon=True).start()
         return self
 
@@ -137,13 +185,15 @@ class Ledger:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._closed.set()
-        if not self._state:
+        if not self._account:
             self.log.removeFilter(self.masker)
         else:
-            self._state.stoppers.pop(self, None)
-            self._state.failed.update(self._pending)
-            if isinstance(error, GeneratorExit | Stopped):  # the tool may have written more than it got to report
-                self._state.unsafe_to_repeat.update(self._pending)
+            self._account.stoppers.pop(self, None)
+            # A tool that was cut short may have written more than it got to report.
+            was_cut_short = isinstance(error, GeneratorExit | Stopped)
+            for output in self._pending:
+                self._account.of(output).failed(output, retry=not was_cut_short)
+        self._history.not_written(self._failures.keys() - self._maybe_changed)
         if isinstance(error, ToolTimeout):
             self.problem(str(error), error)
             self.unreported = "not finished in time"
@@ -151,16 +201,21 @@ class Ledger:
             self._raise_masked(error)
             return
         if self._pending or self._failures or self._problems:
-            failure = self._error(self._message())
-            failure.__cause__ = self._cause
-            if not self._state:
+            outputs = [*self._failures, *self._pending]
+            failure = self._failure(outputs)
+            if not self._account:
                 raise self.masker.scrub(failure)
             # A step of the kit masks the causes itself, after its retry policy has seen their types.
-            self._state.tool_failure = failure
+            self._account.failure = Failure(failure, outputs, self._failure)
             raise failure
 
+    def _failure(self, outputs: Collection[str]) -> ToolError:
+        failure = self._error(self._message(outputs))
+        failure.__cause__ = self._cause
+        return failure
+
     def _raise_masked(self, error: BaseException) -> None:
-        if self._state or not isinstance(error, Exception) or (clean := self.masker.scrub(error)) is error:
+        if self._account or not isinstance(error, Exception) or (clean := self.masker.scrub(error)) is error:
             return
         context = clean.__context__
         try:
@@ -170,7 +225,7 @@ class Ledger:
 
     def _settle(self, output: str, verdict: str) -> None:
         self._pending.pop(output, None)
-        self.log.info(f"{output}: {verdict} ({self._progress()})")
+        self.log_of(output).info(f"{output}: {verdict} ({self._progress()})")
 
     def _progress(self) -> str:
         return f"{self._total - len(self._pending)} of {self._total} done"
@@ -180,12 +235,13 @@ class Ledger:
             if pending := self.pending:
                 self.log.info(f"{self._progress()}, waiting for {_few(pending)}")
 
-    def _message(self) -> str:
+    def _reason(self, output: str) -> str:
+        return "; ".join(dict.fromkeys(self._failures.get(output) or [self.unreported]))
+
+    def _message(self, outputs: Collection[str]) -> str:
         by_reason: dict[str, list[str]] = {}
-        for output, reasons in self._failures.items():
-            by_reason.setdefault("; ".join(dict.fromkeys(reasons)), []).append(output)
-        if self._pending:
-            by_reason.setdefault(self.unreported, []).extend(self._pending)
+        for output in outputs:
+            by_reason.setdefault(self._reason(output), []).append(output)
         groups, problems = list(by_reason.items()), list(dict.fromkeys(filter(None, self._problems)))
 
         def message(listed: Callable[[list[str]], str], most: int | None) -> str:
@@ -195,7 +251,7 @@ class Ledger:
             return "\n".join([self._brief(self.title), *lines, *map(self._brief, problems[:most])])
 
         text = message(", ".join, _MOST_REASONS)
-        copies = len(self._state.unfinished()) if self._state else 1
+        copies = len(self._account.unfinished()) if self._account else 1
         room = max(_ALL_COPIES // max(copies, 1), _SHORTEST_ERROR)
         if len(text) > room or max(len(groups), len(problems)) > _MOST_REASONS:
             self.log.error(message(", ".join, None))

@@ -10,12 +10,18 @@ from rivers_integration_kit.secrets.masker import Masker
 
 Result = rs.Materialization | rs.Observation
 RESULTS = (rs.Materialization, rs.Observation, rs.Output)
+EDITED = "written, but by code that was edited after the definitions loaded. Reload them, and materialize again."
 
 
 def replaced(result: Any, **changes: Any) -> Any:
     """A copy of a result, whose fields are read-only."""
     names = ("output_name", "value", "metadata", "data_version", "tags")
     return type(result)(**{name: getattr(result, name) for name in names if hasattr(result, name)} | changes)
+
+
+def of_edited_code(output: str, metadata: Mapping[str, Any]) -> rs.Observation:
+    """rivers would record a materialization under the loaded code's version. With no data version, it is missing."""
+    return rs.Observation(output_name=output, metadata={**metadata, "reason": EDITED})
 
 
 def masked(metadata: Mapping[str, Any], masker: Masker) -> dict[str, Any]:

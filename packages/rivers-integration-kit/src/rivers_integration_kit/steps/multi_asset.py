@@ -44,11 +44,13 @@ def multi_asset(
     if retry is not None and not isinstance(retry, rs.RetryPolicy):
         raise ValueError(f"retry={retry!r}: a step cannot look a policy up by name. Pass the rs.RetryPolicy itself.")
     policy = host.policy_fields(retry) if retry else None
-    names = frozenset(output.name or "" for output in outputs)
+    versions = {output.name or "": output.code_version or options.get("code_version") for output in outputs}
+    rivers_options["actions"] = [*(options.get("actions") or ()), host.MARK_MISSING]
+    host.watch_repositories()
 
     def new_state(context: host.Context) -> StepState:
-        host.refuse_merged_step(context, names)
-        return StepState(context, gate, policy, memory or {})
+        host.refuse_merged_step(context, versions.keys())
+        return StepState(context, gate, policy, memory or {}, versions)
 
     step = rs.Asset.from_multi(_wrap(body, new_state, bind), output_defs=list(outputs), **rivers_options)
     return watch(step, outputs, how_to_split)
@@ -93,7 +95,7 @@ def _wrap(body: Body, new_state: Callable[[host.Context], StepState], bind: Call
     keywords = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
 
     def call(state: StepState, context: host.Context, arguments: Sequence[Any]) -> Any:
-        state.masker.add_from([argument for argument in arguments if isinstance(argument, rs.Resource)])
+        state.account.masker.add_from([argument for argument in arguments if isinstance(argument, rs.Resource)])
         values = [*([context] if takes_context else []), *(map(bind, arguments) if bind else arguments)]
         split = len(values) - len(keywords)
         return body(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
@@ -122,7 +124,7 @@ def _wrap(body: Body, new_state: Callable[[host.Context], StepState], bind: Call
                                 yield admitted
                 finally:
                     # Python closes an `async for` that was left early only some time later.
-                    stopping = [asyncio.wrap_future(stop()) for stop in list(state.stoppers.values())]
+                    stopping = [asyncio.wrap_future(stop()) for stop in list(state.account.stoppers.values())]
                     await asyncio.shield(asyncio.gather(*stopping, return_exceptions=True))
         for result in state.conclude():
             yield result

@@ -1,8 +1,12 @@
 """The base of every plugin's resource."""
 
+from typing import Self
+
 import rivers as rs
-from pydantic import PositiveFloat
+from pydantic import PositiveFloat, model_validator
 from pydantic_settings import SettingsConfigDict
+
+from rivers_integration_kit import host
 
 
 class ToolResource(rs.Resource):
@@ -17,3 +21,8 @@ class ToolResource(rs.Resource):
 
     timeout: PositiveFloat | None = None
     idle_timeout: PositiveFloat | None = None
+
+    @model_validator(mode="after")
+    def _reach_the_journal(self) -> Self:
+        host.watch_repositories()  # for a tool that runs in a plain asset
+        return self

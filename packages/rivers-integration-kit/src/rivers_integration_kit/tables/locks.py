@@ -1,13 +1,14 @@
 """One writer at a time per DuckDB file or target table, across the processes of one user on one machine.
 
 Each name stands for one byte of one lock file. A step can so hold thousands of tables with one descriptor, and the
-system frees them when the holder dies.
+system frees them when the holder dies. On Linux that waits until the guard has ended the holder's tools.
 """
 
 import contextlib
 import hashlib
 import logging
 import os
+import struct
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from pathlib import Path
 
 from rivers_integration_kit.errors import ToolError, ToolTimeout
 from rivers_integration_kit.process.iteration import sleep
+from rivers_integration_kit.process.orphans import kept_open
 from rivers_integration_kit.tables.address import TableAddress
 
 _POLL = 0.05
@@ -28,6 +30,7 @@ _changing = threading.Lock()
 # The system grants byte locks to whole processes, so threads are told apart here.
 _holders: dict[int, threading.Thread] = {}
 _descriptor = -1
+_while_held = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
@@ -102,6 +105,9 @@ def _take(names: dict[int, str]) -> int | None:
             return offset
         if names and not _holders:
             _descriptor = os.open(_lock_file(), os.O_RDWR | os.O_CREAT, 0o600)
+            _while_held.callback(os.close, _descriptor)
+            if sys.platform == "linux":
+                _while_held.enter_context(kept_open(_descriptor))
         taken = []
         for offset in sorted(names):
             _holders[offset] = threading.current_thread()
@@ -120,7 +126,7 @@ def _release(offsets: Iterable[int]) -> None:
             _set_byte(offset, held=False)
         del _holders[offset]
         if not _holders:
-            os.close(_descriptor)
+            _while_held.close()
 
 
 def _set_byte(offset: int, *, held: bool) -> None:
@@ -129,6 +135,12 @@ def _set_byte(offset: int, *, held: bool) -> None:
 
         os.lseek(_descriptor, offset >> 16, os.SEEK_SET)
         msvcrt.locking(_descriptor, msvcrt.LK_NBLCK if held else msvcrt.LK_UNLCK, 1)
+    elif sys.platform == "linux":
+        import fcntl
+
+        # This kind belongs to the open file and not to the process, so the guard can hold it after a kill.
+        kind = fcntl.F_WRLCK if held else fcntl.F_UNLCK
+        fcntl.fcntl(_descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, offset, 1, 0))
     else:
         import fcntl
 
@@ -160,8 +172,10 @@ def _is_open_here(file: str) -> bool:
 
 
 def _forget_locks() -> None:
-    global _changing
-    _changing = threading.Lock()
+    global _changing, _while_held
+    if _holders:
+        os.close(_descriptor)  # or the locks would last as long as this fork
+    _changing, _while_held = threading.Lock(), contextlib.ExitStack()
     _holders.clear()
 
 

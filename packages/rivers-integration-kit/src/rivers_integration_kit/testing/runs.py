@@ -34,6 +34,11 @@ class Outcome:
     repo: rs.CodeRepository
 
     @property
+    def staleness(self) -> dict[str, str]:
+        """What rivers now shows for each asset: `UpToDate`, `Stale` or `Missing`."""
+        return {name: status for name, (status, _) in self.repo.storage.compute_staleness().items() if name != _COMPANY}
+
+    @property
     def everything(self) -> str:
         """All the recorded text, to search for a secret."""
         metadata = [
@@ -50,19 +55,22 @@ def materialize(
     selection: list[str] | None = None,
     partition: str | None = None,
     config: dict[str, Any] | None = None,
+    storage: rs.Storage | None = None,
+    pool_limits: dict[str, int] | None = None,
 ) -> Outcome:
     """Run the assets once, in-process by default, and do not raise when they fail.
 
     rivers runs a lone step in-process under any executor. Under the parallel one, an idle step is added beside the
-    others, so that those without deps really go to a worker.
+    others, so that those without deps really go to a worker. Give several runs one `storage` to test what lasts.
     """
     company = [_company(partition)] if isinstance(executor, rs.Executor.Parallel) else []
     repo = rs.CodeRepository(
         assets=[*assets, *company],
         resources=dict(resources or {}),
         default_executor=executor or rs.Executor.in_process(),
+        pool_limits=pool_limits,
     )
-    repo.resolve(memory_storage())
+    repo.resolve(storage or memory_storage())
     result = repo.materialize(
         selection and [*selection, *(asset.name for asset in company)],
         partition_key=rs.PartitionKey.single(partition) if partition else None,

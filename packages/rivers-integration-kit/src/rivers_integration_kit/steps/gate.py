@@ -1,0 +1,115 @@
+"""The lasting gate: marks on assets that hold bad data, and the check that stops their readers."""
+
+import json
+import urllib.parse
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import rivers as rs
+
+from rivers_integration_kit import host
+from rivers_integration_kit.errors import BadInput
+from rivers_integration_kit.steps import journal
+
+_MARKS = "rivers-integrations-bad-data"
+_MOST_LISTED = 20
+
+Partitions = Sequence[str]  # as JSON, which a worker can send
+
+
+class _Mark(NamedTuple):
+    asset: str
+    partition: str | None
+
+    @property
+    def member(self) -> str:
+        return urllib.parse.quote(json.dumps(self), safe="")
+
+
+def check_gate(context: host.Context) -> None:
+    """Raise `BadInput` while something that this asset reads holds bad data. The kit's own steps call it for you."""
+    if context.run_id:
+        host.on_run(context, refuse_bad_input, outputs_of(context), partitions_of(context))
+
+
+def outputs_of(context: host.Context) -> list[str]:
+    return list(getattr(context, "output_selection", None) or [context.asset_name])
+
+
+def partitions_of(context: host.Context) -> Partitions:
+    return [key.to_json() for key in context.partition.keys] if context.partition else []
+
+
+def refuse_bad_input(run: host.Run, outputs: Sequence[str], partitions: Partitions) -> None:
+    if not (marks := _marks(run)):
+        return
+    own, inputs = set(_names(partitions)), set(_inputs(run, outputs, bool(partitions)))
+    found = [
+        mark
+        for mark in marks
+        if (mark.asset, False) in inputs or ((mark.asset, True) in inputs and mark.partition in {None, *own})
+    ]
+    if found:
+        lines = [f"- {_describe(run, mark)}" for mark in found[:_MOST_LISTED]]
+        more = [f"- and {len(found) - len(lines)} more"] if len(found) > len(lines) else []
+        advice = (
+            "Fix the cause, and materialize what is listed again. Passing its tests also opens the gate. "
+            'To run this step all the same, give it gate="never".'
+        )
+        raise BadInput("\n".join(["This step did not run, because it reads bad data:", *lines, *more, advice]))
+
+
+def marked(run: host.Run, partitions: Partitions) -> set[str]:
+    """The assets that hold bad data in these partitions."""
+    return {mark.asset for mark in _marks(run) if _concerns(mark, partitions)}
+
+
+def mark(run: host.Run, output: str, partitions: Partitions, reason: str) -> None:
+    for partition in _names(partitions):
+        journal.write(run, {"run": run.id, "reason": reason}, "bad", output, partition)
+        run.storage.add_dynamic_partitions(_MARKS, [_Mark(output, partition).member])
+
+
+def unmark(run: host.Run, output: str, partitions: Partitions) -> None:
+    for each in _marks(run):
+        if each.asset == output and _concerns(each, partitions):
+            run.storage.delete_dynamic_partition(_MARKS, each.member)
+            journal.write(run, None, "bad", *each)
+
+
+def keys_of(partitions: Partitions) -> list[rs.PartitionKey | None]:
+    return [*map(rs.PartitionKey.from_json, partitions)] or [None]
+
+
+def _names(partitions: Partitions) -> list[str | None]:
+    return [str(key) if key else None for key in keys_of(partitions)]
+
+
+def _concerns(mark: _Mark, partitions: Partitions) -> bool:
+    return not partitions or mark.partition in {None, *_names(partitions)}
+
+
+def _marks(run: host.Run) -> list[_Mark]:
+    members = run.members(_MARKS, always=f"format-{journal.FORMAT}")
+    return [_Mark(*json.loads(urllib.parse.unquote(member))) for member in members if not member.startswith("format-")]
+
+
+def _inputs(run: host.Run, outputs: Sequence[str], is_partitioned: bool) -> Iterator[tuple[str, bool]]:
+    """What the outputs read, also through views, and whether they read only their own partition of it."""
+    stack = [(name, is_partitioned) for name in outputs]
+    own, seen = set(outputs), set(stack)
+    while stack:
+        reader, is_narrow = stack.pop()
+        for name in run.reads.get(reader, ()):
+            found = (name, is_narrow and run.reads_own_partition(reader, name))
+            if name not in own and found not in seen:
+                seen.add(found)
+                yield found
+                if (getattr(run.definition(name), "metadata", None) or {}).get("table/view") == "true":
+                    stack.append(found)
+
+
+def _describe(run: host.Run, mark: _Mark) -> str:
+    place = f"{mark.asset}, partition {mark.partition}" if mark.partition else mark.asset
+    entry = journal.read(run, "bad", *mark)
+    return f"{place}, since run {entry['run']}: {entry['reason']}" if entry else place

@@ -1,0 +1,106 @@
+"""Keeps the gate's marks and the data versions in step with one ledger's verdicts."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from rivers_integration_kit import host
+from rivers_integration_kit.errors import NoJournal
+from rivers_integration_kit.steps import data_versions, gate
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class History:
+    """Outside a run it keeps nothing, and knows no version."""
+
+    def __init__(self, context: host.Context | None, *, keeps_marks: bool) -> None:
+        self._context = context if context and context.run_id else None
+        self._partitions = gate.partitions_of(self._context) if self._context else []
+        self._keeps_marks = keeps_marks
+        self._drafts: dict[str, data_versions.Draft] = {}
+
+    def enter_plain_asset(self, log: logging.Logger) -> None:
+        """Do what a step of the kit has done before its body runs."""
+        try:
+            if self._context:
+                outputs = gate.outputs_of(self._context) if self._keeps_marks else []
+                self._call(gate.refuse_bad_input, outputs, self._partitions)
+        except NoJournal:  # the asset made its resource itself, when the run had already begun
+            log.warning("The gate and data versions are off here. Give the tool's resource to the CodeRepository.")
+            self._context = None
+
+    def may_write(self, outputs: Sequence[str]) -> None:
+        self._drafts = self._call(data_versions.draft, outputs) or {}
+
+    def written(self, output: str, *, changed: bool, version: str | None) -> str | None:
+        """The data version to record."""
+        return self._call(_written, output, self._partitions, self._drafts.pop(output, None), changed, version)
+
+    def observed(self, output: str) -> str | None:
+        """The data version that leaves the output as it is."""
+        return self._call(data_versions.if_unchanged, output, self._drafts.pop(output, None))
+
+    def not_written(self, outputs: Iterable[str]) -> None:
+        if drafts := {output: self._drafts[output] for output in outputs if output in self._drafts}:
+            self._call(data_versions.withdraw, drafts)
+
+    def bad(self, output: str, reason: str) -> None:
+        self._call(_bad, output, self._partitions, reason if self._keeps_marks else None)
+
+    def good(self, output: str) -> None:
+        self._call(gate.unmark, output, self._partitions)
+
+    def bad_outputs(self) -> set[str]:
+        return (self._call(gate.marked, self._partitions) if self._keeps_marks else None) or set()
+
+    def untrue(self, output: str) -> None:
+        """The table is no longer what its last materialization says."""
+        self._call(_untrue, output, self._partitions)
+
+    def start_step(self, code_versions: Mapping[str, str | None]) -> set[str]:
+        """Check the gate. Returns the outputs for which rivers would record another code version than these."""
+        return self._call(_start_step, code_versions, self._partitions, self._keeps_marks) or set()
+
+    def _call(self, function: Callable[Concatenate[host.Run, P], T], *args: P.args, **options: P.kwargs) -> T | None:
+        return host.on_run(self._context, function, *args, **options) if self._context else None
+
+
+def _start_step(
+    run: host.Run, code_versions: Mapping[str, str | None], partitions: gate.Partitions, minds_marks: bool
+) -> set[str]:
+    host.prove_lead_rule()
+    if minds_marks:
+        gate.refuse_bad_input(run, list(code_versions), partitions)
+    records: dict[str, Any] = {name: run.storage.get_asset_record(name) for name in code_versions}
+    return {name for name, record in records.items() if record and record.code_version != code_versions[name]}
+
+
+def _written(
+    run: host.Run,
+    output: str,
+    partitions: gate.Partitions,
+    draft: data_versions.Draft | None,
+    changed: bool,
+    version: str | None,
+) -> str | None:
+    gate.unmark(run, output, partitions)
+    run.show_as_missing(output, gate.keys_of(partitions), missing=False)
+    if version:
+        data_versions.announce(run, output, version)
+    elif draft:
+        version = (None if changed else data_versions.if_unchanged(run, output, draft)) or draft.version
+    return version
+
+
+def _bad(run: host.Run, output: str, partitions: gate.Partitions, reason: str | None) -> None:
+    if reason is None:
+        gate.unmark(run, output, partitions)
+    else:
+        gate.mark(run, output, partitions, reason)
+    _untrue(run, output, partitions)
+
+
+def _untrue(run: host.Run, output: str, partitions: gate.Partitions) -> None:
+    run.show_as_missing(output, gate.keys_of(partitions))

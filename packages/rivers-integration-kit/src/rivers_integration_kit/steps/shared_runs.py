@@ -1,0 +1,257 @@
+"""A step for each output, where the steps that are ready together share one command of the tool.
+
+rivers runs the async steps of a level at once, in the run's process. Each joins a queue, and a thread runs one command
+after the other for whoever waits in it.
+"""
+
+import contextlib
+import contextvars
+import logging
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
+from concurrent.futures import Future
+from typing import Any, Unpack
+
+import rivers as rs
+
+from rivers_integration_kit import host
+from rivers_integration_kit.errors import ToolError
+from rivers_integration_kit.process.iteration import Stopped, stop_on
+from rivers_integration_kit.steps.account import Account, account_of
+from rivers_integration_kit.steps.multi_asset import multi_asset, taking
+from rivers_integration_kit.steps.options import StepOptions
+
+Command = Callable[[host.Context, Any], Iterable[Any]]
+
+# How long to wait for another step of the level. A pool, the executor or a failure upstream may keep it away.
+_QUIET = 0.15
+
+
+def shared_steps(
+    outputs: Iterable[rs.AssetDef],
+    command: Command,
+    *,
+    resource_key: str | None,
+    config: type | None = None,
+    options_for: Callable[[str], StepOptions] | None = None,
+    **options: Unpack[StepOptions],
+) -> list[rs.MultiAsset]:
+    """Build one step for each output. Those of one run that are ready together share one call of `command`.
+
+    Each step keeps its own result, error, retries, pools and gate. Calls for one run never overlap.
+
+    Args:
+        outputs: The outputs. Each step takes the name of its own.
+        command: Given a context and the resource, yields a result for each name in `context.output_selection`. It
+            runs in a thread of the run's process. With a `Ledger`, each step gets only its own failure, and
+            `ledger.log_of(name)` is its log. `context.log` is the log of the first step.
+        resource_key: The name of the resource in the repository, if the command needs one.
+        config: The class of `context.config`. Only steps with equal config share.
+        options_for: Given an output's name, returns options for its step alone.
+        options: Go to `multi_asset`.
+    """
+    if "name" in options:
+        raise ValueError("Each step is named after its output, so name= has no meaning here. Use an asset_def_fn.")
+    defs = {output.name or "": output for output in outputs}
+    family = Family(defs.keys(), command)
+    context_type: Any = rs.AssetExecutionContext
+
+    def step(name: str) -> rs.MultiAsset:
+        async def body(context: host.Context, resource: Any = None) -> AsyncIterator[Any]:
+            async with contextlib.aclosing(family.join(Member(name, context, resource))) as results:
+                async for result in results:
+                    yield result
+
+        taking(body, *filter(None, [resource_key]), context=context_type[config] if config else context_type)
+        own: StepOptions = {**options, **(options_for(name) if options_for else {})}
+        return multi_asset(body, [defs[name]], name=name, **own)
+
+    return [step(name) for name in defs]
+
+
+class Member:
+    """One attempt of one step. Its `end` is a future of its error, if it has one."""
+
+    def __init__(self, name: str, context: host.Context, resource: Any) -> None:
+        account = account_of(context)
+        assert account
+        self.name, self.context, self.resource, self.account = name, context, resource, account
+        self.variables = contextvars.copy_context()  # rivers tells the steps' logs apart by them
+        self.result: Any = None
+        self.end: Future[BaseException | None] = Future()
+        self.end.set_running_or_notify_cancel()
+        self.is_cancelled = False
+        self.batch: _Batch | None = None
+
+    @property
+    def is_waiting(self) -> bool:
+        return not (self.is_cancelled or self.end.done())
+
+
+class Family:
+    """The steps of one call of `shared_steps`."""
+
+    def __init__(self, names: Collection[str], command: Command) -> None:
+        self._names, self._command = frozenset(names), command
+        self._changed = threading.Condition()
+        self._queues: dict[str | None, _Queue] = {}
+
+    async def join(self, member: Member) -> Any:
+        import asyncio
+
+        run_id = member.context.run_id
+        with self._changed:
+            if not (queue := self._queues.get(run_id)):
+                queue = self._queues[run_id] = _Queue(self._level_of(member))
+                threading.Thread(target=self._serve, args=(run_id, queue), daemon=True).start()
+            queue.add(member)
+            if queue.is_complete:
+                self._changed.notify_all()
+        try:
+            error = await asyncio.wrap_future(member.end)
+        except asyncio.CancelledError:
+            with self._changed:
+                member.is_cancelled = True
+            if member.batch and member.batch.stop_if_deserted():
+                await asyncio.shield(asyncio.wrap_future(member.batch.ended))
+            raise
+        if member.result is not None:
+            yield member.result
+        if error:
+            raise error
+
+    def _level_of(self, member: Member) -> set[str]:
+        return host.on_run(member.context, _same_level, member.name, self._names) if member.context.run_id else set()
+
+    def _serve(self, run_id: str | None, queue: "_Queue") -> None:
+        while True:
+            with self._changed:
+                queue.last_change = time.monotonic()
+                while not queue.is_complete and (left := queue.last_change + _QUIET - time.monotonic()) > 0:
+                    self._changed.wait(left)
+                members = queue.take()
+                batch = _Batch(members) if members else None
+            if batch:
+                batch.members[0].variables.copy().run(batch.run, self._command)
+            with self._changed:
+                if not queue.members:
+                    del self._queues[run_id]
+                    return
+
+
+def _same_level(run: host.Run, name: str, family: Collection[str]) -> set[str]:
+    return {other for other, level in run.levels.items() if level == run.levels.get(name) and other in family}
+
+
+class _Queue:
+    def __init__(self, expected: set[str]) -> None:
+        self.members: list[Member] = []
+        self.last_change = time.monotonic()
+        self._expected = expected
+        self._has_retries = False
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether nobody else can come. Who else is retried is unknown."""
+        return not self._expected and not self._has_retries
+
+    def add(self, member: Member) -> None:
+        self.members.append(member)
+        self._expected.discard(member.name)
+        self._has_retries |= getattr(member.context, "kit_failures", 0) > 0
+        self.last_change = time.monotonic()
+
+    def take(self) -> list[Member]:
+        waiting = [member for member in self.members if member.is_waiting]
+        taken = [member for member in waiting if member.context.config == waiting[0].context.config]
+        self.members = [member for member in waiting if member.context.config != waiting[0].context.config]
+        return sorted(taken, key=lambda member: member.name)
+
+
+class _StepLog(logging.Logger):
+    """Logs to a step from another thread."""
+
+    def __init__(self, member: Member, masker: logging.Filter) -> None:
+        super().__init__(member.context.log.name, logging.DEBUG)
+        self._target, self._variables = member.context.log, member.variables
+        self.addFilter(masker)
+
+    def handle(self, record: logging.LogRecord) -> None:
+        self.filter(record)
+        self._variables.copy().run(self._target.handle, record)
+
+
+class _Batch(Account):
+    """One command. The first step stays until it has ended, so that what fails at its end still fails the run."""
+
+    def __init__(self, members: list[Member]) -> None:
+        first = members[0]
+        super().__init__([], first.context.log, first.account.gate, {})
+        self.members = members
+        self.ended: Future[None] = Future()
+        self.masker.add_from([first.context.config, first.resource])
+        self._by_name = {member.name: member for member in members}
+        self._stop = threading.Event()
+        for member in members:
+            member.batch, member.account.masker = self, self.masker
+            member.account.log = _StepLog(member, self.masker)
+        self.log = first.account.log
+
+    def of(self, output: str) -> Account:
+        member = self._by_name.get(output)
+        return member.account if member and member.is_waiting else self
+
+    def stop_if_deserted(self) -> bool:
+        if is_deserted := not any(member.is_waiting for member in self.members):
+            self._stop.set()
+        return is_deserted
+
+    def run(self, command: Command) -> None:
+        first, error = self.members[0], None
+        context = host.standing_in(first.context, output_selection=list(self._by_name), log=self.log, kit_account=self)
+        stop_on(self._stop)
+        try:
+            for member in self.members[1:]:
+                member.account.log.info(
+                    f"One command runs {len(self.members)} steps. {first.name} has its general log."
+                )
+            for result in command(context, first.resource):
+                self._deliver(result)
+        except BaseException as raised:
+            error = raised
+        errors = self._errors(error) if error and not isinstance(error, Stopped) else {}
+        for member in self.members:
+            if not member.end.done():
+                member.end.set_result(errors.get(member.name))
+        self.ended.set_result(None)
+
+    def _deliver(self, result: Any) -> None:
+        member = self._by_name[result.output_name]
+        if not member.end.done():
+            member.result = result
+            # An observation waits, because the command may go on to write the output.
+            if not self.members[0].is_waiting or member is self.members[0] or member.account.holds(result):
+                return
+            member.end.set_result(None)
+
+    def _errors(self, error: BaseException) -> Mapping[str, BaseException]:
+        waiting = [member for member in self.members if member.is_waiting]
+        if not (self.failure and error is self.failure.error):
+            failed = [member for member in waiting if member.result is None or member.account.holds(member.result)]
+            return {member.name: _copy(error) for member in failed or waiting[:1]}
+        named = set(self.failure.outputs)
+        blamed = {member.name: [member.name] for member in waiting if member.name in named}
+        if waiting and ((others := sorted(named - blamed.keys())) or not blamed):
+            blamed.setdefault(waiting[0].name, []).extend(others)
+        errors = {name: self.failure.only(outputs) for name, outputs in blamed.items()}
+        for name, own in errors.items():
+            self._by_name[name].account.failure = self.failure._replace(error=own)
+        return errors
+
+
+def _copy(error: BaseException) -> ToolError:
+    """Each step needs an exception of its own. Retry policies see the original, as its cause."""
+    copy = ToolError(str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}")
+    copy.__cause__ = error
+    return copy
