@@ -29,7 +29,7 @@ def step(name, verdict="written", *, reads=(), metadata=None, pool=None, **optio
             else:
                 if method == "passed":
                     ledger.passed(name)
-                yield ledger.untouched(name, "nothing to do")
+                yield ledger.untouched(name, "nothing to do", **keywords)
 
     deps = [rs.AssetDef.dep(each) for each in reads]
     output = rs.AssetDef(name, code_version="1", deps=deps, metadata=metadata, pool=pool)
@@ -136,6 +136,20 @@ def test_a_run_that_changes_nothing_leaves_everything_as_fresh_or_stale_as_it_wa
     assert run("a", verdict).staleness == {"a": "UpToDate", "b": "UpToDate"}
     run("a")
     assert run("a", verdict).staleness == {"a": "UpToDate", "b": "Stale"}
+
+
+def test_an_observation_of_the_bodys_own_keeps_the_version_too(run):
+    def body():
+        yield rs.Observation(output_name="a")
+
+    assets = [kit.multi_asset(body, [rs.AssetDef("a", code_version="1")]), step("b", reads="a")]
+    outcome = materialize(assets, selection=["a"], storage=run("ab").repo.storage)
+    assert (set(outcome.observed), outcome.staleness) == ({"a"}, {"a": "UpToDate", "b": "UpToDate"})
+
+
+def test_a_spoiled_table_shows_as_missing(run):
+    run("ab")
+    assert run("a", ("untouched", {"spoiled": True})).staleness == {"a": "Missing", "b": "Stale"}
 
 
 def test_an_observation_leaves_a_missing_asset_missing(run):

@@ -7,7 +7,7 @@ import threading
 import psutil
 import pytest
 import rivers as rs
-from pydantic import SecretStr
+from pydantic import BaseModel, SecretStr
 from rivers.testing import memory_storage
 
 import rivers_integration_kit as kit
@@ -183,3 +183,38 @@ rs.CodeRepository(assets=steps).materialize()
             assert process.wait(20) != 0
         finally:
             process.kill()
+
+
+def test_a_list_of_outputs_is_one_step_that_shares_too():
+    a, b, c = outputs(*"abc")
+    assets, commands = shared([[b, c], a], {"c": [{}]}, retry=rs.RetryPolicy(1))
+    assert ([asset.name for asset in assets], set(run(assets).materialized)) == (["b", "a"], set("abc"))
+    assert commands == [["a", "b", "c"], ["c"]]
+
+
+def test_a_command_may_catch_a_ledgers_error_and_try_the_others_again():
+    def command(context, _):
+        with pytest.raises(kit.ToolError), kit.Ledger(context, "abc", title="crashed") as ledger:
+            ledger.failed("b", "b made it crash")
+        with kit.Ledger(context, "ac", title="failed") as ledger:
+            yield from map(ledger.written, "ac")
+
+    outcome = run(kit.shared_steps(outputs(*"abc"), command, resource_key=None))
+    assert (set(outcome.materialized), list(outcome.failed)) == ({"a", "c"}, ["b"])
+    assert "b made it crash" in outcome.failed["b"]
+
+
+class Settings(BaseModel):
+    fast: bool = False
+
+
+def test_only_steps_with_equal_config_share():
+    commands = []
+
+    def command(context, _):
+        commands.append((context.config.fast, context.output_selection))
+        yield from (rs.Materialization(output_name=name) for name in context.output_selection)
+
+    steps = kit.shared_steps(outputs(*"abc"), command, resource_key=None, config=Settings)
+    assert run(steps, config={"assets": {"b": {"config": {"fast": True}}}}).success
+    assert sorted(commands) == [(False, ["a", "c"]), (True, ["b"])]

@@ -16,6 +16,7 @@ from rich.table import Table
 
 from rivers_integration_kit.discovery.findings import Finding
 from rivers_integration_kit.discovery.plugins import PACKAGE, installed_plugins
+from rivers_integration_kit.host import RIVERS
 
 app = typer.Typer(help="Inspect the plugins under rivers.integrations.", no_args_is_help=True, add_completion=False)
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -42,7 +43,7 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check discovery and each plugin's tools. Exits with 1 when something that is needed does not work."""
-    findings = [("kit", _check_discovery())]
+    findings = [("kit", _check_discovery()), ("kit", RIVERS.finding())]
     plugins = installed_plugins()
     by_distribution = {plugin.distribution: plugin.name for plugin in plugins}
     for name in [by_distribution.get(name, name) for name in names or sorted({plugin.name for plugin in plugins})]:

@@ -38,14 +38,13 @@ class Account:
     Attributes:
         stoppers: Of the async runs that are under way.
         edited: The outputs that are written by other code than rivers would record.
-        failure: That of the last ledger that raised.
     """
 
     def __init__(self, outputs: Iterable[str], log: logging.Logger, gate: Gate, memory: Mapping[str, Any]) -> None:
         self.log, self.gate, self.memory = log, gate, dict(memory)
         self.masker = Masker()
         self.stoppers: dict[object, Stopper] = {}
-        self.failure: Failure | None = None
+        self._failure: Failure | None = None
         self.edited: set[str] = set()
         self._outputs = list(outputs)
         self._written: set[str] = set()
@@ -85,13 +84,16 @@ class Account:
         if not retry:
             self._unsafe_to_repeat.add(output)
 
+    def raised(self, failure: Failure) -> None:
+        self._failure = failure
+
     def begin_attempt(self) -> None:
         self._finished_earlier = set(self._finished)
         self._untouched.clear()
         self._failed.clear()
 
     def end_attempt(self, error: BaseException) -> None:
-        if not (self.failure and self.failure.error in causes(error)):
+        if not (self._failure and self._failure.error in causes(error)):
             self._untouched.clear()  # the body broke off, perhaps before the command that writes them
 
     def holds(self, result: Any) -> bool:

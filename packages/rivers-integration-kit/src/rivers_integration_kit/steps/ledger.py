@@ -115,15 +115,21 @@ class Ledger:
             return of_edited_code(output, values)
         return rs.Materialization(output_name=output, metadata=values, data_version=version)
 
-    def untouched(self, output: str, reason: str, metadata: Mapping[str, Any] | None = None) -> rs.Observation:
+    def untouched(
+        self, output: str, reason: str, metadata: Mapping[str, Any] | None = None, *, spoiled: bool = False
+    ) -> rs.Observation:
         """The tool rightly left this output alone. Yield the result: it is a success, but no materialization.
 
         The asset stays as fresh or as stale as it was. The result is recorded when the step ends, unless another run in
-        the same step has written the output or failed to.
+        the same step has written the output or failed to. With `spoiled`, the tool put rows there that are not the
+        real ones, such as a sample, and the asset shows as missing.
         """
         self._settle(output, f"not written: {reason}")
         values = self._masked({"reason": reason, **(metadata or {})})
-        result = rs.Observation(output_name=output, metadata=values, data_version=self._history.observed(output))
+        if spoiled:
+            self._history.untrue(output)
+        version = None if spoiled else self._history.observed(output)
+        result = rs.Observation(output_name=output, metadata=values, data_version=version)
         if self._account:
             self._account.of(output).left_alone(output, result)
         return result
@@ -206,7 +212,7 @@ class Ledger:
             if not self._account:
                 raise self.masker.scrub(failure)
             # A step of the kit masks the causes itself, after its retry policy has seen their types.
-            self._account.failure = Failure(failure, outputs, self._failure)
+            self._account.raised(Failure(failure, outputs, self._failure))
             raise failure
 
     def _failure(self, outputs: Collection[str]) -> ToolError:

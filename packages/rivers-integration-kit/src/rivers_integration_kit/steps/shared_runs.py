@@ -9,7 +9,7 @@ import contextvars
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Unpack
 
@@ -18,7 +18,7 @@ import rivers as rs
 from rivers_integration_kit import host
 from rivers_integration_kit.errors import ToolError
 from rivers_integration_kit.process.iteration import Stopped, stop_on
-from rivers_integration_kit.steps.account import Account, account_of
+from rivers_integration_kit.steps.account import Account, Failure, account_of
 from rivers_integration_kit.steps.multi_asset import multi_asset, taking
 from rivers_integration_kit.steps.options import StepOptions
 
@@ -29,7 +29,7 @@ _QUIET = 0.15
 
 
 def shared_steps(
-    outputs: Iterable[rs.AssetDef],
+    outputs: Iterable[rs.AssetDef | Sequence[rs.AssetDef]],
     command: Command,
     *,
     resource_key: str | None,
@@ -42,22 +42,24 @@ def shared_steps(
     Each step keeps its own result, error, retries, pools and gate. Calls for one run never overlap.
 
     Args:
-        outputs: The outputs. Each step takes the name of its own.
+        outputs: The outputs. Each step takes the name of its own. A list of them is one step, named after the first.
         command: Given a context and the resource, yields a result for each name in `context.output_selection`. It
             runs in a thread of the run's process. With a `Ledger`, each step gets only its own failure, and
             `ledger.log_of(name)` is its log. `context.log` is the log of the first step.
         resource_key: The name of the resource in the repository, if the command needs one.
         config: The class of `context.config`. Only steps with equal config share.
-        options_for: Given an output's name, returns options for its step alone.
+        options_for: Given a step's name, returns options for it alone.
         options: Go to `multi_asset`.
     """
     if "name" in options:
         raise ValueError("Each step is named after its output, so name= has no meaning here. Use an asset_def_fn.")
-    defs = {output.name or "": output for output in outputs}
-    family = Family(defs.keys(), command)
+    groups = [[each] if isinstance(each, rs.AssetDef) else list(each) for each in outputs]
+    family = Family([output.name or "" for group in groups for output in group], command)
     context_type: Any = rs.AssetExecutionContext
 
-    def step(name: str) -> rs.MultiAsset:
+    def step(group: list[rs.AssetDef]) -> rs.MultiAsset:
+        name = group[0].name or ""
+
         async def body(context: host.Context, resource: Any = None) -> AsyncIterator[Any]:
             async with contextlib.aclosing(family.join(Member(name, context, resource))) as results:
                 async for result in results:
@@ -65,9 +67,9 @@ def shared_steps(
 
         taking(body, *filter(None, [resource_key]), context=context_type[config] if config else context_type)
         own: StepOptions = {**options, **(options_for(name) if options_for else {})}
-        return multi_asset(body, [defs[name]], name=name, **own)
+        return multi_asset(body, group, name=name, **own)
 
-    return [step(name) for name in defs]
+    return [step(group) for group in groups]
 
 
 class Member:
@@ -78,7 +80,8 @@ class Member:
         assert account
         self.name, self.context, self.resource, self.account = name, context, resource, account
         self.variables = contextvars.copy_context()  # rivers tells the steps' logs apart by them
-        self.result: Any = None
+        self.outputs = context.output_selection
+        self.results: dict[str, Any] = {}
         self.end: Future[BaseException | None] = Future()
         self.end.set_running_or_notify_cancel()
         self.is_cancelled = False
@@ -87,6 +90,11 @@ class Member:
     @property
     def is_waiting(self) -> bool:
         return not (self.is_cancelled or self.end.done())
+
+    @property
+    def is_finished(self) -> bool:
+        """An observation does not count, because the command may go on to write the output."""
+        return all(name in self.results and not self.account.holds(self.results[name]) for name in self.outputs)
 
 
 class Family:
@@ -116,13 +124,15 @@ class Family:
             if member.batch and member.batch.stop_if_deserted():
                 await asyncio.shield(asyncio.wrap_future(member.batch.ended))
             raise
-        if member.result is not None:
-            yield member.result
+        for result in member.results.values():
+            yield result
         if error:
             raise error
 
     def _level_of(self, member: Member) -> set[str]:
-        return host.on_run(member.context, _same_level, member.name, self._names) if member.context.run_id else set()
+        return (
+            host.on_run(member.context, _same_level, member.outputs[0], self._names) if member.context.run_id else set()
+        )
 
     def _serve(self, run_id: str | None, queue: "_Queue") -> None:
         while True:
@@ -158,7 +168,7 @@ class _Queue:
 
     def add(self, member: Member) -> None:
         self.members.append(member)
-        self._expected.discard(member.name)
+        self._expected.difference_update(member.outputs)
         self._has_retries |= getattr(member.context, "kit_failures", 0) > 0
         self.last_change = time.monotonic()
 
@@ -191,7 +201,8 @@ class _Batch(Account):
         self.members = members
         self.ended: Future[None] = Future()
         self.masker.add_from([first.context.config, first.resource])
-        self._by_name = {member.name: member for member in members}
+        self._by_name = {name: member for member in members for name in member.outputs}
+        self._failures: list[Failure] = []
         self._stop = threading.Event()
         for member in members:
             member.batch, member.account.masker = self, self.masker
@@ -201,6 +212,9 @@ class _Batch(Account):
     def of(self, output: str) -> Account:
         member = self._by_name.get(output)
         return member.account if member and member.is_waiting else self
+
+    def raised(self, failure: Failure) -> None:
+        self._failures.append(failure)
 
     def stop_if_deserted(self) -> bool:
         if is_deserted := not any(member.is_waiting for member in self.members):
@@ -220,34 +234,40 @@ class _Batch(Account):
                 self._deliver(result)
         except BaseException as raised:
             error = raised
-        errors = self._errors(error) if error and not isinstance(error, Stopped) else {}
+        errors = {} if isinstance(error, Stopped) else self._errors(error)
         for member in self.members:
             if not member.end.done():
-                member.end.set_result(errors.get(member.name))
+                member.end.set_result(errors.get(member))
         self.ended.set_result(None)
 
     def _deliver(self, result: Any) -> None:
         member = self._by_name[result.output_name]
         if not member.end.done():
-            member.result = result
-            # An observation waits, because the command may go on to write the output.
-            if not self.members[0].is_waiting or member is self.members[0] or member.account.holds(result):
-                return
-            member.end.set_result(None)
+            member.results[result.output_name] = result
+            if member.is_finished and member is not self.members[0] and self.members[0].is_waiting:
+                member.end.set_result(None)
 
-    def _errors(self, error: BaseException) -> Mapping[str, BaseException]:
+    def _errors(self, error: BaseException | None) -> Mapping[Member, BaseException]:
+        """Each waiting step's own part of what failed. What belongs to none of them goes to the first."""
         waiting = [member for member in self.members if member.is_waiting]
-        if not (self.failure and error is self.failure.error):
-            failed = [member for member in waiting if member.result is None or member.account.holds(member.result)]
-            return {member.name: _copy(error) for member in failed or waiting[:1]}
-        named = set(self.failure.outputs)
-        blamed = {member.name: [member.name] for member in waiting if member.name in named}
-        if waiting and ((others := sorted(named - blamed.keys())) or not blamed):
-            blamed.setdefault(waiting[0].name, []).extend(others)
-        errors = {name: self.failure.only(outputs) for name, outputs in blamed.items()}
-        for name, own in errors.items():
-            self._by_name[name].account.failure = self.failure._replace(error=own)
-        return errors
+        errors: dict[Member, BaseException] = {}
+        for failure in self._failures if waiting else ():
+            escaped = failure.error is error  # the command may have caught the others, and tried again
+            blamed: dict[Member, list[str]] = {}
+            for name in failure.outputs:
+                member = self._by_name.get(name)
+                if member and member.is_waiting and (escaped or name not in member.results):
+                    blamed.setdefault(member, []).append(name)
+                elif escaped:
+                    blamed.setdefault(waiting[0], []).append(name)
+            for member, names in (blamed or ({waiting[0]: []} if escaped else {})).items():
+                errors[member] = own = failure.only(names)
+                member.account.raised(failure._replace(error=own))
+        if error and all(error is not failure.error for failure in self._failures):
+            unfinished = [member for member in waiting if not member.is_finished] or waiting[:1]
+        else:  # those that no ledger had
+            unfinished = [member for member in waiting if error and not member.results]
+        return {member: _copy(error) for member in unfinished if error} | errors
 
 
 def _copy(error: BaseException) -> ToolError:
