@@ -20,6 +20,8 @@ from rivers_sling.run import binaries
 CONTENDER = Path(__file__).with_name("sling_contender.py")
 PEER_ENV = {"RIVERS_INTEGRATIONS_DISABLE": "*", "DAGSTER_DISABLE_TELEMETRY": "1"}
 COLUMNS = "n as id, md5(n::text) as code, n * 0.25 as amount, timestamp '2024-01-01' + n * interval '1 s' as at"
+FORMS = {"steps": "`stream_assets()`", "ours": "`assets()`"}
+PEER_NAMES = {"bundled": "bundled", "dagster": "dagster-sling"}
 cleanup = contextlib.ExitStack()
 
 
@@ -41,8 +43,8 @@ def postgres_connections(port):
     ]
 
 
-def replication_file(streams):
-    config = {"source": "FROM_DB", "target": "TO_DB", "defaults": {"mode": "full-refresh"}}
+def replication_file(streams, **defaults):
+    config = {"source": "FROM_DB", "target": "TO_DB", "defaults": {"mode": "full-refresh", **defaults}}
     config["streams"] = {stream: {"object": f"raw.{stream.split('.')[1]}"} for stream in streams}
     path = folder() / "replication.yaml"
     path.write_text(yaml.safe_dump(config))
@@ -50,29 +52,26 @@ def replication_file(streams):
 
 
 def run(contender, path, connections, **options):
-    env = {"CONNECTIONS": json.dumps(connections)} | ({} if contender == "ours" else PEER_ENV)
-    command = [
-        OURS if contender == "ours" else PEERS,
-        CONTENDER,
-        "dagster" if contender == "dagster" else "rivers",
-        path,
-    ]
-    return measure(command, env=env, cwd=folder(), **options)
+    is_ours = contender in FORMS
+    env = {"CONNECTIONS": json.dumps(connections)} | ({} if is_ours else PEER_ENV)
+    kind = contender if contender in ("steps", "dagster") else "rivers"
+    return measure([OURS if is_ours else PEERS, CONTENDER, kind, path], env=env, cwd=folder(), **options)
 
 
 def against_peers(work, target, path, connections, check, peer_repeats):
-    """`check` reads the target back, and empties it for the next run."""
+    """A row for each of our forms. `check` reads the target back, and resets it for the next run."""
 
     def timed(contender):
         seconds = run(contender, path, connections).seconds
         check()
         return seconds
 
-    ours = side_by_side({"ours": lambda: timed("ours")})["ours"]
-    peers = side_by_side({name: functools.partial(timed, name) for name in ("bundled", "dagster")}, peer_repeats)
-    ratio = min(peers.values()) / ours
-    compared = f"bundled {peers['bundled']:.1f} s, dagster-sling {peers['dagster']:.1f} s"
-    return work, f"{ours:.1f} s", compared, f"{ratio:.1f}x", f"{target}x", ratio >= target
+    ours = side_by_side({name: functools.partial(timed, name) for name in FORMS})
+    peers = side_by_side({name: functools.partial(timed, name) for name in PEER_NAMES}, peer_repeats)
+    compared = ", ".join(f"{PEER_NAMES[name]} {seconds:.1f} s" for name, seconds in peers.items())
+    for form, seconds in ours.items():
+        ratio = min(peers.values()) / seconds
+        yield f"{work}, {FORMS[form]}", f"{seconds:.1f} s", compared, f"{ratio:.1f}x", f"{target}x", ratio >= target
 
 
 def forty_tables(work, target, port, peer_repeats):
@@ -92,11 +91,11 @@ def forty_tables(work, target, port, peer_repeats):
 
 def latency():
     with delayed(databases()[0].port, 0.010) as port:
-        yield forty_tables("40 PostgreSQL tables of 1,000 rows, 10 ms round trip", 3, port, 1)
+        yield from forty_tables("40 PostgreSQL tables of 1,000 rows, 10 ms round trip", 3, port, 1)
 
 
 def local():
-    yield forty_tables("The same with no latency", 1.8, databases()[0].port, min(REPEATS, 2))
+    yield from forty_tables("40 PostgreSQL tables with no latency", 1.8, databases()[0].port, min(REPEATS, 2))
 
 
 def large():
@@ -127,28 +126,50 @@ def large():
     yield "Our process's memory for it", f"{big:.0f} MB", compared, f"{big / small:.2f}x", "flat", big < 1.1 * small
 
 
-def into_duckdb():
-    source, target = folder() / "source.db", folder() / "target.duckdb"
+def twenty_tables(work, target, **defaults):
+    """Except in a full refresh, the target has the first half of each table already."""
+    source, file = folder() / "source.db", folder() / "target.duckdb"
     tables = [f"t{number}" for number in range(20)]
+    source.unlink(missing_ok=True)
     with contextlib.closing(sqlite3.connect(source)) as connection, connection:
         for table in tables:
             connection.execute(f"create table {table} (id integer, code text)")
             connection.executemany(f"insert into {table} values (?, ?)", [(n, f"code {n}") for n in range(1000)])
 
+    def reset():
+        file.unlink(missing_ok=True)
+        if defaults:
+            with duckdb.connect(file) as connection:
+                half = "as select id, 'code ' || id as code from range(500) ids(id)"
+                connection.sql(";".join(["create schema raw", *(f"create table raw.{one} {half}" for one in tables)]))
+
     def check():
-        with duckdb.connect(target) as connection:
+        with duckdb.connect(file) as connection:
             counts = connection.sql(" union all ".join(f"select count(*) from raw.{table}" for table in tables))
             assert counts.fetchall() == [(1000,)] * 20
-        target.unlink()
+        reset()
 
     # The peers need these to run without a download, and without the risk of a hang.
     PEER_ENV.update(DUCKDB_PATH=binaries.duckdb_cli(), DUCKDB_USE_INSTALLED_EXTENSIONS="true", GOMAXPROCS="1")
     connections = [
         {"name": "FROM_DB", "type": "sqlite", "instance": str(source)},
-        {"name": "TO_DB", "type": "duckdb", "instance": str(target), "copy_method": "csv_files"},
+        {"name": "TO_DB", "type": "duckdb", "instance": str(file), "copy_method": "csv_files"},
     ]
-    path = replication_file(f"main.{table}" for table in tables)
-    yield against_peers("20 small tables into DuckDB", 2, path, connections, check, 1)
+    path = replication_file((f"main.{table}" for table in tables), **defaults)
+    reset()
+    return against_peers(f"20 small tables into DuckDB, {work}", target, path, connections, check, 1)
+
+
+def into_duckdb():
+    yield from twenty_tables("full-refresh", 3)
+
+
+def duckdb_incremental():
+    yield from twenty_tables("incremental", 3, mode="incremental", primary_key=["id"], update_key="id")
+
+
+def duckdb_truncate():
+    yield from twenty_tables("truncate", 3, mode="truncate")
 
 
 def defining():
@@ -180,4 +201,4 @@ if __name__ == "__main__":
             DO_NOT_TRACK="1",
             **proxy,  # for Sling's look for a newer release
         )
-        report([latency, local, large, into_duckdb, defining])
+        report([latency, local, large, into_duckdb, duckdb_incremental, duckdb_truncate, defining])

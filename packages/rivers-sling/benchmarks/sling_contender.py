@@ -1,6 +1,7 @@
-"""One whole run of a replication: `sling_contender.py rivers|dagster FILE`.
+"""One whole run of a replication: `sling_contender.py rivers|steps|dagster FILE`.
 
-`rivers` is this plugin or the bundled integration, whichever the environment has. CONNECTIONS holds them as JSON.
+`rivers` is this plugin or the bundled integration, whichever the environment has. `steps` is this plugin's
+`stream_assets()`. CONNECTIONS holds the connections as JSON.
 """
 
 import json
@@ -10,7 +11,7 @@ import sys
 kind, path = sys.argv[1:]
 connections = json.loads(os.environ["CONNECTIONS"])
 
-if kind == "rivers":
+if kind != "dagster":
     import rivers as rs
     from rivers.integrations.sling import SlingConnection, SlingReplication, SlingResource
 
@@ -21,7 +22,8 @@ if kind == "rivers":
         yield from sling.replicate(context, replication)
 
     resource = SlingResource(connections=[SlingConnection(**connection) for connection in connections])
-    assert rs.CodeRepository(assets=[load], resources={"sling": resource}).materialize().success
+    assets = replication.stream_assets() if kind == "steps" else [load]
+    assert rs.CodeRepository(assets=assets, resources={"sling": resource}).materialize().success
 else:
     import dagster
     from dagster_sling import SlingConnectionResource, SlingResource, sling_assets

@@ -20,6 +20,8 @@ insert into log_north values (1);
 create table log_south (id integer);
 insert into log_south values (1), (2);
 """
+# Its columns are known at once, so only the load itself waits.
+SLOW = {"sql": "select n from generate_series(1, 2) n where n = 1 or pg_sleep(600) is null"}
 BREAKS_OFF = {"sql": "select id, 1 / (3000 - id) as x from generate_series(1, 4000) id where {incremental_where_cond}"}
 
 

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import pytest
 import rivers as rs
 from pydantic import SecretStr, ValidationError
-from sling_site import replication, rows_written, step
+from sling_site import replication, rows_written, step, value
 
 import rivers_sling
 from rivers_integration_kit.testing import materialize
@@ -103,6 +103,30 @@ def test_secrets_in_the_replications_env_are_masked_whole_and_short_ones_only_as
         assert fragment not in outcome.everything
 
 
+def test_each_kind_of_secret_property_is_masked_and_kept_out_of_the_repr(site):
+    names = ["azure_connection_string", "catalog_conn_string", "sql_catalog_conn", "bcp_auth_string"]
+    names += ["certificate_key", "key"]
+    properties = {name: f"hush{number}word" for number, name in enumerate(names)} | {
+        "http_url": "http://me:hush6word@127.0.0.1/d",
+        "proxy_url": "socks5://me:hush7word@127.0.0.1",
+    }
+    spare = SlingConnection(name="SPARE", type="postgres", ssh_tunnel="ssh://me:hush8word@127.0.0.1:22", **properties)
+    said = " ".join(f"hush{number}word" for number in range(9))
+    resource = site.resource(None, spare)
+    outcome = site.run(replication({"q": {"sql": f"select json_extract('{{}}', '{said}')"}}), resource=resource)
+    assert " ".join(["***"] * 9) in outcome.failed["q"]
+    assert "hush" not in outcome.everything + repr(resource)
+
+
+def test_a_reference_that_is_no_secret_is_masked_only_as_a_word(site, monkeypatch):
+    monkeypatch.setenv("STAGE", "prod")
+    site.change("create table products as select 1 as product_id")
+    streams = {"main.products": None, "q": {"sql": "select json_extract('{}', 'product_id of {stage}')"}}
+    outcome = site.run(replication(streams, env={"stage": "${STAGE}"}))
+    assert value(outcome.materialized["main.products"], "sling/object") == "main.products"
+    assert "product_id of ***" in outcome.failed["q"]
+
+
 def test_a_value_is_resolved_once_and_a_doubled_dollar_is_text(site, monkeypatch):
     monkeypatch.setenv("OUTER", "${INNER} $INNER")
     monkeypatch.setenv("INNER", "wrong")
@@ -139,7 +163,7 @@ def test_a_relative_duckdb_path_is_the_file_that_it_names(site, monkeypatch, giv
     monkeypatch.chdir(site.folder)
     monkeypatch.setenv("HOME", str(site.duck.parent))
     resource = site.resource(None, SlingConnection(name="NEAR", type="duckdb", **given))
-    # Sling opens the file itself for a snapshot. The URL stands in the replication, in place of a name.
+    # The URL stands in the replication, in place of a name.
     config = replication({"main.books": {"mode": "snapshot"}}, given.get("url", "NEAR"))
     assert rows_written(site.run(config, resource=resource)) == {"main.books": 3}
     assert site.in_duck("select count(*) from raw.books") == [(3,)]

@@ -55,7 +55,8 @@ def test_a_load_that_the_table_refuses_is_rolled_back_alone(site):
 
 def test_a_streams_own_sql_runs_in_the_real_file_and_in_its_transaction(site):
     site.in_duck("""create schema raw; create table audit (note text, n int);
-        create table raw.books (id bigint primary key, title text); insert into raw.books values (1, 'old'), (9, 'x')""")
+        create table raw.books (id bigint primary key, title text);
+        insert into raw.books values (1, 'old'), (9, 'x')""")
     own = {
         "pre_sql": "insert into audit select 'staged', count(*) from books_sling_duckdb_tmp",
         "post_sql": "insert into audit select '{stream_table};', count(*) from {object_name}; -- done",

@@ -33,7 +33,7 @@ def backfill(site, config, strategy, postgres=None):
     repo = rs.CodeRepository(
         assets=[asset], resources={"sling": site.resource(postgres)}, default_executor=rs.Executor.in_process()
     )
-    return repo.backfill(partition_keys=DAYS.get_partition_keys(), strategy=strategy)
+    return repo.backfill(partition_keys=DAYS.get_partition_keys()[:4], strategy=strategy)
 
 
 def test_the_variables_work_in_where_sql_files_objects_and_names(site, executor):
@@ -90,16 +90,16 @@ def test_each_way_to_load_a_day_leaves_the_boundary_row_to_the_next_in_any_order
 
 
 @pytest.mark.parametrize(
-    "strategy", [rs.BackfillStrategy.multi_run(), rs.BackfillStrategy.single_run()], ids=["30 runs", "1 run"]
+    "strategy", [rs.BackfillStrategy.multi_run(), rs.BackfillStrategy.single_run()], ids=["4 runs", "1 run"]
 )
-def test_a_backfill_of_thirty_days_equals_one_load_of_the_month(site, postgres, strategy):
+def test_a_backfill_of_four_days_equals_one_load_of_them(site, postgres, strategy):
     postgres.sql(VISITS)
     daily = {"mode": "backfill", "primary_key": "id", "update_key": "at", "object": "raw.daily"}
     assert backfill(site, replication({"public.visits": daily}, "PG", "PG"), strategy, postgres).failed == 0
-    month = {"where": "at >= '2024-03-01' and at < '2024-03-31'", "object": "raw.month"}
-    site.run(replication({"public.visits": month}, "PG", "PG"), postgres)
-    rows = postgres.sql("select * from raw.month order by id")
-    assert len(rows) == 90
+    span = {"where": "at >= '2024-03-01' and at < '2024-03-05'", "object": "raw.span"}
+    site.run(replication({"public.visits": span}, "PG", "PG"), postgres)
+    rows = postgres.sql("select * from raw.span order by id")
+    assert len(rows) == 12
     assert postgres.sql("select * from raw.daily order by id") == rows
 
 

@@ -96,6 +96,39 @@ def test_an_output_says_where_its_table_is_when_that_is_known_before_the_run(str
     assert (output.metadata.get("duckdb/schema"), output.metadata.get("duckdb/table")) == table
 
 
+@pytest.mark.parametrize(
+    ("stream", "target", "said", "doubt"),
+    [
+        ("main.*", "raw.{stream_table}", {"pattern": "raw.*"}, ""),
+        ("main.log_*", "raw.{stream_schema}_{stream_table}", {"pattern": "raw.main_log_*"}, ""),
+        ("main.log_*", "raw.logs", {"schema": "raw", "name": "logs"}, ""),
+        ("main.books", "{zone}.{stream_table}", {"schema": "landing", "name": "books"}, ""),
+        ("main.books", "raw.books_{partition_key}", {"pattern": "raw.books_*"}, ""),
+        ("main.books", "{target_schema}.{stream_table}", {"pattern": "*.books"}, "write the schema in `object`"),
+        ("main.books", "{stream_table}", {"name": "books"}, "write the schema in `object`"),
+        ("main.books", "{stream_schema}_{stream_table}", {"name": "main_books"}, "write the schema in `object`"),
+        ("main.books", "{late}.books", {"pattern": "*.books"}, "{late} has no value until the run"),
+        ("main.books", "exports/books.csv", {"none": "files"}, ""),
+    ],
+)
+def test_an_output_tells_dbt_what_it_writes_or_what_is_unknown(stream, target, said, doubt):
+    def told(asset_def_fn=None):
+        config = replication({stream: None}, "PG", defaults={"object": target}, env={"zone": "landing", "late": "${X}"})
+        ((_, output),) = outputs(config, asset_def_fn).items()
+        return {key[6:]: text for key, text in output.metadata.items() if key.startswith("table/")}
+
+    found = told()
+    unknown = found.pop("unknown", "")
+    assert (found, doubt in unknown, bool(unknown)) == (said, True, bool(doubt))
+    own = {"table/schema": "s", "table/name": "t"}
+    assert told(lambda stream: stream.output_def(metadata=own)) == {"schema": "s", "name": "t"}
+
+
+def test_streams_that_spell_out_one_object_get_their_own_names():
+    streams = {name: {"object": "raw.logs", "mode": "snapshot"} for name in ("main.log_north", "main.log_south")}
+    assert list(outputs(replication(streams))) == list(streams)
+
+
 def test_a_target_that_is_plainly_not_duckdb_gets_no_duckdb_keys():
     config = replication({"main.books": {"object": "depot.raw.books"}}, "postgresql://127.0.0.1/depot")
     assert outputs(config)["depot.raw.books"].metadata == {
@@ -237,9 +270,11 @@ def test_keys_that_are_unlike_any_known_one_pass(read):
         ("a: " + "[" * 200_000, "a.yaml", "nested more than 50|nesting depth"),
         ("[" * 200_000, "a.json", "nested more than 50|nesting depth"),
         ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(20)), "a.yaml", "values"),
+        (f"a: &a {'x' * 50_000}\nb: &b [{'*a, ' * 1000}]\nc: [{'*b, ' * 1000}]", "a.yaml", "characters, counting"),
+        (f"env: {{a: {'x' * 50_000}}}\nstreams: {{q: {{sql: '{'{a}' * 10_000}'}}}}", "a.yaml", "variables filled in"),
         (b"#" * 20_000_001, "a.yaml", "larger than"),
     ],
-    ids=["deep yaml", "deep json", "alias bomb", "huge"],
+    ids=["deep yaml", "deep json", "alias bomb", "long text behind aliases", "long text behind variables", "huge"],
 )
 def test_a_file_past_a_limit_is_refused_without_much_work(read, content, name, cause):
     before = time.process_time()

@@ -290,6 +290,27 @@ def test_env_and_mode_apply_to_one_run_and_a_value_stays_a_value(site):
     assert site.copied("select id from books") == [(1,)]
 
 
+def test_a_value_of_env_stays_text_wherever_sql_can_stand(site):
+    who, query = "x' or '1'='1", site.folder / "query.sql"
+    site.change("insert into books values (4, 'x'' or ''1''=''1')")
+    query.write_text(rows := "select id from books where title = '{who}'")
+    note = "create table if not exists notes (who text); insert into notes values ('{who}')"
+    streams = {
+        rows: {"object": "main.named"},
+        "keyed": {"sql": f"{rows} -- {{who}}", "target_options": {"pre_sql": note, "post_sql": note}},
+        "filed": {"sql": f"file://{query}"},
+        "chained": {"sql": rows.replace("who", "alias")},
+    }
+    outcome = site.run(replication(streams, env={"alias": "{who}"}), replicate={"env": {"who": who}})
+    assert outcome.failed == {}
+    assert [site.copied(f"select id from {name}") for name in ("named", "keyed", "filed", "chained")] == [[(4,)]] * 4
+    assert site.copied("select who from notes") == [(who,)] * 2
+
+    for own in ({"where": "id = {who}"}, {"object": "main.{who}"}, {"source_options": {"range": "{who},9"}}):
+        outcome = site.run(replication({"main.books": own}), replicate={"env": {"who": who}})
+        assert "cannot safely stand in" in outcome.failed["main.books"]
+
+
 def test_a_failed_stream_of_stream_assets_holds_back_exactly_its_own_dependents(site, executor):
     def after(name):
         return rs.Asset(name=f"after_{name}", deps=[rs.AssetDef.dep(f"main.{name}")])(lambda: rs.Materialization())

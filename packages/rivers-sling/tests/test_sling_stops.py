@@ -3,18 +3,16 @@
 import asyncio
 import contextlib
 import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import duckdb
 import psutil
 import pytest
 import rivers as rs
-import sling_long_step
-from sling_long_step import SLOW
-from sling_site import replication, rows_written, step
+from sling_program import family_of, kill, started
+from sling_site import SLOW, replication, rows_written
 
 from rivers_integration_kit.testing import materialize, still_running, wait_until
 from rivers_sling import SlingError, SlingReplication
@@ -37,18 +35,18 @@ def slings_under(process):
 @contextlib.contextmanager
 def long_step(postgres, executor):
     """Yields the program and its Sling process, once the query runs."""
-    kind = "parallel" if isinstance(executor, rs.Executor.Parallel) else "in_process"
-    program = psutil.Popen([sys.executable, sling_long_step.__file__, postgres.url, kind], stderr=subprocess.DEVNULL)
-    family = [program]
-    try:
+    config, parallel = replication({"slow": SLOW}, "PG", "PG"), isinstance(executor, rs.Executor.Parallel)
+    with started(config, {"PG": postgres.url}, parallel=parallel) as program:
         wait_until(lambda: sleeping(postgres))
-        family += program.children(recursive=True)
-        yield program, slings_under(program)[0]
-    finally:
-        for member in still_running(family):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
-        program.wait()
+        family = family_of(program)
+        try:
+            yield program, slings_under(program)[0]
+        finally:
+            kill(family)
+
+
+def until_logged(program, text):
+    assert any(text in line for line in program.stderr), f"the program ended without logging {text}"
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda sent: sent.name)
@@ -61,6 +59,50 @@ def test_a_signal_to_the_steps_process_ends_sling_and_its_query_and_frees_its_lo
         wait_until(lambda: not sleeping(postgres) and not private.exists(), 8)
         after = site.run(replication({"main.books": {"object": "raw.slow"}}, "PG"), postgres)
     assert rows_written(after) == {"raw.slow": 3}
+
+
+@pytest.mark.parametrize("moment", ["insert", "commit"])
+def test_a_run_that_waits_for_a_killed_one_starts_only_when_its_write_is_over(postgres, moment):
+    # The trigger stands for a large write. The first one lasts until `go` is called.
+    trigger = "trigger slow after insert on raw.orders"
+    postgres.sql(f"""
+        create table orders as select generate_series(1, 1000) as id; create sequence go;
+        create schema raw; create table raw.orders as select 1 as id; create sequence calls;
+        create function slow() returns trigger language plpgsql as $$ begin
+            if nextval('calls') > 1 then return null; end if;
+            while not (select is_called from go) loop perform pg_sleep(0.02); end loop;
+            return null;
+        end $$;
+        create {trigger if moment == "insert" else f"constraint {trigger} initially deferred for each row"}
+            execute function slow()""")
+    config = replication({"public.orders": {"mode": "incremental", "update_key": "id"}}, "PG", "PG")
+    with started(config, {"PG": postgres.url}) as first:
+        wait_until(lambda: sleeping(postgres))
+        with started(config, {"PG": postgres.url}) as second:
+            until_logged(second, "another step is writing it")
+            if moment == "insert":
+                first.kill()  # its guard has Sling cancel the insert
+            else:
+                kill(family_of(first))
+                until_logged(second, "an earlier load is still committing")
+                postgres.sql("select nextval('go')")
+            second.communicate(timeout=60)
+    assert second.returncode == 0
+    assert postgres.sql("select count(*), count(distinct id) from raw.orders") == [("1000", "1000")]
+
+
+@pytest.mark.parametrize("how", ["stop", "power"])
+def test_a_duckdb_table_is_as_it_was_after_a_stop_in_the_middle_of_its_transaction(site, how):
+    site.in_duck("create schema raw; create table raw.books as select 7 as id")
+    begun = site.folder / "begun.csv"
+    endless = f"copy (select 1) to '{begun}'; select max(hash(range)) from range(1000000000000)"
+    config = replication({"main.books": {"mode": "truncate", "target_options": {"post_sql": endless}}}, "DUCK")
+    with started(config, {"LIBRARY": f"sqlite://{site.library}", "DUCK": f"duckdb://{site.duck}"}) as program:
+        wait_until(begun.exists)
+        family = family_of(program)
+        program.send_signal(signal.SIGINT) if how == "stop" else kill(family)
+        wait_until(lambda: not still_running(family))
+    assert site.in_duck("from raw.books") == [(7,)]
 
 
 @pytest.mark.parametrize("how", ["break", "cancel"])
@@ -104,16 +146,16 @@ def test_leaving_the_iteration_stops_sling_without_waiting_out_the_grace_period(
 @pytest.mark.parametrize("limit", ["timeout", "idle_timeout"])
 def test_a_limit_ends_a_hung_sling_and_keeps_what_was_written(site, postgres, executor, limit):
     config = replication({"quick": {"sql": "select 1 as n"}, "slow": SLOW}, "PG", "PG")
-    outcome = site.run(config, resource=site.resource(postgres, **{limit: 4}), executor=executor)
+    outcome = site.run(config, resource=site.resource(postgres, **{limit: 2}), executor=executor)
     assert set(outcome.materialized) == {"quick"}
-    assert f"its {limit} of 4 s" in outcome.failed["slow"]
+    assert f"its {limit} of 2 s" in outcome.failed["slow"]
     assert "running stream slow" in outcome.failed["slow"]
     wait_until(lambda: not sleeping(postgres), 8)
 
 
 def test_tables_that_were_ready_for_duckdb_arrive_although_another_timed_out(site, postgres):
     config = replication({"quick": {"sql": "select 1 as n"}, "slow": SLOW}, "DUCK", "PG")
-    outcome = site.run(config, resource=site.resource(postgres, idle_timeout=4))
+    outcome = site.run(config, resource=site.resource(postgres, idle_timeout=2))
     assert (set(outcome.materialized), set(outcome.failed)) == ({"quick"}, {"slow"})
     assert site.in_duck("from raw.quick") == [(1,)]
 
@@ -150,39 +192,32 @@ def test_a_retry_keeps_to_its_policy_and_does_not_append_twice(site, executor, r
     assert site.copied("select count(*) from books") == [(3,)]
 
 
-def test_steps_that_write_one_duckdb_file_take_turns(site):
-    steps = SlingReplication(
-        replication("main.books main.loans", "DUCK", defaults={"mode": "truncate"})
-    ).stream_assets()
-    both = step(SlingReplication(replication("main.log_north main.log_south", "DUCK")))
-    outcome = materialize([*steps, both], {"sling": site.resource()}, executor=rs.Executor.parallel(4))
-    assert outcome.failed == {}
-    assert f"Waiting for {site.duck}" in outcome.log
-    assert site.in_duck("select count(*) from duckdb_tables()") == [(4,)]
+def test_two_steps_that_write_one_duckdb_file_both_wait_for_a_program_that_has_it_open(site):
+    site.in_duck("create schema raw")
+    connections = {"LIBRARY": f"sqlite://{site.library}", "DUCK": f"duckdb://{site.duck}"}
+    with contextlib.ExitStack() as stack:
+        with duckdb.connect(site.duck):
+            configs = [replication(name, "DUCK", defaults={"mode": "truncate"}) for name in ("books", "loans")]
+            programs = [stack.enter_context(started(config, connections)) for config in configs]
+            for program in programs:
+                until_logged(program, f"Waiting for {site.duck}")
+        assert [(program.communicate(), program.returncode)[1] for program in programs] == [0, 0]
+    assert site.in_duck("select (select count(*) from raw.books), (select count(*) from raw.loans)") == [(3, 2)]
 
 
-def test_sling_waits_for_a_program_that_has_the_duckdb_file_open(site, executor):
-    program = "import duckdb, sys, time; c = duckdb.connect(sys.argv[1]); print(flush=True); time.sleep(3)"
-    with subprocess.Popen([sys.executable, "-c", program, site.duck], stdout=subprocess.PIPE) as holder:
-        holder.stdout.readline()
-        outcome = site.run(replication("main.books", "DUCK"), executor=executor)
-    assert rows_written(outcome) == {"main.books": 3}
-
-
-def test_two_partitions_that_load_one_table_at_once_both_arrive_whole(site, postgres, executor):
-    # Each query dawdles after Sling has made its staging table, so without the lock the two would share it.
-    rows = """select '{partition_key}' || n as id, n from generate_series(1, 3000) n
-        where n != 2500 or pg_sleep(1) is not null"""
-    defined = SlingReplication(
-        replication({"parts": {"sql": rows, "mode": "incremental", "primary_key": "id"}}, "PG", "PG")
-    )
+def test_two_partitions_that_load_one_table_take_turns_and_both_arrive_whole(site, postgres, caplog):
+    # The first query stays open, with its staging table made, until the second run has said that it waits.
+    postgres.sql("""create table go (); create function held() returns bool language plpgsql as
+        'begin while not exists (select from go) loop perform pg_sleep(0.02); end loop; return true; end'""")
+    rows = "select '{partition_key}' || n as id, n from generate_series(1, 3000) n where n != 2500 or held()"
+    config = replication({"parts": {"sql": rows, "mode": "incremental", "primary_key": "id"}}, "PG", "PG")
     assets = {"partitions_def": rs.PartitionsDefinition.static_(["a", "b"])}
     with ThreadPoolExecutor(2) as pool:
-        outcomes = list(
-            pool.map(lambda key: site.run(defined, postgres, assets=assets, partition=key, executor=executor), "ab")
-        )
-    assert [rows_written(outcome) for outcome in outcomes] == [{"parts": 3000}] * 2, outcomes[0].failed
-    assert postgres.sql("select left(id, 1), count(*) from raw.parts group by 1 order by 1") == [
-        ("a", "3000"),
-        ("b", "3000"),
-    ]
+        runs = [pool.submit(site.run, config, postgres, assets=assets, partition=key) for key in "ab"]
+        try:
+            wait_until(lambda: "raw.parts: another step is writing it" in caplog.text)
+        finally:
+            postgres.sql("insert into go default values")
+    assert [rows_written(run.result()) for run in runs] == [{"parts": 3000}] * 2
+    counts = postgres.sql("select left(id, 1), count(*) from raw.parts group by 1 order by 1")
+    assert counts == [("a", "3000"), ("b", "3000")]

@@ -293,7 +293,8 @@ def test_a_numeric_update_key_loads_each_row_once(target, postgres):
 
 def test_a_table_from_an_earlier_load_never_rounds_a_value(target, site):
     target.sql(
-        "create schema raw; create table raw.prices (id bigint, price bigint); create table raw.days (id bigint, day date)"
+        "create schema raw; create table raw.prices (id bigint, price bigint);"
+        "create table raw.days (id bigint, day date)"
     )
     (site.folder / "prices.csv").write_text("id,price\n1,19.99\n")
     (site.folder / "days.csv").write_text("id,day\n1,2024-01-01 10:00:00\n")

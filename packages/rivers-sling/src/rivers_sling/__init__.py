@@ -1,6 +1,5 @@
 """Sling replications as rivers assets. Also importable as `rivers.integrations.sling`."""
 
-from rivers_sling import _bridge  # noqa: F401
 from rivers_sling.assets import SlingReplication
 from rivers_sling.definition.connections import SlingConnection
 from rivers_sling.definition.streams import SlingStream

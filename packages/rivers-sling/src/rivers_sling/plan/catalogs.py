@@ -41,6 +41,14 @@ select 'view', nspname::text, relname::text
 from pg_depend join pg_class on pg_class.oid = refobjid join pg_namespace on pg_namespace.oid = relnamespace
 where classid = 'pg_rewrite'::regclass and refclassid = 'pg_class'::regclass and relkind in ('r', 'p')
 union
+select 'loading', nspname::text, written.relname::text
+from pg_locks writing join pg_locks reading using (pid, database)
+join pg_class written on written.oid = writing.relation join pg_namespace on pg_namespace.oid = written.relnamespace
+join pg_class staged on staged.oid = reading.relation and staged.oid <> written.oid
+where database = (select oid from pg_database where datname = current_database())
+    and writing.mode = 'RowExclusiveLock' and reading.mode = 'AccessShareLock' and staged.relkind = 'r'
+    and strpos(staged.relname, '_tmp') > 0
+union
 select 'blocks', '', '' from pg_language where lanname = 'plpgsql' and version() like 'PostgreSQL%'
     and has_language_privilege('plpgsql', 'usage')"""
 
@@ -82,6 +90,10 @@ class TargetFacts:
 
     def has_view_on(self, table: Table | None) -> bool:
         return table is not None and ("view", table.schema, table.name) in self._facts
+
+    def is_loading(self, table: Table | None) -> bool:
+        """Whether a transaction is moving Sling's staged rows into this table."""
+        return table is not None and ("loading", table.schema, table.name) in self._facts
 
     def why_in_order(self, loads: Iterable[Load], route: Route) -> str | None:
         """Why these tables must be written one after another, as far as the target tells."""

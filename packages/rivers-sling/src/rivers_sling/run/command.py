@@ -54,6 +54,9 @@ class Command:
     def has_limits(self) -> bool:
         return self._limits.timeout is not None or self._limits.idle_timeout is not None
 
+    def time_limit(self, name: str) -> kit.TimeLimit:
+        return kit.TimeLimit(self._limits.timeout, name)
+
     def version(self) -> str:
         self._version = self._version or binaries.version_in(self.sling("--version"))
         return self._version

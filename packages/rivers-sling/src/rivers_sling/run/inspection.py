@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from rivers_sling.compat.versions import SLING
+from rivers_sling.errors import SlingError
 from rivers_sling.plan import catalogs, columns, order, postgres, sql
 from rivers_sling.plan.catalogs import TargetFacts
 from rivers_sling.plan.columns import SourceColumn
@@ -47,6 +48,7 @@ class Inspection:
         self.errors: dict[str, str] = {}
         self.facts = TargetFacts(None)
         self._ask(loads)
+        self._await_commits(loads)
         self.loads = []
         for load in loads:
             try:
@@ -71,6 +73,20 @@ class Inspection:
             self._columns |= catalogs.columns_in(of_source.rows(_ASKED), tables)
         # This also gives the database's own reason for a table that is missing.
         self._describe([load for load in tables if load.name not in self._columns])
+
+    def _await_commits(self, loads: Sequence[Load]) -> None:
+        """PostgreSQL finishes a commit whose client was killed. Until then its table shows the old highest key."""
+        target, limit = self._route.target, self._command.time_limit("The wait for an earlier load")
+        while busy := next((load for load in loads if load.resumes and self._is_loading(load)), None):
+            self._log.info(f"Waiting for {busy.table(self._route)}: an earlier load is still committing.")
+            limit.sleep(1)
+            run_all([probe := Probe(target, {_ASKED: {"sql": catalogs.facts_query(target)}}, self._command)])
+            if probe.errors:
+                raise SlingError(probe.errors[_ASKED])
+            self.facts = TargetFacts(probe.rows(_ASKED))
+
+    def _is_loading(self, load: Load) -> bool:
+        return self.facts.is_loading(load.table(self._route))
 
     def _can_rewrite(self, load: Load) -> bool:
         if load.compares_ends or load.mode == "definition-only" or self._plan.is_on("SLING_SCHEMA_MIGRATION"):
