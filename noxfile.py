@@ -59,6 +59,10 @@ def install(session: nox.Session, *requirements: str) -> None:
     session.install(*requirements, env={"UV_COMPILE_BYTECODE": "1"})
 
 
+def install_everything(session: nox.Session) -> None:
+    install(session, *editable(*list(PACKAGES)[1:]), "-e", str(EXAMPLE_PLUGIN), *groups("types", "pytest", *PACKAGES))
+
+
 @contextlib.contextmanager
 def no_internet() -> Iterator[dict[str, str]]:
     """Sling asks for its newest release, and has no switch for that. These variables send it to a closed port."""
@@ -84,10 +88,18 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run mypy on the source, and pytest. They share one environment, because the tools are large."""
-    install(session, *editable(*list(PACKAGES)[1:]), "-e", str(EXAMPLE_PLUGIN), *groups("types", "pytest", *PACKAGES))
+    """Check types and imports, and run the tests. They share one environment, because the tools are large."""
+    install_everything(session)
+    session.run("lint-imports", "--no-cache")
     session.run("mypy", *(f"packages/{name}/src" for name in PACKAGES), str(EXAMPLE_PLUGIN / "rivers_sqlfiles.py"))
-    pytest(session, *session.posargs)
+    pytest(session, "-m", "not slow", *session.posargs)
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """Run the matrices, and the sweeps that stop and kill each loader."""
+    install_everything(session)
+    pytest(session, "-m", "slow", *session.posargs)
 
 
 @nox.session(reuse_venv=True)

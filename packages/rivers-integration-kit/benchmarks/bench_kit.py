@@ -1,4 +1,4 @@
-"""The cost of the start-up hook, and the runner's speed and memory."""
+"""The cost of the start-up hook and of the journal, and the runner's speed and memory."""
 
 import shutil
 import tempfile
@@ -25,6 +25,44 @@ masked = sum("***" in line.text for line in kit.Process([sys.executable, "-c", t
 assert masked == int(sys.argv[1]) // 100
 print(int(sys.argv[1]) / (time.perf_counter() - started))
 """
+
+
+# Every use of the journal goes through `History._call`, so that is what is timed.
+JOURNAL = """
+import sys, tempfile, time, rivers as rs, rivers_integration_kit as kit
+from rivers_integration_kit.steps import history
+outputs, earlier_runs, changed = map(int, sys.argv[1:])
+spent = [0.0]
+def timed(self, function, *args, plain=history.History._call):
+    started = time.perf_counter()
+    try:
+        return plain(self, function, *args)
+    finally:
+        spent[0] += time.perf_counter() - started
+history.History._call = timed
+def body(context):
+    with kit.Ledger(context, context.output_selection, title="") as ledger:
+        yield from (ledger.written(name, changed=bool(changed)) for name in ledger.pending)
+names = [f"table_{n}" for n in range(outputs)]
+repo = rs.CodeRepository([kit.multi_asset(body, [rs.AssetDef(name) for name in names])])
+repo.resolve(rs.Storage.embedded(tempfile.mkdtemp(dir=".")))
+repo.materialize()
+for run in range(earlier_runs):
+    repo.materialize([names[run % outputs]])
+spent[0] = 0.0
+repo.materialize()
+print("ms", spent[0] / outputs * 1000)
+"""
+
+
+def journal():
+    for changed, what in ((1, "written"), (0, "found unchanged")):
+        for runs in (0, 1000):
+            with tempfile.TemporaryDirectory() as folder:
+                command = [OURS, "-c", JOURNAL, "2000", str(runs), str(changed)]
+                ms = float(measure(command, cwd=folder, env={"RUST_LOG": "off"}).output.rpartition("ms ")[2])
+            work = f"The journal, for each of 2,000 outputs that are {what}, after {runs:,} other runs"
+            yield work, f"{ms:.2f} ms", "", "", "under 2 ms", ms < 2
 
 
 def start_up():
@@ -66,4 +104,4 @@ def runner():
 
 
 if __name__ == "__main__":
-    report([start_up, runner])
+    report([start_up, runner, journal])

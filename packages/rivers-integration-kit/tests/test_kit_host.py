@@ -1,10 +1,13 @@
 """Pins what the kit works around. When one of these fails, a release of rivers may let us delete the workaround."""
 
 import datetime
+import subprocess
+import sys
 
 import pyarrow as pa
 import pytest
 import rivers as rs
+from rivers.testing import memory_storage
 
 import rivers_integration_kit as kit
 from rivers_integration_kit.testing import materialize
@@ -106,3 +109,43 @@ def test_rivers_runs_an_asset_between_two_outputs_of_a_step_out_of_order():
     )
     assert materialize([step, between]).success
     assert ran != ["a", "between", "b"]
+
+
+def test_an_observation_without_a_version_makes_rivers_forget_the_data():
+    def body(result):
+        yield result(output_name="a")
+
+    def run(result, storage=None):
+        step = rs.Asset.from_multi(lambda: (yield from body(result)), [rs.AssetDef("a")], name="a")
+        return materialize([step], storage=storage)
+
+    first = run(rs.Materialization)
+    assert first.staleness == {"a": "UpToDate"}
+    assert run(rs.Observation, first.repo.storage).staleness == {"a": "Missing"}
+
+
+def test_neither_a_context_nor_a_job_leads_to_the_storage():
+    assert not [name for owner in (rs.AssetExecutionContext, rs.Job) for name in dir(owner) if "storage" in name]
+    with pytest.raises(AttributeError):
+        rs.AssetExecutionContext("a").note = 1
+
+
+def test_a_result_cannot_say_which_code_version_made_it():
+    with pytest.raises(TypeError):
+        rs.Materialization(code_version="1")
+
+
+def test_rivers_storage_cannot_list_or_swap_keys_and_warns_of_an_empty_set():
+    assert {name for name in dir(rs.Storage) if name.startswith("kv_")} == {"kv_get", "kv_set"}
+    with pytest.warns(UserWarning, match="No dynamic partitions"):
+        memory_storage().get_dynamic_partitions("none")
+
+
+def test_importing_the_kit_leaves_rivers_as_it_is():
+    program = """
+import rivers as rs
+before = dict(vars(rs.CodeRepository)), dict(vars(rs.Job))
+import rivers_integration_kit
+assert before == (vars(rs.CodeRepository), vars(rs.Job))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -2,7 +2,6 @@ import asyncio
 import signal
 import subprocess
 import sys
-import time
 import tracemalloc
 from pathlib import Path
 
@@ -46,20 +45,20 @@ def test_lines_arrive_masked_from_both_pipes_with_the_exit_code():
     assert process.returncode == 3
 
 
-def test_async_iteration_gives_every_line_and_leaves_the_loop_free():
+def test_async_iteration_gives_every_line_and_leaves_the_loop_free(tmp_path):
+    """The tool goes on only when the loop, which waits for its next line, has run a callback."""
+    program = "import os, sys\nprint(0, flush=True)\nwhile not os.path.exists(sys.argv[1]): pass\n"
+
     async def main():
-        async def read():
-            return [line.text async for line in python("import time; time.sleep(0.3); print(*range(5000), sep='\\n')")]
+        lines = []
+        async for line in python(program + "print(*range(1, 5000), sep='\\n')", tmp_path / "go on", timeout=60):
+            if not lines:
+                asyncio.get_running_loop().call_soon((tmp_path / "go on").touch)
+            lines.append(line.text)
+        return lines
 
-        reading, ticks = asyncio.create_task(read()), 0
-        while not reading.done():
-            await asyncio.sleep(0.01)
-            ticks += 1
-        return reading.result(), ticks
-
-    lines, ticks = asyncio.run(main())
+    lines = asyncio.run(main())
     assert lines == [str(number) for number in range(5000)]
-    assert ticks > 3
 
 
 def test_a_missing_program_is_named():
@@ -144,9 +143,12 @@ def test_a_hung_tool_is_ended_with_its_last_lines_in_the_error(tmp_path, limit):
 
 def test_a_tool_that_waits_for_a_slow_reader_is_not_idle():
     process = python("for _ in range(100): print('x' * 60000)", idle_timeout=1)
-    for number, _ in enumerate(process):
-        time.sleep(1.3 if number == 0 else 0)
-    assert (number, process.returncode) == (99, 0)
+    lines = iter(process)
+    next(lines)
+    limit = kit.TimeLimit(process.idle_timeout * 1.3, "the slow reader")
+    wait_until(lambda: not limit.remaining)
+    assert process.returncode is None
+    assert (len(list(lines)), process.returncode) == (99, 0)
 
 
 def test_a_child_that_keeps_the_pipes_open_ends_with_the_tool():
