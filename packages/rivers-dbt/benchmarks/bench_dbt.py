@@ -1,7 +1,8 @@
 """dbt through rivers-dbt, beside the integration that rivers bundles and dagster-dbt.
 
 Cold is a whole process, up to the end of its first run, on a project that `dbt parse` has seen and with no cache of
-ours. Warm is its second run. The rows `patches` run only when they are named.
+ours. Warm is its second run. Ours is one step, unless the row names `model_assets()`. The peers are always one step.
+The rows `patches` run only when they are named.
 """
 
 import contextlib
@@ -15,15 +16,17 @@ import tempfile
 import time
 from pathlib import Path
 
-from dbt_shapes import name, write_project
+from dbt_shapes import write_project
 from harness import OURS, PEERS, REPEATS, measure, report, side_by_side
 
 from rivers_integration_kit.testing.servers import postgres_server
 
 HERE = Path(__file__).parent
 SCRATCH = tempfile.TemporaryDirectory(prefix="bench-dbt-")
+EACH = "`model_assets()`"
 CONTENDERS = {
     "ours": (OURS, "dbt_on_rivers.py", {}),
+    EACH: (OURS, "dbt_on_rivers.py", {"BENCH_FORM": "each"}),
     "ours without patches": (OURS, "dbt_on_rivers.py", {"RIVERS_DBT_PATCHES": "0"}),
     "bundled": (PEERS, "dbt_on_rivers.py", {"RIVERS_INTEGRATIONS_DISABLE": "*"}),
     "Dagster": (PEERS, "dbt_on_dagster.py", {}),
@@ -79,28 +82,57 @@ def row(work, seconds, target):
     return work, f"{seconds['ours']:.2f} s", compared, f"{speedup:.1f}x", goal, speedup >= (target or 1)
 
 
-def race(title, project, work, targets, peers=("bundled", "Dagster"), before=lambda: None):
-    """`targets` has one entry for each run of a process: cold, and perhaps warm."""
-    times = {who: [] for who in ("ours", *peers)}
+def race(title, project, work, targets, peers=("bundled", "Dagster"), before=lambda: None, each=(), within=None):
+    """`targets` has one entry for each run of a process: cold, and perhaps warm. `each` has those of `model_assets()`.
+
+    `within` is how many times as long as our one step that may take.
+    """
+    times = {who: [] for who in ("ours", *([EACH] if each else []), *peers)}
     for _ in range(REPEATS):
         for who, rounds in times.items():
             before()
-            rounds.append(seconds_of_each_run(who, project, work, len(targets)))
+            rounds.append(seconds_of_each_run(who, project, work, len(each if who == EACH else targets)))
     for place, (kind, target) in enumerate(zip(("cold", "warm"), targets, strict=False)):
-        medians = {who: statistics.median(one[place] for one in rounds) for who, rounds in times.items()}
+        medians = {who: statistics.median(one[place] for one in all_) for who, all_ in times.items() if all_[0][place:]}
+        steps = medians.pop(EACH, None)
         yield row(f"{title}, {kind}", medians, target)
+        if steps:
+            yield row(f"{title}, {kind}, {EACH}", medians | {"ours": steps}, each[place])
+            if within:
+                yield beside_one_step(f"{title}, {kind}", steps, medians["ours"], "s", within)
+
+
+def beside_one_step(title, steps, one_step, unit, most):
+    ratio, compared = steps / one_step, f"our `assets()` {one_step:.1f} {unit}"
+    return f"{title}, {EACH}", f"{steps:.1f} {unit}", compared, f"{ratio:.2f}x", f"at most {most}x", ratio <= most
 
 
 def small():
-    return race("10 models", parsed(10), "all", (2, 4))
+    return race("10 models", parsed(10), "all", (2, 4), each=(2,))
 
 
 def medium():
-    return race("200 models", parsed(200), "all", (2,))
+    return race("200 models", parsed(200), "all", (2,), each=(2,), within=1.2)
 
 
 def one_of_many():
-    return race("1 model of 2,000", parsed(2000), "one", (2.5, 5))
+    return race("1 model of 2,000", parsed(2000), "one", (2.5, 5), each=(2.5,))
+
+
+def large():
+    """Once each, since it takes a minute. Sampling the memory slows both alike."""
+
+    def build(who):
+        with copy_of(parsed(2000)) as folder:
+            return run(who, folder, "all", 1, "tree")
+
+    steps, one_step = build(EACH), build("ours")
+    yield beside_one_step("2,000 models", steps.seconds, one_step.seconds, "s", 1.3)
+    yield beside_one_step("Memory of all processes, 2,000 models", steps.peak_mb, one_step.peak_mb, "MB", 1.3)
+
+
+def deep():
+    return race("100 models in 50 layers", parsed(100, layers=50), "all", (None,), ["bundled"], each=(None,))
 
 
 def selections():
@@ -118,16 +150,6 @@ def selections():
         loads = {"ours": lambda: load("ours", mine), "bundled": lambda: load("bundled", theirs)}
         side_by_side(loads, repeats=1)
         yield row(f"{title}, cached", side_by_side(loads, repeats=max(REPEATS, 3)), 1)
-
-
-def step_per_model():
-    def ours():
-        with copy_of(parsed(50)) as folder:
-            return run("ours", folder, "each", 1).seconds
-
-    with copy_of(parsed(50)) as folder:  # once: it is the sum of fifty runs already
-        plain = sum(measure([DBT, "build", "--select", name(number)], cwd=folder).seconds for number in range(50))
-    yield row("`model_assets()` on 50 models", side_by_side({"ours": ours}) | {"`dbt build --select`": plain}, 4)
 
 
 def memory():
@@ -150,20 +172,32 @@ def memory():
 def shapes():
     for title, shape in (
         ("wide (1 layer)", {"layers": 1}),
-        ("deep (50 layers)", {"layers": 50}),
         ("macro-heavy (1,000 macros, called 10 deep)", {"macros": 1000}),
     ):
         yield from race(f"100 models, {title}", parsed(100, **shape), "all", (None,), peers=["bundled"])
 
 
-def postgres():
+@contextlib.contextmanager
+def postgres_target():
+    """The target's settings, and a function that empties it."""
     with postgres_server() as server:
         login = {key: getattr(server, key) for key in ("host", "port", "user", "password")}
         target = (*login.items(), ("type", "postgres"), ("dbname", server.database), ("schema", "bench"))
-        empty = functools.partial(server.sql, "drop schema if exists bench cascade")
+        yield target, functools.partial(server.sql, "drop schema if exists bench cascade")
+
+
+def postgres():
+    with postgres_target() as (target, empty):
         for models, targets in ((10, (None, None)), (200, (None,))):
             project = parsed(models, target=target)
             yield from race(f"{models} models on PostgreSQL", project, "all", targets, ["bundled"], empty)
+
+
+def slow_warehouse():
+    with postgres_target() as (target, empty):
+        project = parsed(36, layers=3, seconds=1, target=(*target, ("threads", 12)))
+        title = "3 layers of 12 one-second models on PostgreSQL, 12 threads"
+        yield from race(title, project, "all", (None,), ["bundled"], empty, each=(None,))
 
 
 def patches():
@@ -177,5 +211,5 @@ def patches():
 if __name__ == "__main__":
     with SCRATCH:
         check_fairness()
-        rows = [small, medium, one_of_many, selections, step_per_model, memory, shapes, postgres]
+        rows = [small, medium, one_of_many, large, deep, selections, memory, shapes, postgres, slow_warehouse]
         report([*rows, patches] if sys.argv[1:] else rows)

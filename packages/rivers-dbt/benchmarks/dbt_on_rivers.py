@@ -1,9 +1,10 @@
 """A rivers user's program. It runs on rivers-dbt or on the bundled integration, whichever is installed.
 
 `dbt_on_rivers.py PROJECT WORK RUNS` prints the time at which each run ended. WORK is `all` the models, `one`, the
-first `quarter` of 2,000, `each` as its own step, or three definitions with `selections`.
+first `quarter` of 2,000, or three definitions with `selections`. With `BENCH_FORM=each`, each model is a step.
 """
 
+import os
 import sys
 import time
 
@@ -30,7 +31,7 @@ if work == "selections":
         step("late", select="layer3+"),
     ]
     assert sum(len(each.output_defs) for each in assets) == 2000
-elif work == "each":
+elif os.environ.get("BENCH_FORM") == "each":
     assets = project.model_assets()
 else:
     assets = [step("models")]

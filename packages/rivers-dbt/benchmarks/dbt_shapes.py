@@ -9,13 +9,15 @@ def name(number):
     return f"m{number:04}"
 
 
-def write_project(folder, models, *, layers=5, macros=0, target=DUCKDB):
-    """Layers of equal width. Each model joins two of the layer before, and has two tests."""
+def write_project(folder, models, *, layers=5, macros=0, target=DUCKDB, seconds=0):
+    """Layers of equal width. Each model joins two of the layer before, has two tests, and sleeps for `seconds`."""
     width = models // layers
     files = {
         "dbt_project.yml": {"name": "bench", "profile": "bench", "models": {"+materialized": "table"}},
-        "profiles.yml": {"bench": {"target": "dev", "outputs": {"dev": dict(target, threads=4)}}},
+        "profiles.yml": {"bench": {"target": "dev", "outputs": {"dev": {"threads": 4, **dict(target)}}}},
     }
+    if seconds:
+        files["dbt_project.yml"]["models"]["+pre-hook"] = f"select pg_sleep({seconds})"
     for number in range(macros):
         inner = f"{{{{ scale{number - 1}(column) }}}}" if number % 10 else "{{ column }}"
         files[f"macros/scale{number}.sql"] = f"{{% macro scale{number}(column) %}}({inner} + 1){{% endmacro %}}"

@@ -3,11 +3,17 @@
 import json
 
 import pyarrow
+import pytest
 import rivers as rs
-from dbt_projects import query
+from dbt_projects import DBT, query
 
 from rivers_dbt import DbtResource
 from rivers_integration_kit import testing
+
+# Another executable starts cold each time.
+each_dbt = pytest.mark.parametrize(
+    "executable", [None, pytest.param(DBT, marks=pytest.mark.slow)], ids=["worker", "executable"]
+)
 
 
 def run(project, assets, resource=None, **options):

@@ -3,7 +3,7 @@
 import pytest
 import rivers as rs
 from dbt_projects import APPEND, BROKEN, DBT, TABLE, project_of, query, settings, step, with_tests
-from dbt_runs import errors, publisher, run, value
+from dbt_runs import each_dbt, errors, publisher, run, value
 
 from rivers_dbt import DbtResource
 
@@ -12,7 +12,12 @@ RETRY = rs.RetryPolicy(max_retries=1)
 
 each_way = pytest.mark.parametrize(
     ("meta", "executable"),
-    [(NUMBER_AS_KEY, None), (NUMBER_AS_KEY, DBT), (INFINITE, None), (INFINITE, DBT)],
+    [
+        (NUMBER_AS_KEY, None),
+        pytest.param(NUMBER_AS_KEY, DBT, marks=pytest.mark.slow),
+        (INFINITE, None),
+        pytest.param(INFINITE, DBT, marks=pytest.mark.slow),
+    ],
     ids=["key-worker", "key-executable", "infinite-worker", "infinite-executable"],
 )
 
@@ -61,6 +66,7 @@ def model(dbt, session):
     assert "Not retrying: another attempt could write the rows of rye twice." in outcome.log
 
 
+@pytest.mark.slow
 def test_a_microbatch_model_that_is_stopped_half_way_closes_the_gate(project_with):
     batches = """
         {{ config(materialized='incremental', incremental_strategy='microbatch', concurrent_batches=false) }}
@@ -88,7 +94,7 @@ def test_the_warning_about_an_event_holds_no_fragment_of_a_secret(project_with, 
     assert "s3cr" not in outcome.everything
 
 
-@pytest.mark.parametrize("executable", [None, pytest.param(DBT, marks=pytest.mark.slow)], ids=["worker", "executable"])
+@each_dbt
 def test_a_test_whose_failure_dbt_could_not_report_before_it_died_closes_the_gate(project_with, executable):
     files = {
         "seeds/a_lead.csv": "id\n1\n",

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from dbt_projects import DBT, DUCKDB, profiles, query, write
 from dbt_speed_project import FILES, LOAVES, MACROS
 
@@ -86,6 +87,7 @@ def contents(folder):
     return {table: query(project, f'select * from "{table[0]}"."{table[1]}" order by all') for table in listed}
 
 
+@pytest.mark.slow
 def test_a_varied_project_comes_out_the_same_through_edits_and_changes_of_settings(tmp_path, monkeypatch):
     twins = Twins(tmp_path)
     ours = DbtProject(twins.ours)
@@ -126,6 +128,7 @@ def test_a_varied_project_comes_out_the_same_through_edits_and_changes_of_settin
     assert query(ours, "select setting, sign from moved.lookups") == [("cold prod moved", "prod")]
 
 
+@pytest.mark.slow
 def test_it_is_also_the_same_with_no_patches_and_no_server(tmp_path, monkeypatch):
     monkeypatch.setenv("RIVERS_DBT_PATCHES", "0")
     monkeypatch.setenv("RIVERS_DBT_SERVER_IDLE", "0")
@@ -143,6 +146,7 @@ print(json.dumps([sorted(json.loads(line)["unique_id"] for line in lines) for li
 """
 
 
+@pytest.mark.slow
 def test_selections_hold_what_dbt_ls_lists(tmp_path):
     selections = [
         Selection("@weighed", "test_type:generic"),

@@ -51,7 +51,9 @@ def test_the_code_in_the_manual_runs(bakery):
 
     shutil.copytree(bakery.manifest_path.parent, bakery.project_dir / "production")
     write(bakery.project_dir, {"models/loaves.sql": "select 2 as id"})
-    assert set(run(bakery, names["changed"]).materialized) == {"loaves"}
+    outcome = run(bakery, names["changed"])
+    assert (outcome.success, query(bakery, "from loaves")) == (True, [(2,)])
+    assert "leaves it out" in outcome.observed["daily_sales"]["reason"]
 
     write(bakery.project_dir, {"models/properties.yml": blocks(PAGE, "yaml")[0]})
     bakery.prepare()

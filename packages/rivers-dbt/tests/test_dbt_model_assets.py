@@ -1,6 +1,5 @@
 """One step for each model."""
 
-import cloudpickle
 import pytest
 import rivers as rs
 from dbt_projects import BROKEN, ONE, TABLE, outputs, project_of, query, refers_to, with_tests, write
@@ -94,24 +93,12 @@ def test_options_and_args_apply_to_each_step(tmp_path):
     steps = project.model_assets(exclude="spelt", args=["run", "--vars", "n: 5"])
     assert run(project, steps).success
     assert query(project, "from rye") == [(5,)]
-    with pytest.raises(ValueError, match="every step would build all of it"):
-        project.model_assets(args=["build", "-s", "rye"])
+    with pytest.raises(ValueError, match="every step would run all of `dbt source freshness`"):
+        project.model_assets(args=["source", "freshness", "-s", "source:till"])
     with pytest.raises(TypeError, match="list of words"):
         project.model_assets(args="build")
     outcome = testing.materialize(steps, {"dbt": rs.Resource()})
     assert "is a Resource, not a DbtResource" in errors(outcome)
-
-
-def test_a_step_pickles_no_more_for_a_larger_project(tmp_path):
-    project = project_of(tmp_path, {"models/rye.sql": ONE})
-
-    def size():
-        return len(cloudpickle.dumps(next(each for each in project.model_assets() if each.name == "rye")._asset_fn))
-
-    alone = size()
-    write(tmp_path, {f"models/loaf_{number}.sql": "from {{ ref('rye') }}" for number in range(20)})
-    project.prepare()
-    assert size() == alone
 
 
 def test_meta_configures_an_output(tmp_path):

@@ -2,10 +2,9 @@
 
 from datetime import date, datetime
 
-import pytest
 import rivers as rs
-from dbt_projects import DBT, TABLE, query, step, write
-from dbt_runs import errors, publisher, run
+from dbt_projects import TABLE, query, step, write
+from dbt_runs import each_dbt, errors, publisher, run
 
 from rivers_dbt import DbtResource
 
@@ -46,7 +45,7 @@ def test_a_static_partition_has_a_key_but_no_window(project):
     assert query(project, "from seen") == [("north $HOME", "none", "none")]
 
 
-@pytest.mark.parametrize("executable", [None, DBT], ids=["worker", "executable"])
+@each_dbt
 def test_a_failed_batch_is_named_and_closes_the_gate(project, executable):
     fails = "select day, if(day = '2024-03-02', error('burnt'), 1) as ok from {{ ref('sales') }}"
     write(project.project_dir, {"models/daily.sql": MICROBATCH + fails, "models/seen.sql": "select 1 as id"})

@@ -4,9 +4,11 @@ import concurrent.futures
 import contextlib
 from datetime import datetime
 
+import pytest
 import rivers as rs
-from dbt_projects import ONE, TABLE, profiles, step, unparsed, with_tests, write
+from dbt_projects import HAS_FUNCTIONS, ONE, TABLE, profiles, settings, step, unparsed, with_tests, write
 from dbt_runs import errors, run, value
+from rivers.testing import memory_storage
 
 from rivers_dbt import DbtResource
 from rivers_integration_kit.testing import wait_until
@@ -18,6 +20,13 @@ def on_postgres(folder, postgres, files, **changes):
     project = unparsed(folder, {"profiles.yml": profiles(dev=target | changes), **files})
     project.prepare()
     return project
+
+
+def apart(project, *selections):
+    """Definitions whose steps share no command. Each selection also holds the functions."""
+    return [
+        each for words in selections for each in project.model_assets(select=" ".join(f"+{w}" for w in words.split()))
+    ]
 
 
 def test_a_build_records_columns_and_rows_and_holds_back_what_fails_its_test(tmp_path, postgres, executor):
@@ -67,8 +76,46 @@ def test_parallel_steps_can_all_start_on_a_schema_that_is_not_there_yet(tmp_path
         create schema if not exists {{ relation.without_identifier().include(database=False) }}; select pg_sleep(2)
     {% endcall %}{% endmacro %}"""
     project = on_postgres(tmp_path, postgres, {"models/rye.sql": ONE, "models/spelt.sql": ONE, "macros/slow.sql": slow})
-    outcome = run(project, project.model_assets(), executor=rs.Executor.parallel(3))
+    outcome = run(project, apart(project, "rye", "spelt"), executor=rs.Executor.parallel(3))
     assert outcome.success, errors(outcome)
+
+
+@pytest.mark.parametrize("shared", ["function", "hook"])
+def test_commands_do_not_collide_on_a_function_or_a_hook(tmp_path, postgres, shared):
+    # The sleeps hold each transaction open, so that two commands would overlap as they do now and then by chance.
+    call = "{{ function('twice') }}(1)" if shared == "function" and HAS_FUNCTIONS else "2"
+    files = {f"models/{name}.sql": TABLE + f"select {call} as id" for name in ("rye", "spelt", "wheat")}
+    if call == "2":
+        files["dbt_project.yml"] = settings(
+            **{"on-run-end": "grant usage on schema shop to public; select pg_sleep(1)"}
+        )
+    else:
+        twice = {"name": "twice", "arguments": [{"name": "x", "data_type": "int"}], "returns": {"data_type": "int"}}
+        files |= {"functions/twice.sql": "select x * 2", "functions/twice.yml": {"functions": [twice]}}
+    postgres.sql(
+        "create schema shop; create function slow() returns event_trigger language plpgsql as "
+        "$$ begin perform pg_sleep(1); end $$; "
+        "create event trigger slow on ddl_command_end when tag in ('CREATE FUNCTION') execute function slow()"
+    )
+    project = on_postgres(tmp_path, postgres, files)
+    outcome = run(project, apart(project, "rye spelt", "wheat"), executor=rs.Executor.parallel(3))
+    assert outcome.success, errors(outcome)
+    assert "Waiting for" in outcome.log
+    assert postgres.sql("select id from shop.wheat") == [("2",)]
+
+
+def test_an_incremental_model_keeps_its_data_version_only_if_it_touches_no_row(tmp_path, postgres):
+    postgres.sql("create table stock as select 1 as id")
+    model = "{{ config(materialized='incremental', unique_key='id') }} select id from stock"
+    project, storage = on_postgres(tmp_path, postgres, {"models/shelf.sql": model}), memory_storage()
+
+    def version(*flags):
+        assert run(project, project.model_assets(args=["run", *flags]), storage=storage).success
+        return storage.get_asset_record("shelf").last_data_version
+
+    first, second = version(), version()
+    postgres.sql("delete from stock")
+    assert first != second == version() != version("--full-refresh")
 
 
 def test_two_partitions_of_one_model_at_once_both_arrive(tmp_path, postgres):

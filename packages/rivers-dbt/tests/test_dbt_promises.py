@@ -80,6 +80,12 @@ def dbt_processes(project):
     return found
 
 
+def wait_for_query(dbt):
+    """dbt cancels only the queries that are running when it is interrupted."""
+    busy = dbt.cpu_times().user + 0.7
+    wait_until(lambda: dbt.cpu_times().user > busy)
+
+
 def test_a_retry_runs_the_body_again_for_the_unfinished_outputs_only(project, executor):
     folder = project.project_dir
     write(folder, {"models/rye.sql": BROKEN})
@@ -224,16 +230,15 @@ def test_steps_that_write_one_duckdb_file_take_turns(project):
 def test_dbt_waits_for_a_connection_that_holds_the_file(project, executor):
     path = "{{ env_var('NO_SUCH_FOLDER', '.') }}/wh.duckdb"
     write(project.project_dir, {"profiles.yml": profiles(dev={**DUCKDB, "path": path})})
-    started = project.project_dir / "started"
+    waiting = project.project_dir / "waiting"
     hold = (
         "import duckdb, os, time; c = duckdb.connect('wh.duckdb'); print(flush=True)\n"
-        "while not os.path.exists('started'): time.sleep(0.05)\n"
-        "time.sleep(3)"
+        "while not os.path.exists('waiting'): time.sleep(0.05)"
     )
 
     @project.assets()
     def models(context, dbt: DbtResource):
-        started.touch()
+        context.log.addFilter(lambda record: ("has it open" in record.getMessage() and waiting.touch()) or True)
         yield from dbt.cli(["build"], context)
 
     with subprocess.Popen([sys.executable, "-c", hold], cwd=project.project_dir, stdout=subprocess.PIPE) as holder:
@@ -241,7 +246,7 @@ def test_dbt_waits_for_a_connection_that_holds_the_file(project, executor):
         try:
             outcome = run(project, models, executor=executor)
         finally:
-            started.touch()
+            waiting.touch()
     assert outcome.success, errors(outcome)
     assert "a connection has it open" in outcome.log
 
@@ -264,8 +269,8 @@ def test_dbt_does_not_wait_for_other_readers_of_a_file_that_it_only_reads(projec
         (signal.SIGINT, "in_process"),
         (signal.SIGTERM, "in_process"),
         (signal.SIGKILL, "in_process"),
-        (signal.SIGTERM, "parallel"),
-        (signal.SIGKILL, "parallel"),
+        pytest.param(signal.SIGTERM, "parallel", marks=pytest.mark.slow),
+        pytest.param(signal.SIGKILL, "parallel", marks=pytest.mark.slow),
     ],
     ids=lambda each: getattr(each, "name", each),
 )
@@ -275,8 +280,7 @@ def test_dbt_and_its_children_end_with_the_steps_process_and_the_next_step_goes_
     program = subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True)
     try:
         processes = dbt_processes(endless)
-        busy = processes[0].cpu_times().user + 1
-        wait_until(lambda: processes[0].cpu_times().user > busy)
+        wait_for_query(processes[0])
         os.kill(int((folder / "step.pid").read_text()), number)
         wait_until(lambda: not still_running(processes), 8)
     finally:
@@ -308,6 +312,7 @@ def test_a_cancelled_task_stops_dbt(endless):
     async def cancel():
         task = asyncio.create_task(DbtResource(endless).cli(["build"]).async_wait())
         processes = await asyncio.to_thread(dbt_processes, endless)
+        await asyncio.to_thread(wait_for_query, processes[0])
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
@@ -316,6 +321,7 @@ def test_a_cancelled_task_stops_dbt(endless):
     assert not still_running(asyncio.run(cancel()))
 
 
+@pytest.mark.slow
 def test_idle_timeout_ends_a_silent_dbt_and_keeps_what_it_had_built(endless, executor):
     @endless.assets(gate="never")
     def models(context, dbt: DbtResource):
@@ -352,6 +358,7 @@ def test_secrets_in_vars_reach_dbt_but_no_record(project, executor):
         "models/rye.sql": TABLE + "select '{{ var('a') | urlencode }} {{ var('b') | tojson }}'::int as id",
     }
     write(project.project_dir, files)
+    project.prepare()
     variables = json.dumps({"a": "${OVEN_CODE}", "b": env["DBT_ENV_SECRET_KEY"], "c": "$<SHORT>"})
 
     @project.assets(gate="never")
@@ -377,6 +384,7 @@ def test_a_variable_stays_text_in_json_vars_and_one_named_like_a_secret_is_hidde
     texts = ("var('odd')", "env_var('MILL_TOKEN')", "var('dbPassword')", "var('secret_key')")
     sql = "select false, " + ", ".join(f"'{{{{ {text} }}}}'" for text in texts)
     write(project.project_dir, {"models/rye.sql": TABLE + sql})
+    project.prepare()
     variables = json.dumps({"dbPassword": "s3cr-db", "secret_key": "s3cr-key", "odd": "${ODD}"})
     outcome = run(project, step(project, ["run", f"--vars={variables}"]), selection=["rye"])
     assert query(project, "from rye") == [(False, odd, "s3cr-mill", "s3cr-db", "s3cr-key")]

@@ -8,7 +8,6 @@ import pytest
 import rivers as rs
 from dbt_projects import (
     BROKEN,
-    DBT,
     DUCKDB,
     ONE,
     TABLE,
@@ -19,7 +18,7 @@ from dbt_projects import (
     with_tests,
     write,
 )
-from dbt_runs import errors, run, tables, value
+from dbt_runs import each_dbt, errors, run, tables, value
 from rivers.integrations.duckdb import DuckDBIOHandler, DuckDBResource
 
 from rivers_dbt import DbtError, DbtResource
@@ -105,7 +104,7 @@ def test_a_test_that_fails_after_run_fails_the_step(project):
     assert "the test not_null_spelt_id on spelt failed" in outcome.failed["spelt"]
 
 
-@pytest.mark.parametrize("executable", [None, DBT], ids=["worker", "executable"])
+@each_dbt
 def test_dbt_retry_finishes_what_the_same_body_began(project, executable):
     slow_to_pass = "select * from {{ ref('rye') }} where (select count(*) from ovens) = 0"
     write(project.project_dir, {"models/spelt.sql": BROKEN, "tests/has_ovens.sql": slow_to_pass})
@@ -160,6 +159,7 @@ def test_a_failure_to_fetch_metadata_does_not_fail_the_build(project):
     query(project, "create macro duckdb_columns(denied) as table select 1")  # hides the real one
     uncountable = "select error('cannot count') as id where random() < 2 and error('cannot count')"
     write(project.project_dir, {"models/spelt.sql": uncountable})
+    project.prepare()
     outcome = run(project, step(project, ["run"]), DbtResource(project, row_count=True), selection=["rye", "spelt"])
     assert outcome.success, errors(outcome)
     assert value(outcome.materialized["rye"], "dbt/row_count") == 1

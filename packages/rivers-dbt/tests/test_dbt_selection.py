@@ -7,8 +7,8 @@ import shutil
 import psutil
 import pytest
 import rivers as rs
-from dbt_projects import DBT, DUCKDB, TABLE, outputs, profiles, project_of, query, refers_to, step, with_tests, write
-from dbt_runs import errors, publisher, run, tables, value
+from dbt_projects import DUCKDB, TABLE, outputs, profiles, project_of, query, refers_to, step, with_tests, write
+from dbt_runs import each_dbt, errors, publisher, run, tables, value
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -40,7 +40,7 @@ FILES = {
 }
 
 
-@pytest.mark.parametrize("executable", [None, DBT], ids=["worker", "executable"])
+@each_dbt
 def test_a_subset_is_built_without_its_namesake_folder_or_the_tests_of_its_children(project, executable):
     outcome = run(project, step(project), DbtResource(project, executable=executable), selection=["orders", "rye"])
     assert outcome.success, errors(outcome)
@@ -124,6 +124,7 @@ def test_only_what_was_modified_is_built_against_a_deferred_state(project):
         "profiles.yml": profiles(dev={**DUCKDB, "schema": "trial"}),
     }
     write(project.project_dir, changes)
+    project.prepare()
     outcome = run(project, step(project, ["run", "--select", "state:modified+", "--defer", "--state", "state"]))
     assert outcome.success, errors(outcome)
     assert (set(outcome.materialized), set(outcome.observed)) == ({"lines"}, ALL - {"lines"})

@@ -196,6 +196,7 @@ def test_the_patches_apply_only_to_tested_versions(monkeypatch, changed, applies
     assert versions.patches_apply.__wrapped__() is applies
 
 
+@pytest.mark.slow
 def test_the_index_of_fqns_finds_what_dbts_search_finds():
     matches = subprocess.check_output([sys.executable, Path(__file__).with_name("dbt_speed_fqns.py")])
     assert int(matches) > 1000

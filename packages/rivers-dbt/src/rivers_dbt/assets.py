@@ -7,23 +7,24 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 import rivers as rs
-from pydantic import PrivateAttr, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationInfo, field_validator
 
 import rivers_integration_kit as kit
 from rivers_dbt.definition.manifest import manifest_at
 from rivers_dbt.definition.node import DbtNode, meta_of, node_of
 from rivers_dbt.definition.outputs import Outputs
+from rivers_dbt.definition.partition_mappings import mapped_deps
 from rivers_dbt.definition.selection import Selection, source_pattern
-from rivers_dbt.definition.sources import SourceAssetFn, external_name
-from rivers_dbt.definition.step import Definition
+from rivers_dbt.definition.sources import Loaders, SourceAssetFn, external_name
+from rivers_dbt.definition.step import Definition, Origin
 from rivers_dbt.definition.tables import table_metadata
 from rivers_dbt.errors import REFRESH_MANIFEST, DbtError
+from rivers_dbt.plan import plan
 from rivers_dbt.plan.args import Args, words_of
-from rivers_dbt.plan.plan import selects_for_itself
 from rivers_dbt.resource import IS_DBT_STEP, DbtResource, bind, settings_of
 from rivers_dbt.run.destination import target_of
 from rivers_dbt.run.listing import selected_ids
-from rivers_dbt.run.prepare import prepare
+from rivers_dbt.run.prepare import fingerprint_if_parsed, prepare
 from rivers_dbt.run.settings import ProjectFields, Settings, absolute, absolute_profiles_dir, absolute_program
 
 _SPLIT = "Use DbtProject.model_assets(), or split the models into two definitions with select= and exclude=."
@@ -39,6 +40,14 @@ class SourceOptions(TypedDict, total=False):
     metadata: dict[str, str]
     partitions_def: rs.PartitionsDefinition | str | None
     automation_condition: rs.AutomationCondition | None
+
+
+class StepConfig(BaseModel):
+    """What a run's config can say to a step of `model_assets()`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    full_refresh: bool = False
 
 
 class DbtProject(ProjectFields):
@@ -65,6 +74,8 @@ class DbtProject(ProjectFields):
     # By the unique id of a source.
     _external_names: dict[str, str] = PrivateAttr(default_factory=dict)
     _unlinked: set[str] = PrivateAttr(default_factory=set)
+    # The names of the assets so far that have partitions.
+    _partitioned: set[str] = PrivateAttr(default_factory=set)
 
     def __init__(self, project_dir: str | Path, **fields: Any) -> None:
         super().__init__(**fields | {"project_dir": project_dir})
@@ -119,6 +130,10 @@ class DbtProject(ProjectFields):
         """
         outputs = self._outputs(Selection(select, exclude, selector))
         defs, binder = list(outputs.defs.values()), functools.partial(bind, outputs.as_one_step())
+        mapped = self._mapped_deps(defs, options)
+        inside = {output.name for output in defs}
+        needed = {dep.name: dep for deps in mapped.values() for dep in deps if dep.name not in inside}
+        options["deps"] = [*options.get("deps", ()), *needed.values()]
 
         def decorate(body: Callable[..., Any]) -> rs.MultiAsset:
             if not (inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body)):
@@ -142,20 +157,29 @@ class DbtProject(ProjectFields):
     ) -> list[rs.MultiAsset]:
         """One step for each selected model, seed and snapshot, which also runs that node's tests.
 
+        Steps that are ready together share one dbt command.
+
         Args:
             select: dbt's `--select`.
             exclude: dbt's `--exclude`.
             selector: A name from `selectors.yml`, instead of the other two.
             resource_key: The name of the `DbtResource` in the repository.
-            args: The command that each step runs.
+            args: The command. A selection in it narrows each run, and leaves the other models alone.
             options: As for `assets`. They apply to each step.
         """
         args = words_of(args)
-        if selects_for_itself(Args.parse(args, {})):
-            raise ValueError("With a selection in args, every step would build all of it. Use select= or selector=.")
+        plan.check_for_steps(Args.parse(args, {}))
         outputs = self._outputs(Selection(select, exclude, selector))
-        runs = {name: functools.partial(_run_step, each, args) for name, each in outputs.as_separate_steps().items()}
-        return kit.asset_per_output(outputs.defs.values(), runs.__getitem__, resource_key=resource_key, **options)
+        command, defs = functools.partial(_run_steps, outputs.as_separate_steps(), args), list(outputs.defs.values())
+        mapped = self._mapped_deps(defs, options)
+        return kit.shared_steps(
+            defs,
+            command,
+            resource_key=resource_key,
+            config=StepConfig,
+            options_for=lambda name: {"deps": [*options.get("deps", ()), *mapped[name]]},
+            **options,
+        )
 
     def source_assets(
         self, *, resource: DbtResource | None = None, **options: Unpack[SourceOptions]
@@ -184,6 +208,8 @@ class DbtProject(ProjectFields):
         taken = {(self.asset_def_fn(node).name if self.asset_def_fn else node.asset_name) or "" for node in tables}
         names = self._external_names = {source.unique_id: external_name(source, taken) for source in sources}
         kit.check_names((key, rs.AssetDef(name)) for key, name in names.items())
+        if options.get("partitions_def"):
+            self._partitioned.update(names.values())
         return [
             _external_asset(each, name, table_metadata(each.props, manifest, target), resource, options)
             for each, name in zip(sources, names.values(), strict=True)
@@ -199,9 +225,15 @@ class DbtProject(ProjectFields):
             selected_ids(selection, manifest, settings),
         )
         asset_def_fn = self.asset_def_fn or DbtNode.output_def
-        return Outputs(
-            manifest, settings.target_dir, target, settings.inputs, selection, selected, asset_def_fn, self._source_deps
-        )
+        origin = Origin(fingerprint_if_parsed(settings), settings.profiles_dir, settings.profile, settings.target)
+        base = Definition({}, settings.target_dir, settings.inputs, origin)
+        return Outputs(manifest, base, target, selection, selected, asset_def_fn, self._source_deps)
+
+    def _mapped_deps(self, defs: Sequence[rs.AssetDef], options: kit.StepOptions) -> dict[str, list[rs.DepDef]]:
+        self._partitioned -= {output.name for output in defs}
+        self._partitioned |= {each.name or "" for each in defs if each.partitions_def or options.get("partitions_def")}
+        loaders = self.source_asset_fn.partitioned if isinstance(self.source_asset_fn, Loaders) else set()
+        return mapped_deps(defs, self._partitioned | loaders, given=options.get("deps", ()))
 
     def _loaders(self, source: DbtNode) -> list[str]:
         named = meta_of(source).asset
@@ -217,9 +249,13 @@ class DbtProject(ProjectFields):
         return []
 
 
-def _run_step(definition: Definition, args: Sequence[str], context: kit.Context, resource: Any) -> Iterator[kit.Result]:
+def _run_steps(
+    definition: Definition, args: Sequence[str], context: kit.Context, resource: Any
+) -> Iterator[kit.Result]:
     if not isinstance(resource, DbtResource):
-        raise TypeError(f"The resource of {context.asset_name} is a {type(resource).__name__}, not a DbtResource.")
+        raise TypeError(f"The resource of these steps is a {type(resource).__name__}, not a DbtResource.")
+    if context.config and context.config.full_refresh:
+        args = plan.with_full_refresh(Args.parse(args, {})).words
     yield from bind(definition, resource).cli(args, context)
 
 

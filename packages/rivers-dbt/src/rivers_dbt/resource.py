@@ -66,7 +66,9 @@ class DbtResource(kit.ToolResource):
     def _fill_in(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        fields = {name: value for name in ("project_dir", *_INHERITED) if (value := os.getenv(f"DBT_{name.upper()}"))}
+        fields: dict[str, Any] = {
+            name: value for name in ("project_dir", *_INHERITED) if (value := os.getenv(f"DBT_{name.upper()}"))
+        }
         if isinstance(project := given.get("project_dir"), ProjectFields):
             fields |= {name: value for name in _INHERITED if (value := getattr(project, name)) is not None}
             fields["state_path"] = project.state_path

@@ -33,13 +33,16 @@ class Describer:
     ) -> None:
         self._adapter, self._nodes, self._report, self._send = adapter, nodes, report, send
         self._queue: list[Any] = []
+        self._idle: set[str] = set()
         self._working = threading.Lock()
         self._closed = threading.Event()
         self._in_batches = adapter.type() in _HAS_CHEAP_CATALOG
         if in_background and self._in_batches:
             _in_thread(self._keep_up)
 
-    def add(self, *unique_ids: str) -> None:
+    def add(self, *unique_ids: str, touched_no_row: bool = False) -> None:
+        if touched_no_row and self._in_batches:
+            self._idle.update(unique_ids)
         nodes = [self._nodes[key] for key in unique_ids if key in self._nodes]
         if self._in_batches:
             self._queue.extend(nodes)
@@ -72,6 +75,8 @@ class Describer:
                 "compiled_sql": sql and shortened(sql),
                 "row_count": self._ask("row count", self._count, node) if self._report.row_count else None,
             }
+            if node.unique_id in self._idle and node.config.materialized == "incremental":
+                described["kept_its_rows"] = bool(self._ask("first row", self._has_rows, node))
             self._send("RiversDescribed", described)
 
     def _ask(self, what: str, query: Callable[[Any], Any], about: Any) -> Any:
@@ -118,6 +123,10 @@ class Describer:
         _, cursor = self._adapter.connections.add_query(_DUCKDB_COLUMNS.format(names), auto_begin=False)
         fields = [field[0] for field in cursor.description]
         return [dict(zip(fields, row, strict=True)) for row in cursor.fetchall()]
+
+    def _has_rows(self, node: Any) -> bool:
+        """If not, it may have been rebuilt empty."""
+        return len(self._adapter.execute(f"select 1 from {node.relation_name} limit 1", fetch=True)[1]) > 0
 
     def _count(self, node: Any) -> int:
         _, table = self._adapter.execute(f"select count(*) from {node.relation_name}", fetch=True)

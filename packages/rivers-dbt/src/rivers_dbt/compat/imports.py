@@ -2,9 +2,7 @@
 
 import contextlib
 import importlib
-import inspect
 import os
-import sys
 from collections.abc import Iterator
 
 from .versions import patches_apply
@@ -32,7 +30,4 @@ def preload(adapter: str) -> None:
     with without_recorder():
         for module in ("..worker.main", *_IMPORTED_LATE, f"dbt.adapters.{adapter}"):
             importlib.import_module(module, __package__)
-    # An adapter inspects its stack. Without this index, `inspect` resolves the links in every module's path.
-    for name, loaded in list(sys.modules.items()):
-        if inspect.ismodule(loaded) and (file := vars(loaded).get("__file__")):
-            inspect.modulesbyfile[file] = name
+    importlib.import_module("sqlparse").split("")  # compiles its grammar

@@ -6,11 +6,15 @@ They apply only to the versions in `versions.PATCHED`, and `RIVERS_DBT_PATCHES=0
 import collections
 import contextlib
 import functools
+import importlib
 import json
 import multiprocessing
 import os
 import pkgutil
 import re
+import sys
+import traceback
+import types
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -247,6 +251,33 @@ def schemas_listed_once() -> None:
         return _plain["get_cache_schemas"](adapter, nodes)
 
 
+def secrets_found_quickly() -> None:
+    """Each `adapter.dispatch` raises and catches errors, and each error decodes the whole environment to mask it."""
+    prefix = os.fsencode(pkgutil.resolve_name("dbt_common.constants:SECRET_ENV_PREFIX"))
+
+    @_replaces("dbt_common.exceptions.base:env_secrets")
+    def env_secrets() -> Any:
+        encoded = vars(os.environ).get("_data") if os.supports_bytes_environ else None
+        return _plain["env_secrets"]() if encoded is None or prefix in b"\0".join(encoded) else []
+
+
+def callers_named_quickly() -> None:
+    """To name the module that declares a behaviour flag, dbt reads the source code of every frame on the stack."""
+
+    @_replaces("dbt_common.behavior_flags:BehaviorFlagRendered._default_source")
+    def default_source(flag: object) -> str:
+        names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        return next((name for name in names if name and name != "dbt_common.behavior_flags"), "Unknown")
+
+
+def date_grammar_built_once() -> None:
+    """For the result of each query, agate builds the grammar of dates in words five times over."""
+    parsedatetime = pkgutil.resolve_name("parsedatetime")
+    shared = types.SimpleNamespace(**vars(parsedatetime) | {"Constants": functools.cache(parsedatetime.Constants)})
+    for module in ("agate.data_types.date", "agate.data_types.date_time"):
+        vars(importlib.import_module(module))["parsedatetime"] = shared
+
+
 def locks_without_a_tracker() -> None:
     """dbt's locks serve only threads, but are of a kind for which Python starts a second process to clean up."""
     if "fork" in multiprocessing.get_all_start_methods():
@@ -333,4 +364,7 @@ PATCHES = (
     subset_cut_first,
     schemas_listed_once,
     fqn_indexed,
+    secrets_found_quickly,
+    callers_named_quickly,
+    date_grammar_built_once,
 )

@@ -48,8 +48,11 @@ class Reporter:
             self._send(info.name, {"node_info": {"unique_id": _unique_id(event.data)}}, info.level, info.msg)
             return
         elif info.name == "NodeFinished":
-            self._send(info.name, _outcome(event.data))
-            self._finished(_unique_id(event.data), event.data.run_result.status or get_node_info().get("node_status"))
+            self._send(info.name, outcome := _outcome(event.data))
+            status = event.data.run_result.status or get_node_info().get("node_status")
+            self._finished(
+                _unique_id(event.data), status, outcome["run_result"]["adapter_response"].get("rows_affected")
+            )
         elif info.name == "EndRunResult" and self._describer:
             self._describer.add(*self._batched)
             self._describer.close()
@@ -94,11 +97,11 @@ class Reporter:
             relations = {node.unique_id: node for node in outputs}
             self._describer = Describer(adapter, relations, self._report, self._send, in_background=bool(selected))
 
-    def _finished(self, unique_id: str, status: str | None) -> None:
+    def _finished(self, unique_id: str, status: str | None, rows: float | None) -> None:
         if not self._describer:
             return
         if status in BUILT and unique_id not in self._batched:
-            self._describer.add(unique_id)
+            self._describer.add(unique_id, touched_no_row=rows == 0)
         was_awaited = unique_id in self._unfinished
         self._unfinished.discard(unique_id)
         # After its last node dbt closes every connection, the describer's too.

@@ -53,6 +53,9 @@ class Manifest:
     entries: dict[str, Entry]
     macros: dict[str, Macro]
 
+    def is_table(self, unique_id: str) -> bool:
+        return unique_id in self.entries and self.entries[unique_id].is_table
+
     def reads(self, unique_id: str) -> list[Entry]:
         """What a node reads, directly or through ephemeral models and functions. Those are listed too."""
         found: dict[str, Entry] = {}

@@ -1,7 +1,7 @@
 """Turns the manifest's nodes into rivers' outputs: their names, lineage and metadata."""
 
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import rivers as rs
@@ -11,10 +11,10 @@ from rivers_dbt.definition.code_versions import CodeVersions
 from rivers_dbt.definition.manifest import Entry, Manifest
 from rivers_dbt.definition.node import DbtNode, meta_of, node_of
 from rivers_dbt.definition.profile import ProfileTarget
-from rivers_dbt.definition.repeats import may_append
+from rivers_dbt.definition.repeats import may_append, only_adds
 from rivers_dbt.definition.selection import Selection, pattern, source_pattern
 from rivers_dbt.definition.shared_tests import assign_checks, premature_tests
-from rivers_dbt.definition.step import Definition, Inputs, Output
+from rivers_dbt.definition.step import Definition, Output
 from rivers_dbt.definition.tables import address_of, table_metadata
 
 
@@ -22,6 +22,7 @@ class Outputs:
     """The outputs of one selection.
 
     Args:
+        base: What each definition of the project holds, with no outputs yet.
         selected: The unique ids that the selection holds.
         asset_def_fn: Called for every table of the project, since one that is not selected can still be a dep.
         source_assets: Names the assets that load a source.
@@ -33,16 +34,16 @@ class Outputs:
     def __init__(
         self,
         manifest: Manifest,
-        target_dir: Path,
+        base: Definition,
         target: ProfileTarget,
-        inputs: Inputs,
         selection: Selection,
         selected: frozenset[str],
         asset_def_fn: Callable[[DbtNode], rs.AssetDef],
         source_assets: Callable[[DbtNode], list[str]],
     ) -> None:
-        self._manifest, self._target_dir, self._target = manifest, target_dir, target
-        self._inputs, self._selection, self._selected = inputs, selection, selected
+        self._manifest, self._target, self._selection, self._selected = manifest, target, selection, selected
+        has_hooks = any(entry.resource_type == "operation" for entry in manifest.entries.values())
+        self._base = dataclasses.replace(base, has_hooks=has_hooks, exclude=selection.exclude)
         chosen = [entry for key, entry in manifest.entries.items() if entry.is_table and key in self._selected]
         self._reads = {entry.unique_id: manifest.reads(entry.unique_id) for entry in chosen if not entry.is_foreign}
         if not self._reads:
@@ -65,19 +66,22 @@ class Outputs:
         else:
             whole = Selection(selection.select, " ".join([selection.exclude, *too_early])).words()
         runs = {self._names[key]: run for key, run in self._runs.items()}
-        return Definition(runs, self._target_dir, self._inputs, selection.exclude, tuple(whole))
+        return dataclasses.replace(self._base, outputs=runs, whole=tuple(whole))
 
-    def as_separate_steps(self) -> dict[str, Definition]:
-        """By output name. Each output also gets a dep on the other tables that its tests read."""
+    def as_separate_steps(self) -> Definition:
+        """Each output also gets a dep on the other tables that its tests read."""
         for key, tables in self._waits.items():
             kit.complete(self.defs[key], deps=[self._names[table] for table in tables])
-        target_dir, exclude = self._target_dir, self._selection.exclude
-        runs = {self._names[key]: run for key, run in self._runs.items()}
-        return {name: Definition({name: run}, target_dir, self._inputs, exclude) for name, run in runs.items()}
+        runs = {self._names[key]: run._replace(tests=self._own_tests(key)) for key, run in self._runs.items()}
+        return dataclasses.replace(self._base, outputs=runs, shared=True)
+
+    def _own_tests(self, unique_id: str) -> dict[str, str]:
+        children = self._manifest.children(unique_id)
+        return _patterns(e for e in children if e.is_test and len(e.parents) == 1 and e.unique_id in self._selected)
 
     def _define(self, asset_def_fn: Callable[[DbtNode], rs.AssetDef]) -> Iterator[tuple[str, rs.AssetDef]]:
         manifest, target = self._manifest, self._target
-        versions = CodeVersions(manifest, target.project_dir, self._inputs)
+        versions = CodeVersions(manifest, target.project_dir, self._base.inputs)
         for key, entry in manifest.entries.items():
             if not entry.is_table:
                 continue
@@ -89,7 +93,7 @@ class Outputs:
                 metadata, deps = table_metadata(props, manifest, target), meta_of(node).deps
                 deps = [deps] if isinstance(deps, str) else deps
                 self.defs[key] = kit.complete(output, metadata=metadata, code_version=version, deps=deps)
-                self._runs[key] = self._run(entry, props)
+                self._runs[key] = self._run(entry, props, version or "")
             yield key, output
 
     def _link(self, source_assets: Callable[[DbtNode], list[str]]) -> None:
@@ -100,21 +104,33 @@ class Outputs:
         for key, output in self.defs.items():
             kit.complete(output, deps=[name for entry in self._reads[key] for name in assets.get(entry.unique_id, ())])
 
-    def _run(self, entry: Entry, props: Mapping[str, Any]) -> Output:
-        reads, config = self._reads[entry.unique_id], props["config"]
-        tests = [child for child in self._manifest.children(entry.unique_id) if child.is_test]
-        functions = [each for each in reads if each.resource_type == "function"]
+    def _run(self, entry: Entry, props: Mapping[str, Any], code_version: str) -> Output:
+        manifest, reads, config = self._manifest, self._reads[entry.unique_id], props["config"]
+        tests = [child for child in manifest.children(entry.unique_id) if child.is_test]
+        functions = [each for each in reads if each.resource_type == "function" and each.unique_id in self._selected]
+        checks = self._checks.get(entry.unique_id, ())
+        guards = [test for test in checks if not any(manifest.is_table(key) for key in test.parents)]
         return Output(
             unique_id=entry.unique_id,
             pattern=pattern(entry.fqn),
-            file=props["original_file_path"] if props["package_name"] == self._manifest.project else "",
+            file=props["original_file_path"] if props["package_name"] == manifest.project else "",
             table=address_of(props),
             relation=props["relation_name"],
-            appends=may_append(config, self._manifest.adapter),
+            code_version=code_version,
+            appends=may_append(config, manifest.adapter),
             fails_late=any(config.get(key) for key in ("post-hook", "grants", "persist_docs")),
+            only_adds=only_adds(config),
+            is_view=config["materialized"] == "view",
             is_empty=entry.resource_type == "model" and not props.get("raw_code", "").strip(),
+            reads=tuple(each.unique_id for each in reads),
             sources=tuple(source_pattern(each.fqn) for each in reads if each.resource_type == "source"),
-            needs=tuple(pattern(each.fqn) for each in functions if each.unique_id in self._selected),
-            checks=tuple(pattern(test.fqn) for test in self._checks.get(entry.unique_id, ())),
+            needs=_patterns(functions),
+            functions=tuple(address_of(each.props) for each in functions),
+            guards=_patterns(guards),
+            checks=_patterns(test for test in checks if test not in guards),
             left_out=tuple(pattern(test.fqn) for test in tests if test.unique_id not in self._selected),
         )
+
+
+def _patterns(entries: Iterable[Entry]) -> dict[str, str]:
+    return {entry.unique_id: pattern(entry.fqn) for entry in entries}

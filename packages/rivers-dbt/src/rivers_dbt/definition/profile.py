@@ -48,6 +48,11 @@ class ProfileTarget:
         host = table.database if get("type") == "bigquery" else get("host") or get("server") or get("account")
         return dataclasses.replace(table, engine=get("type"), host=host and str(host), port=get("port"))
 
+    def database_address(self) -> str:
+        """The server and the database that the target connects to."""
+        database = next(filter(None, map(self.settings.get, ("database", "dbname", "catalog", "project"))), "")
+        return str(self.locate(kit.TableAddress("", database=str(database)))).rpartition("/")[0]
+
 
 def _is_read_only(database: Mapping[str, Any]) -> bool:
     options = {**database, **(database.get("options") or {}), **(database.get("config_options") or {})}

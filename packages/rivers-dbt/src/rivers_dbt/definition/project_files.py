@@ -1,12 +1,16 @@
 """The files of a dbt project."""
 
+import contextlib
 import os
 import re
+import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
+
+import rivers_integration_kit as kit
 
 _FOLDERS = {
     "model-paths": "models",
@@ -62,18 +66,41 @@ def package_dirs(project_dir: Path) -> dict[str, Path]:
 
 def parsed_files(project_dir: Path) -> Iterator[str]:
     """Every file of the project and its packages that dbt parses, in a fixed order."""
+    return (path for path, status in _walk(project_dir) if stat.S_ISREG(status.st_mode))
+
+
+class Survey(NamedTuple):
+    """The state of the parsed files, from their directory entries alone.
+
+    Attributes:
+        fingerprint: Changes when one is written, replaced, added or removed.
+        newest: When the last of that happened, in nanoseconds, unless a copy has kept an older time.
+    """
+
+    fingerprint: str
+    newest: int
+
+
+def survey(project_dir: Path) -> Survey:
+    found = list(_walk(project_dir))
+    files = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in found if stat.S_ISREG(s.st_mode)]
+    return Survey(kit.code_version(files), max((status.st_mtime_ns for _, status in found), default=0))
+
+
+def _walk(project_dir: Path) -> Iterator[tuple[str, os.stat_result]]:
+    for path in _paths(project_dir):
+        with contextlib.suppress(OSError):  # an editor's lock is a link to nothing
+            yield path, os.stat(path)
+
+
+def _paths(project_dir: Path) -> Iterator[str]:
+    """The parsed files and their folders."""
     for root in (project_dir, *package_dirs(project_dir).values()):
-        yield from (str(root / name) for name in _SETTINGS if (root / name).is_file())
+        yield from (str(root / name) for name in _SETTINGS)
         settings = read_yaml(root / "dbt_project.yml")
         listed = [name for key, default in _FOLDERS.items() for name in settings.get(key) or [default]]
         for folder in filter(None, render(listed, os.environ, {})):
             for parent, folders, names in os.walk(root / folder):
                 folders.sort()
-                paths = (os.path.join(parent, name) for name in sorted(names) if name.lower().endswith(_PARSED))
-                yield from filter(os.path.isfile, paths)  # an editor's lock is a link to nothing
-
-
-def changed_since(manifest_path: Path, project_dir: Path) -> bool:
-    """Whether a file is newer than the manifest."""
-    written = manifest_path.stat().st_mtime if manifest_path.exists() else 0
-    return any(os.path.getmtime(file) > written for file in parsed_files(project_dir))
+                yield parent
+                yield from (os.path.join(parent, name) for name in sorted(names) if name.lower().endswith(_PARSED))

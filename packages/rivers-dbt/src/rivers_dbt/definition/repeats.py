@@ -1,4 +1,4 @@
-"""Whether building a node twice can add its rows twice. Whatever is not known to replace them can."""
+"""What building a node again does to its rows. Whatever is not known counts as the worse case."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,18 @@ _DEFAULT_USES_KEY = {
 }
 
 
+def only_adds(config: Mapping[str, Any]) -> bool:
+    """Whether the table can change only through rows that the main statement inserts or merges."""
+    return (
+        config["materialized"] == "incremental"
+        and (config.get("incremental_strategy") or "default") in ("default", "append", *_BY_KEY)
+        and config.get("on_schema_change") in (None, "ignore", "fail")
+        and not any(config.get(key) for key in ("pre-hook", "post-hook", "sql_header"))
+    )
+
+
 def may_append(config: Mapping[str, Any], adapter: str) -> bool:
+    """Whether building it twice can add its rows twice."""
     if config["materialized"] in _REBUILT:
         return False
     if config["materialized"] != "incremental" or adapter not in _DEFAULT_USES_KEY:

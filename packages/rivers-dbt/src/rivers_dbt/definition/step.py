@@ -1,4 +1,4 @@
-"""What a step takes from its definition to its runs. It is pickled for workers, so it is small."""
+"""What a step takes from its definition to its runs. It can be pickled for a worker, so it is small."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,18 +22,24 @@ class Inputs(NamedTuple):
 
 
 class Output(NamedTuple):
-    """What a run needs to know of one output. Other nodes are given as `pattern`s.
+    """What a run needs to know of one output. Other nodes are given as `pattern`s, in a mapping by unique id.
 
     Attributes:
         file: Its file inside the project. Empty in a package.
         table: Its address, but for the server.
         relation: The same as SQL.
+        code_version: Ours, whatever an `asset_def_fn` made of it.
         appends: Building it twice could add its rows twice.
         fails_late: It has hooks, grants or comments, which can fail after its rows were committed.
+        only_adds: If its main statement touches no row, the table is as it was.
         is_empty: Its file holds no code, so dbt passes over it.
-        sources: The sources that it reads.
-        needs: The functions that it calls.
-        checks: Tests that `dbt build` on the whole project runs for it, but a selection of it alone does not reach.
+        reads: The unique ids of the tables, sources, ephemeral models and functions that it reads.
+        sources: The sources among those.
+        needs: The functions among those that it must create.
+        functions: Their addresses.
+        tests: For a step of its own, the tests that read nothing else.
+        guards: The tests on the sources and ephemeral models that it reads.
+        checks: The tests on several tables that it runs.
         left_out: Tests on it that the definition does not hold.
     """
 
@@ -42,12 +48,19 @@ class Output(NamedTuple):
     table: kit.TableAddress
     file: str = ""
     relation: str = ""
+    code_version: str = ""
     appends: bool = False
     fails_late: bool = False
+    only_adds: bool = False
+    is_view: bool = False
     is_empty: bool = False
+    reads: tuple[str, ...] = ()
     sources: tuple[str, ...] = ()
-    needs: tuple[str, ...] = ()
-    checks: tuple[str, ...] = ()
+    needs: Mapping[str, str] = {}
+    functions: tuple[kit.TableAddress, ...] = ()
+    tests: Mapping[str, str] = {}
+    guards: Mapping[str, str] = {}
+    checks: Mapping[str, str] = {}
     left_out: tuple[str, ...] = ()
 
     @property
@@ -55,19 +68,33 @@ class Output(NamedTuple):
         return self.unique_id.partition(".")[0]
 
 
+class Origin(NamedTuple):
+    """What a manifest was parsed from. `files` is their fingerprint, or empty if they had changed since."""
+
+    files: str
+    profiles_dir: Path | None
+    profile: str | None
+    target: str | None
+
+
 @dataclass(frozen=True)
 class Definition:
-    """The outputs of one step, by name.
+    """The outputs of one call of `assets()` or `model_assets()`, by name.
 
     Attributes:
         target_dir: Holds the manifest that they come from.
         inputs: The project's, which the code versions cover.
+        has_hooks: The project has `on-run-start` or `on-run-end` hooks.
         exclude: The definition's own, for tests that are newer than the manifest.
         whole: Arguments that select all the outputs at once, which dbt evaluates far faster than a list of them.
+        shared: Each output is a step of its own, and a command serves those that are ready.
     """
 
     outputs: Mapping[str, Output]
     target_dir: Path
     inputs: Inputs
+    origin: Origin
+    has_hooks: bool = False
     exclude: str = ""
     whole: tuple[str, ...] = ()
+    shared: bool = False

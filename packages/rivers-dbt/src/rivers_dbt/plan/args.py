@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
 from itertools import pairwise
@@ -61,6 +61,21 @@ class Args:
         """The option's last value, or else that of its environment variable."""
         given = [word for previous, word in zip(self.words, self.words[1:], strict=False) if previous in options]
         return given[-1] if given else self.variable(options[0])
+
+    def values(self, *options: str) -> list[str]:
+        """All the values of an option that takes several, such as `--select`."""
+        return [word for word, owner in self._owned() if owner in options and word != owner]
+
+    def without_values(self, *options: str) -> "Args":
+        """Leave out options that take several values."""
+        return Args(tuple(word for word, owner in self._owned() if owner not in options), self.env)
+
+    def _owned(self) -> Iterator[tuple[str, str]]:
+        """Each word, with the last option up to it."""
+        owner = ""
+        for word in self.words:
+            owner = word if word.startswith("-") else owner
+            yield word, owner
 
     def mapping(self, option: str) -> dict[str, Any]:
         """The value of an option such as `--vars`. Empty when dbt will not be able to read it either."""

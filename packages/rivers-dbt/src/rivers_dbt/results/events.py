@@ -94,10 +94,13 @@ class Unreported:
 
 @dataclass(frozen=True)
 class Described:
+    """`kept_its_rows` says that the node's statement touched no row, and that its table has some."""
+
     unique_id: str
     columns: list[kit.Column]
     compiled_sql: str | None = None
     row_count: int | None = None
+    kept_its_rows: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,21 @@
 """Turns dbt's results into a verdict on each output."""
 
+import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
-
-import rivers as rs
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 import rivers_integration_kit as kit
 from rivers_dbt.compat.report_options import BUILT
 from rivers_dbt.compat.versions import RELEASES
 from rivers_dbt.definition.step import Output
+from rivers_dbt.plan.regrouping import Standing
 from rivers_dbt.results.events import DbtResult, Described, Planned, Progress, Raised, Started, Unreported
 from rivers_dbt.results.metadata import metadata_of
 
 # What dbt says, as a success, of a clone that exists and of a materialized view that it would not change.
 _LEFT_ALONE = re.compile(r"No-op$|skip ")
+# PostgreSQL's tags. A count of 0 alone is also what a table gives that was rebuilt empty.
+_NO_ROW = ("INSERT 0 0", "MERGE 0")
 
 
 class Verdicts:
@@ -28,6 +30,9 @@ class Verdicts:
     Attributes:
         results: The last word on each node so far, by unique id.
         unrecorded: The outputs that were built, but have no materialization.
+        edited: The unique ids of the outputs whose code is not the code that was loaded.
+        spoilers: For each output with bad data, by name, the unique ids of the nodes whose failure says so.
+        passes: The unique ids of the data tests that passed.
     """
 
     def __init__(
@@ -35,6 +40,9 @@ class Verdicts:
     ) -> None:
         self.results: dict[str, DbtResult] = {}
         self.unrecorded: dict[str, DbtResult] = {}
+        self.edited: set[str] = set()
+        self.spoilers: dict[str, set[str]] = {}
+        self.passes: set[str] = set()
         self.planned = Planned()
         self.invocation_id = ""
         self._ledger, self._outputs = ledger, outputs
@@ -45,13 +53,31 @@ class Verdicts:
         self._awaited: dict[str, set[str]] = {}
         self._tests: dict[str, dict[str, str]] = {}
         self._failed: set[str] = set()
+        self._recorded: set[str] = set()
         self._started: set[str] = set()
+        self._unowned: dict[str, DbtResult] = {}  # failures of other nodes than the outputs and their tests
         self._warned_of_place = False
         self._early: list[Progress] | None = []  # what came before the plan
         self._missed_a_result = False
         self.version = "(version unknown)"
 
-    def hear(self, event: Progress) -> Iterator[rs.Materialization]:
+    @property
+    def built(self) -> set[str]:
+        return {key for key, result in self.results.items() if result.status in BUILT}
+
+    def is_recorded(self, name: str) -> bool:
+        return self._outputs[name].unique_id in self._recorded
+
+    def is_tested(self, name: str) -> bool:
+        return self._outputs[name].unique_id in self._tests
+
+    def log_of(self, unique_id: str) -> list[logging.Logger]:
+        """The logs of the steps that a node's messages concern."""
+        keys = self._owners(unique_id) if unique_id in self.planned.tests else [unique_id]
+        logs = [self._ledger.log_of(self._names[key]) for key in keys if key in self._names]
+        return list(dict.fromkeys(logs)) or [self._ledger.log]
+
+    def hear(self, event: Progress) -> Iterator[kit.Result]:
         if self._early is not None and not isinstance(event, Planned):
             self._early.append(event)  # without the plan, nothing says which tests an output must wait for
             return
@@ -79,9 +105,10 @@ class Verdicts:
             case DbtResult() if event.resource_type != "source":
                 yield from self._release(self._judge(event))
 
-    def conclude(self, final: list[DbtResult] | None) -> Iterator[rs.Materialization]:
+    def conclude(self, final: list[DbtResult] | None) -> Iterator[kit.Result]:
         """Take the further results that dbt wrote at its end. None means that it did not get there."""
-        if self._early is not None and (self._early or final):
+        ran_nodes = self._early or any(result.resource_type != "macro" for result in final or ())  # not `run-operation`
+        if self._early is not None and ran_nodes:
             yield from self._hear_without_a_plan()
         started = self._may_have_started(final)
         for key in started - {result.unique_id for result in final or () if result.status != "skipped"}:
@@ -91,7 +118,7 @@ class Verdicts:
             if result.unique_id not in self.results:
                 self._judge(result, ran=result.status != "skipped")
         for key in (started & self.planned.batched) - self.results.keys():
-            self._fail(key, "dbt stopped before it had confirmed all its batches", bad_data=self._writes)
+            self._fail(key, "dbt stopped before it had confirmed all its batches", spoiler=self._if_written(key))
         if final is None and self._missed_a_result:
             self._distrust_untested(started)
         self._describes = False
@@ -103,6 +130,30 @@ class Verdicts:
                 self._fail(key, "dbt built it, but stopped before its tests had finished")
             if self._outputs[self._names[key]].appends:
                 self._fail(key, "its new rows are in the table", retry=False)
+        self._explain_skips()
+
+    def fail(self, name: str, reason: str) -> None:
+        self._fail(self._outputs[name].unique_id, reason)
+
+    def standings(self) -> dict[str, Standing]:
+        """By name, for a command that broke off."""
+        running = self._started - self.results.keys()
+        running |= {owner for key in running & self.planned.tests.keys() for owner in self._owners(key)}
+        in_doubt = "" in self._started or self._missed_a_result or bool(self._early)
+
+        def standing(key: str) -> Standing:
+            if in_doubt or key in self._recorded or key in self._failed:
+                return Standing.SETTLED
+            if key in running:
+                return Standing.RUNNING
+            return Standing.BUILT if key in self.results else Standing.WAITING
+
+        return {name: standing(key) for key, name in self._names.items()}
+
+    def forget(self, names: Container[str]) -> None:
+        """Another command will give the verdict on these outputs."""
+        self._names = {key: name for key, name in self._names.items() if name not in names}
+        self.unrecorded = {key: result for key, result in self.unrecorded.items() if key in self._names}
 
     def owed_tests(self) -> dict[str, list[str]]:
         """By unique id, the fqn of each data test that was to run and did not pass."""
@@ -110,20 +161,35 @@ class Verdicts:
         owed = (self.planned.tests if self.planned.exact else self.results).keys() - settled
         return {key: test.fqn for key, test in self.planned.tests.items() if key in owed and key.startswith("test.")}
 
-    def _hear_without_a_plan(self) -> Iterator[rs.Materialization]:
+    def _hear_without_a_plan(self) -> Iterator[kit.Result]:
         for key in self._names:
-            self._lapse(key, "tell whether this has passed its tests", bad_data=self._writes)
+            self._lapse(key, "tell whether this has passed its tests", spoiler=self._if_written(key))
         yield from self.hear(Planned())
 
-    def _lapse(self, key: str, promise: str, *, bad_data: bool = False) -> None:
+    def _lapse(self, key: str, promise: str, *, spoiler: str = "") -> None:
         reason = str(kit.TestedVersions("dbt-core", RELEASES).lapsed(promise, self.version))
-        self._fail(key, reason, bad_data=bad_data, retry=False)
+        self._fail(key, reason, spoiler=spoiler, retry=False)
+
+    def _if_written(self, key: str) -> str:
+        return key if self._writes else ""
+
+    def _explain_skips(self) -> None:
+        """Give the failure of a source's test, an ephemeral model or a function to the outputs that it held up."""
+        skipped = [key for key in self._names if key in self.results and self.results[key].status == "skipped"]
+        for culprit, result in self._unowned.items():
+            reason = _reason(result) if culprit in self.planned.tests else f"{result.name}: {_reason(result)}"
+            about = {culprit, *result.tested}
+            held_up = [key for key in skipped if not about.isdisjoint(self._outputs[self._names[key]].reads)]
+            for key in held_up:
+                self._fail(key, reason)
+            if not held_up:
+                self._ledger.problem(f"- {reason}")
 
     def _distrust_untested(self, started: set[str]) -> None:
         for test_id in self.planned.tests.keys() - self.results.keys():
             for key in self._owners(test_id) if test_id.startswith("test.") else ():
                 if key in started or not self._writes:
-                    self._fail(key, "a test of it may have failed: dbt stopped before it could say", bad_data=True)
+                    self._fail(key, "a test of it may have failed: dbt stopped before it could say", spoiler=test_id)
 
     def _judge(self, result: DbtResult, *, ran: bool = True) -> list[str]:
         """Note a result, and return the outputs that it may have completed."""
@@ -138,11 +204,12 @@ class Verdicts:
             return self._judge_test(result, ran)
         if result.failed or (result.status == "skipped" and result.resource_type != "exposure"):
             if key in self._names:
-                self._fail(key, _reason(result), bad_data=self._writes and result.status == "partial success")
+                is_half_built = result.status == "partial success"
+                self._fail(key, _reason(result), spoiler=self._if_written(key) if is_half_built else "")
                 if result.failed and self._outputs[self._names[key]].fails_late:
                     self._may_have_appended(key)
             else:
-                self._ledger.problem(f"- {result.name}: {_reason(result)}")
+                self._unowned[key] = result
         elif result.status == "success" and _LEFT_ALONE.match(result.message):
             return []
         elif self._writes and result.status in BUILT and key in self._names:
@@ -178,14 +245,16 @@ class Verdicts:
 
     def _judge_test(self, result: DbtResult, ran: bool) -> list[str]:
         owners = self._owners(result.unique_id)
+        if result.status in ("pass", "warn"):
+            self.passes.add(result.unique_id)
         for owner in owners:
             self._tests.setdefault(owner, {})[result.name] = result.status
             if ran:
                 self._awaited.get(owner, set()).discard(result.unique_id)
             if result.failed:
-                self._fail(owner, _reason(result), bad_data=result.resource_type == "test")
+                self._fail(owner, _reason(result), spoiler=result.unique_id if result.resource_type == "test" else "")
         if result.failed and not owners:
-            self._ledger.problem(f"- {_reason(result)}")
+            self._unowned[result.unique_id] = result
         return owners
 
     def _owners(self, test_id: str) -> list[str]:
@@ -193,17 +262,32 @@ class Verdicts:
         test = self.planned.tests[test_id]
         return [test.attached] if test.attached in self._names else [key for key in test.parents if key in self._names]
 
-    def _fail(self, key: str, reason: str, *, bad_data: bool = False, retry: bool = True) -> None:
+    def _fail(self, key: str, reason: str, *, spoiler: str = "", retry: bool = True) -> None:
+        """`spoiler` is the node whose failure shows that the output holds bad data, if it does."""
+        name = self._names[key]
         self._failed.add(key)
-        self._ledger.failed(self._names[key], reason, bad_data=bad_data, retry=retry)
+        if spoiler:
+            self.spoilers.setdefault(name, set()).add(spoiler)
+        has_run = key in self.results and self.results[key].status != "skipped"
+        changed = has_run or not self._started.isdisjoint((key, "")) or bool(self._early)
+        edited = changed and key in self.edited
+        self._ledger.failed(name, reason, bad_data=bool(spoiler), retry=retry, changed=changed, edited=edited)
 
-    def _release(self, keys: Iterable[str]) -> Iterator[rs.Materialization]:
+    def _release(self, keys: Iterable[str]) -> Iterator[kit.Result]:
         for key in keys:
             waits = self._awaited.get(key) or (self._describes and key not in self._described)
             if key in self.unrecorded and key not in self._failed and not waits:
                 result, about = self.unrecorded.pop(key), self._described.pop(key, Described(key, []))
                 metadata = metadata_of(result, about, self._tests.get(key), self.invocation_id, self._ledger.masker)
-                yield self._ledger.written(self._names[key], metadata, rows_written=result.rows_affected)
+                name = self._names[key]
+                self._recorded.add(key)
+                yield self._ledger.written(
+                    name,
+                    metadata,
+                    rows_written=result.rows_affected,
+                    changed=not (self._outputs[name].only_adds and (about.kept_its_rows or result.message in _NO_ROW)),
+                    edited=key in self.edited,
+                )
 
 
 def _reason(result: DbtResult) -> str:

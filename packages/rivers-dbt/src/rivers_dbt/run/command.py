@@ -22,6 +22,7 @@ from rivers_dbt.run.settings import Settings
 from rivers_dbt.run.transcript import CONSOLE_FLAGS, console_level
 
 _OFFLINE = ("", "clean", "deps", "docs serve", "init", "list", "ls", "parse")
+_RUN_HOOKS = ("build", "run", "seed", "snapshot", "test")
 _TRIALS = ("empty", "sample")
 
 
@@ -33,6 +34,8 @@ class Command:
         last_run: The `run_results.json` of the step's previous command, for `dbt retry`.
 
     Attributes:
+        given: The settings with their `${VAR}` references, as `words` has them too.
+        settings: The same, resolved.
         does: The command that really runs. For `retry`, the one that it repeats.
         trial: The option, such as `--empty`, that keeps it from writing the real data.
         level: How much of dbt's log the user asked for.
@@ -49,13 +52,14 @@ class Command:
         scratch: Path,
         last_run: bytes,
     ) -> None:
-        self._settings, resolved = _resolved(settings, words, masker)
-        self.project_dir = self._settings.project_dir
-        args = in_partition(self._settings.args(resolved), partition)
+        self.given, self.words, self.partition = settings, words, partition
+        self.settings, resolved = _resolved(settings, words, masker)
+        self.project_dir = self.settings.project_dir
+        args = in_partition(self.settings.args(resolved), partition)
         if settings.executable:
             refuse_secrets(Args.parse(words, {}).with_vars(settings.inputs.vars), args)
         views = [(each, target_of(each, self.project_dir)) for each in (args, *with_dotenv(args, self.project_dir))]
-        masker.add_from(self._settings.inputs.env)
+        masker.add_from(self.settings.inputs.env)
         masker.add(*(secret for each, target in views for secret in secrets_of(each, target)))
         self._targets = [target for _, target in views]
         if not self._targets[0].settings:
@@ -76,7 +80,7 @@ class Command:
         self.writes = self.does in plan.WRITES and not self.trial
 
     def request(self, args: Args, report: ReportOptions) -> Request:
-        settings = self._settings
+        settings = self.settings
         return Request(
             args=args,
             project_dir=self.project_dir,
@@ -89,9 +93,19 @@ class Command:
             idle_timeout=settings.idle_timeout,
         )
 
-    def locks(self, outputs: Iterable[Output], log: logging.Logger) -> contextlib.AbstractContextManager[None]:
+    def parse_key(self, run_id: str | None, files: str) -> str:
+        """The same for the commands of one run that differ only in the outputs that they select."""
+        return kit.code_version(
+            run_id, files, self.args.words, self.args.env, [each.settings for each in self._targets]
+        )
+
+    def locks(
+        self, outputs: Iterable[Output], log: logging.Logger, *, hooks: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        """Two sessions that replace one function, or grant on one schema in a hook, can fail each other."""
         targets = [] if self.args.command in _OFFLINE else self._targets
-        return locked(targets, [output.table for output in outputs if self.writes], log)
+        written = [each for output in outputs for each in (output.table, *output.functions)] if self.writes else []
+        return locked(targets, written, log, hooks=hooks and self.does in _RUN_HOOKS)
 
     def why_untouched(self, output: Output, *, has_result: bool) -> str | None:
         """Why it is right that the command did not write this output, if it is."""

@@ -41,10 +41,11 @@ def profiles_file(args: Args, project_dir: Path) -> Path:
 
 
 def locked(
-    targets: Sequence[ProfileTarget], tables: Iterable[kit.TableAddress], log: logging.Logger
+    targets: Sequence[ProfileTarget], tables: Iterable[kit.TableAddress], log: logging.Logger, *, hooks: bool
 ) -> contextlib.AbstractContextManager[None]:
     files = [file for target in targets for file in target.duckdb_files(read_only=False)]
     # Locked by name alone: that keeps our writers out, and does not wait for other programs that only read.
     read = [os.path.realpath(file) for target in targets for file in target.duckdb_files(read_only=True)]
     addresses = [] if files else [target.locate(table) for table in tables for target in targets]
-    return kit.locked(tables=[*read, *addresses], duckdb_files=files, log=log)
+    turns = [f"the on-run hooks of {target.database_address()}" for target in targets if hooks and not files]
+    return kit.locked(tables=[*read, *addresses, *turns], duckdb_files=files, log=log)

@@ -58,7 +58,8 @@ def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
     """A process, not yet started, whose lines `events.decode` understands. Iterate it inside the block."""
     target = target_of(request.args, request.project_dir)
     parse = ParseCache(request.saved_parse, request.target_path / PARTIAL_PARSE, request.args, target, masker)
-    parse.lend()
+    if not warm_server.has_parsed(request.parse_key):
+        parse.lend()
     args = list(_with_output_flags(request).words)
     forks = not request.executable and warm_server.idle_seconds(request.args.env)
     spawn = functools.partial(warm_server.spawn, str(target.settings.get("type")), request.parse_key)

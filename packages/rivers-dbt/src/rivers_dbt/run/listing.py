@@ -1,29 +1,30 @@
 """Asks dbt which nodes a selection holds, and remembers the answer in the target directory."""
 
 import contextlib
-import dataclasses
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import rivers_integration_kit as kit
-from rivers_dbt.compat.report_options import ReportOptions
 from rivers_dbt.definition.manifest import Manifest
 from rivers_dbt.definition.project_files import read_yaml
 from rivers_dbt.definition.selection import Selection
-from rivers_dbt.errors import DbtError
-from rivers_dbt.results.events import Log, decode
+from rivers_dbt.plan import plan
+from rivers_dbt.plan.args import Args
 from rivers_dbt.run.command import Command
-from rivers_dbt.run.launch import launch
-from rivers_dbt.run.run import LOG
+from rivers_dbt.run.queries import query
 from rivers_dbt.run.settings import Settings
+from rivers_dbt.run.transcript import LOG
 
 _CACHE = "rivers-selections.json"
 _FORMAT = 1
 # The answer then depends on another run's files, or on whatever the Jinja reads.
 _UNSTEADY = re.compile(r"\b(state|result|source_status)\b|\{[{%]")
 _FLAGS = ("--indirect-selection", "--resource-types", "--exclude-resource-types")
-_LAST_LINES = 20
+_KEPT_RUNS = 16
+
+_by_parse_key: dict[str, frozenset[str]] = {}
 
 
 def selected_ids(selection: Selection, manifest: Manifest, settings: Settings) -> frozenset[str]:
@@ -34,7 +35,7 @@ def selected_ids(selection: Selection, manifest: Manifest, settings: Settings) -
     rules = selectors.read_bytes().decode(errors="replace") if selectors.exists() else ""
     key = " ".join(selection.words())
     if _UNSTEADY.search(key + (rules if selection.selector else "")):
-        return frozenset(_list(selection, settings))
+        return frozenset(_list(selection.words(), settings))
     flags = [
         repr(read_yaml(settings.project_dir / "dbt_project.yml").get("flags")),
         *map(settings.args([]).value, _FLAGS),
@@ -44,29 +45,34 @@ def selected_ids(selection: Selection, manifest: Manifest, settings: Settings) -
     )
     cache = settings.target_dir / _CACHE
     if key not in (known := _read(cache, inputs)):
-        known = {key: _list(selection, settings, settings.target_dir / "manifest.json"), **_read(cache, inputs)}
+        known = {key: _list(selection.words(), settings, manifest=settings.target_dir / "manifest.json")}
+        known |= _read(cache, inputs)
         _write(cache, {"format": _FORMAT, "inputs": inputs, "selections": known})
     return frozenset(known[key])
 
 
-def _list(selection: Selection, settings: Settings, manifest: Path | None = None) -> list[str]:
-    words, masker = ["ls", "--output", "json", "--output-keys", "unique_id", *selection.words()], kit.Masker()
-    with kit.private_dir() as scratch:
-        command = Command(settings, words, None, masker, kept=None, scratch=scratch, last_run=b"")
-        request = command.request(command.args, ReportOptions())
-        request = dataclasses.replace(request, manifest=manifest)
-        with launch(request, masker) as process:
-            logs = [event for line in process for event in decode(line.raw) if isinstance(event, Log)]
-    if process.returncode:
-        said = [log.message for log in logs if log.level == "error"] or [log.message for log in logs]
-        reason = masker.mask("\n".join(dict.fromkeys(said[-_LAST_LINES:])))
-        raise DbtError(
-            f"dbt ls failed with exit code {process.returncode} for `{' '.join(selection.words())}`:\n{reason}"
-        )
-    for warning in dict.fromkeys(log.message for log in logs if log.level == "warn"):  # such as a misspelt name
-        LOG.warning(masker.mask(warning))
-    lines = (line for log in logs for line in log.message.split("\n"))
-    return sorted(json.loads(line)["unique_id"] for line in lines if line.startswith('{"unique_id"'))
+def listed_for(command: Command, parse_key: str) -> frozenset[str]:
+    """The unique ids that a command's own selection holds. dbt is asked once for all the commands with this key."""
+    if (listed := _by_parse_key.get(parse_key)) is None:
+        words = plan.listing_words(Args.parse(command.words, {}))
+        listed = _by_parse_key[parse_key] = frozenset(_list(words, command.given, partition=command.partition))
+        for key in list(_by_parse_key)[:-_KEPT_RUNS]:
+            _by_parse_key.pop(key, None)
+    return listed
+
+
+def _list(
+    selection: Sequence[str],
+    settings: Settings,
+    *,
+    partition: kit.Partition | None = None,
+    manifest: Path | None = None,
+) -> list[str]:
+    words = ["ls", "--output", "json", "--output-keys", "unique_id", *selection]
+    with query(words, settings, about=" ".join(selection), partition=partition, manifest=manifest) as answer:
+        for warning in answer.warnings:  # such as a misspelt name
+            LOG.warning(warning)
+        return sorted(json.loads(line)["unique_id"] for line in answer.lines if line.startswith('{"unique_id"'))
 
 
 def _read(cache: Path, inputs: str) -> dict[str, list[str]]:

@@ -11,13 +11,14 @@ from typing import Any
 
 import rivers_integration_kit as kit
 from rivers_dbt.definition.profile import ProfileTarget
-from rivers_dbt.definition.project_files import PACKAGE_LISTS, package_dirs, parsed_files, read_yaml
+from rivers_dbt.definition.project_files import PACKAGE_LISTS, package_dirs, parsed_files, read_yaml, survey
 from rivers_dbt.plan.args import Args
 from rivers_dbt.run.artifacts import read_artifact
 from rivers_dbt.run.destination import target_of
 from rivers_dbt.run.launch import PARTIAL_PARSE
-from rivers_dbt.run.run import LOG, DbtInvocation
+from rivers_dbt.run.run import DbtInvocation
 from rivers_dbt.run.settings import Settings
+from rivers_dbt.run.transcript import LOG
 
 _STAMP = "rivers-prepared.json"
 _FORMAT = 1
@@ -53,6 +54,19 @@ def prepare(settings: Settings, *, if_stale: bool) -> None:
             for file in (scratch / PARTIAL_PARSE, scratch / manifest.name, scratch / _STAMP):
                 if file.exists():
                     os.replace(file, target_dir / file.name)
+
+
+def fingerprint_if_parsed(settings: Settings) -> str:
+    """The fingerprint of the project's files if the manifest was parsed from them, and else nothing."""
+    manifest, files = settings.target_dir / "manifest.json", survey(settings.project_dir)
+    if files.newest <= manifest.stat().st_mtime_ns:
+        return files.fingerprint
+    # A checkout or an install gives new times to files that are as they were.
+    stamp, args = read_artifact(settings.target_dir / _STAMP), settings.args(["parse"])
+    if stamp.get("manifest") != _identity(manifest):
+        return ""
+    is_same = stamp.get("inputs") == _inputs(settings, args, target_of(args, settings.project_dir))
+    return files.fingerprint if is_same else ""
 
 
 def _needs_packages(project_dir: Path, earlier: str | None) -> bool:

@@ -3,7 +3,7 @@
 import collections
 import logging
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import rivers_integration_kit as kit
 from rivers_dbt.plan.args import Args
@@ -11,6 +11,7 @@ from rivers_dbt.results.events import DbtResult, Described, Log, Planned, Progre
 from rivers_dbt.run.artifacts import OwnManifest
 from rivers_dbt.run.launch import Request, launch
 
+LOG = logging.getLogger("rivers.integrations.dbt.resource")
 _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "raw": logging.INFO, "warn": logging.WARNING}
 _VERSION = re.compile(r"Running with dbt=(\S+)")
 _SILENT = logging.CRITICAL
@@ -32,15 +33,20 @@ def console_level(args: Args) -> int:
 class Transcript:
     """One start of dbt.
 
+    Args:
+        log_of: The logs for a message about a node, by its unique id.
+
     Attributes:
         errors: dbt's last error messages.
     """
 
-    def __init__(self, request: Request, ledger: kit.Ledger, level: int) -> None:
+    def __init__(
+        self, request: Request, ledger: kit.Ledger, level: int, log_of: Callable[[str], list[logging.Logger]]
+    ) -> None:
         self.returncode: int | None = None
         self.invocation_id = self.version = ""
         self.errors: collections.deque[str] = collections.deque(maxlen=_KEPT)
-        self._request, self._ledger, self._level = request, ledger, level
+        self._request, self._ledger, self._level, self._log_of = request, ledger, level, log_of
         self._last: collections.deque[str] = collections.deque(maxlen=_KEPT)
         self._own_manifest: OwnManifest | None = None
 
@@ -83,5 +89,5 @@ class Transcript:
         self._last.append(message[:_WIDTH])
         if level == logging.ERROR and not any(message in earlier for earlier in self.errors):
             self.errors.append(message)
-        if level >= self._level:
-            self._ledger.log.log(level, message)
+        for logger in self._log_of(log.unique_id) if level >= self._level else ():
+            logger.log(level, message)

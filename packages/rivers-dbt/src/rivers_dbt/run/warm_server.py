@@ -43,6 +43,12 @@ def idle_seconds(env: Mapping[str, str]) -> float:
     return seconds if hasattr(os, "fork") and not relative else 0
 
 
+def has_parsed(project: str | None) -> bool:
+    """Whether a server is likely to hold this project. If it does not after all, dbt only has more to parse."""
+    server = _projects.get(project or "")
+    return bool(server and server.has_forked)
+
+
 def spawn(adapter: str, project: str | None, process: kit.Process) -> kit.Child:
     """A `spawn` for a process whose command ends in a job file.
 
