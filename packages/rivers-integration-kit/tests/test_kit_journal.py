@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import rivers as rs
@@ -246,6 +247,21 @@ def test_a_plugin_keeps_notes_from_run_to_run(executor):
     assert (str(os.getpid()) in last.materialized["a"]["pid"]) == isinstance(executor, rs.Executor.InProcess)
     stored = storage.kv_get('rivers-integrations:["default", "note", "a", "test/runs"]')
     assert json.loads(stored) == {"format": 1, "value": 3}
+
+
+def test_many_threads_can_write_one_note_and_one_mark_at_once():
+    @rs.Asset
+    def a(context: rs.AssetExecutionContext) -> rs.Materialization:
+        def write(number):
+            kit.Journal(context).write("a", "test/last", number)
+            kit.Ledger(context, [], title="").failed("b", "unique", bad_data=True)
+            kit.Ledger(context, [], title="").passed("b")
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(write, range(100)))
+        return rs.Materialization()
+
+    assert materialize([a, step("b")], selection=["a"]).failed == {}
 
 
 def test_an_entry_of_a_later_format_is_refused():

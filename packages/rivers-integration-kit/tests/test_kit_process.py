@@ -141,6 +141,17 @@ def test_a_hung_tool_is_ended_with_its_last_lines_in_the_error(tmp_path, limit):
     assert seen[-1] == "cleaned up"
 
 
+def test_tools_that_do_not_run_together_time_out_alone(tmp_path):
+    silent = python(FAMILY, tmp_path / "note", idle_timeout=1)
+    patient = python(
+        "import os, sys, time\nwhile not os.path.exists(sys.argv[1]): time.sleep(0.01)", tmp_path / "go on"
+    )
+    for line in kit.interleave([silent, patient], together=False):
+        if line.raw == "cleaned up":
+            (tmp_path / "go on").touch()
+    assert ("idle_timeout" in str(silent.timed_out), patient.timed_out, patient.returncode) == (True, None, 0)
+
+
 def test_a_tool_that_waits_for_a_slow_reader_is_not_idle():
     process = python("for _ in range(100): print('x' * 60000)", idle_timeout=1)
     lines = iter(process)

@@ -7,15 +7,18 @@ import inspect
 import json
 import logging
 import os
+import random
+import re
 import threading
 import time
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 import rivers as rs
+from rivers.exceptions import StorageError
 
 from rivers_integration_kit.discovery.versions import TestedVersions
-from rivers_integration_kit.errors import NoJournal
+from rivers_integration_kit.errors import NoJournal, ToolError
 from rivers_integration_kit.process import relay
 
 if TYPE_CHECKING:
@@ -189,10 +192,10 @@ class Run:
         """For each selected asset, how many steps must end, one after the other, before its own starts."""
         step_of = {name: id(self.steps[name]) if name in self.steps else name for name in self._selection}
         needs: dict[object, set[object]] = {step: set() for step in step_of.values()}
-        for name, step in step_of.items():
-            needs[step] |= {step_of[read] for read in self.reads.get(name, ()) if read in step_of} - {step}
         levels: dict[object, int] = {}
-        with contextlib.suppress(graphlib.CycleError):
+        with contextlib.suppress(graphlib.CycleError, ToolError):  # a wrong level costs only time
+            for name, step in step_of.items():
+                needs[step] |= {step_of[read] for read in self.reads.get(name, ()) if read in step_of} - {step}
             for each in graphlib.TopologicalSorter(needs).static_order():
                 levels[each] = max((levels[need] + 1 for need in needs[each]), default=0)
         return {name: levels.get(step, 0) for name, step in step_of.items()}
@@ -207,10 +210,21 @@ class Run:
         mappings = [(getattr(owner, "partition_mapping", None) or {}).get(read) for owner in owners]
         return all(isinstance(mapping, rs.PartitionMapping.Identity | None) for mapping in mappings)
 
+    def store(self, write: Callable[P, object], *args: P.args, **options: P.kwargs) -> None:
+        """Call a method of the storage that writes. Of two that touch one key at once, rivers fails one."""
+        for attempts_left in reversed(range(20)):
+            try:
+                write(*args, **options)
+                return
+            except StorageError as error:
+                if not attempts_left or not re.search("[Cc]onflict|already contains", str(error)):
+                    raise
+                time.sleep(random.uniform(0, 0.02))
+
     def members(self, name: str, always: str) -> list[str]:
         """A set that many runs can change at once, which `kv_set` cannot give. rivers warns of an empty one."""
         if name not in self._sets and not self.storage.has_dynamic_partition(name, always):
-            self.storage.add_dynamic_partitions(name, [always])
+            self.store(self.storage.add_dynamic_partitions, name, [always])
         self._sets.add(name)
         return [member for member in self.storage.get_dynamic_partitions(name) if member != always]
 

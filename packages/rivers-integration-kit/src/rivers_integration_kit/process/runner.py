@@ -113,6 +113,7 @@ class Process:
     max_line: int = 1 << 20
     spawn: Callable[["Process"], Child] = spawn_command
     returncode: int | None = field(default=None, init=False)
+    timed_out: ToolTimeout | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.name = self.name or Path(self.command[0]).name
@@ -133,9 +134,13 @@ class Process:
         return "\n".join(line.text[:_TAIL_WIDTH] for line in self._last_lines)
 
 
-def interleave(processes: Sequence[Process]) -> Generator[Line, None, None]:
-    """Run several tools at once, and yield their lines as they come. A timeout of one stops them all."""
-    with contextlib.closing(_batches(processes)) as batches:
+def interleave(processes: Sequence[Process], *, together: bool = True) -> Generator[Line, None, None]:
+    """Run several tools at once, and yield their lines as they come.
+
+    A timeout of one stops them all, and is raised. With `together=False` it stops only that one, and is left in its
+    `timed_out`.
+    """
+    with contextlib.closing(_batches(processes, together)) as batches:
         for batch in batches:
             yield from batch
 
@@ -200,24 +205,28 @@ class _Running:
             self.stopper.start()
 
 
-def _batches(processes: Sequence[Process]) -> Generator[list[Line], None, None]:
+def _batches(processes: Sequence[Process], together: bool = True) -> Generator[list[Line], None, None]:
     queue: _Queue = LineQueue()
     tools: list[_Running] = []
-    late: tuple[str, Process] | None = None
+    late: dict[Process, str] = {}
     start_guard()
     with contextlib.ExitStack() as cleanup:
         try:
             tools.extend(_Running(process, queue, cleanup) for process in processes)
             while not all(tool.finished() for tool in tools):
-                if not late and (late := next(((why, t.process) for t in tools if (why := t.overdue())), None)):
-                    for tool in tools:
-                        tool.begin_stop()
+                for tool in tools:
+                    if not tool.stopper and (why := tool.overdue()):
+                        late[tool.process] = why
+                        for stopped in tools if together else [tool]:
+                            stopped.begin_stop()
                 yield from _one_tick(tools, queue)
         finally:
             queue.close()
             _stop_all(tools)
-    if late:
-        raise ToolTimeout(f"{late[0]} Its last lines:\n{late[1].tail() or '(none)'}")
+    for process, why in late.items():
+        process.timed_out = ToolTimeout(f"{why} Its last lines:\n{process.tail() or '(none)'}")
+        if together:
+            raise process.timed_out
 
 
 def _one_tick(tools: list[_Running], queue: _Queue) -> Iterator[list[Line]]:

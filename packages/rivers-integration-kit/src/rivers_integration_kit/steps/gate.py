@@ -67,13 +67,13 @@ def marked(run: host.Run, partitions: Partitions) -> set[str]:
 def mark(run: host.Run, output: str, partitions: Partitions, reason: str) -> None:
     for partition in _names(partitions):
         journal.write(run, {"run": run.id, "reason": reason}, "bad", output, partition)
-        run.storage.add_dynamic_partitions(_MARKS, [_Mark(output, partition).member])
+        run.store(run.storage.add_dynamic_partitions, _MARKS, [_Mark(output, partition).member])
 
 
 def unmark(run: host.Run, output: str, partitions: Partitions) -> None:
     for each in _marks(run):
         if each.asset == output and _concerns(each, partitions):
-            run.storage.delete_dynamic_partition(_MARKS, each.member)
+            run.store(run.storage.delete_dynamic_partition, _MARKS, each.member)
             journal.write(run, None, "bad", *each)
 
 

@@ -44,7 +44,7 @@ def read(run: host.Run, *key: str | None) -> Any:
 
 
 def write(run: host.Run, value: Any, *key: str | None) -> None:
-    run.storage.kv_set(_key(run, key), json.dumps({"format": FORMAT, "value": value}).encode())
+    run.store(run.storage.kv_set, _key(run, key), json.dumps({"format": FORMAT, "value": value}).encode())
 
 
 def _key(run: host.Run, key: tuple[str | None, ...]) -> str:
