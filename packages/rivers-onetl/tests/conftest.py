@@ -8,6 +8,13 @@ def onetl(tmp_path):
 
 
 @pytest.fixture
+def shop(postgres, onetl):
+    from onetl_shop import Shop
+
+    return Shop(postgres, onetl)
+
+
+@pytest.fixture
 def ftp(tmp_path):
     with onetl_site.ftp_server(tmp_path / "ftp") as server:
         yield server

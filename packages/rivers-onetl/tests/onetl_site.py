@@ -12,6 +12,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 import rivers as rs
 
@@ -58,9 +59,9 @@ def as_asset(body, name="copy", **options):
     return rs.Asset(name=name, **options)(step)
 
 
-def run(onetl, body, *, name="copy", partition=None, **options):
+def run(onetl, body, *, name="copy", partition=None, storage=None, **options):
     """Run `body(context)` as a plain asset."""
-    return materialize([as_asset(body, name, **options)], {"onetl": onetl}, partition=partition)
+    return materialize([as_asset(body, name, **options)], {"onetl": onetl}, partition=partition, storage=storage)
 
 
 def facts(outcome, name="copy"):
@@ -177,6 +178,20 @@ def sftp_server(home):
             yield Sftp(port, home)
         finally:
             server.terminate()
+
+
+@contextlib.contextmanager
+def started(command, **options):
+    """The process, and whatever it has started by then, are killed when the block ends."""
+    process = psutil.Popen(command, **options)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for member in [process, *process.children(recursive=True)]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+        process.communicate()
 
 
 def is_listening(port):

@@ -144,6 +144,28 @@ def test_failed_uploads_moves_and_missing_files_are_named(onetl, ftp, tmp_path):
     assert contents(ftp.root) == {"done/a.csv": "old", "done/b.csv": "old", "up/b.csv": "new"}
 
 
+def test_half_an_upload_is_not_skipped_as_a_file_that_is_there(onetl, ftp, tmp_path):
+    fill(tmp_path / "out", {"deep/half.csv": "abcdef", "other.csv": "abcdef", "whole.csv": "abc"})
+    fill(ftp.root, {"up/deep/half.csv": "abc", "up/other.csv": "xyz", "up/whole.csv": "abc"})
+    places = {"local_path": tmp_path / "out", "target_path": "/up"}
+    upload = FileUploader(connection=ftp.connection(), **places, options={"if_exists": "ignore"})
+    failure = run(onetl, lambda context: onetl.transfer_files(context, upload)).failed["copy"]
+    assert "1 of 3 files failed" in failure
+    assert "half.csv: the server has only its first part" in failure
+
+
+def test_a_partition_replaces_only_a_folder_of_its_own(onetl, ftp, tmp_path):
+    fill(ftp.root, {"a.csv": "1"})
+
+    def replace(folder):
+        operation = downloader(ftp, tmp_path / folder, options={"if_exists": "replace_entire_directory"})
+        ports = rs.PartitionsDefinition.static_(["oban"])
+        return run(onetl, lambda c: onetl.transfer_files(c, operation), partition="oban", partitions_def=ports)
+
+    assert "would delete the others" in replace("in").failed["copy"]
+    assert facts(replace("in/oban"))["onetl/files_transferred"] == 1
+
+
 def test_steps_that_overlap_in_one_process_each_use_their_own_mark(onetl, ftp, tmp_path):
     both_inside = threading.Barrier(2, timeout=30)
 
@@ -249,7 +271,7 @@ def test_a_timeout_ends_a_file_transfer(ftp, tmp_path):
     fill(ftp.root, TEN)
     onetl = resource(tmp_path, timeout=1e-6)
     outcome = run(onetl, lambda context: onetl.transfer_files(context, downloader(ftp, tmp_path / "in")))
-    assert "took longer than" in outcome.failed["copy"]
+    assert "its timeout of" in outcome.failed["copy"]
     assert contents(tmp_path / "in") == {}
     patient = resource(tmp_path, timeout=600)
     facts(run(patient, lambda context: patient.transfer_files(context, downloader(ftp, tmp_path / "in"))))
@@ -262,8 +284,8 @@ def test_the_files_that_came_before_a_timeout_are_in_the_mark(ftp, tmp_path, mon
     operation = downloader(ftp, tmp_path / "in", hwm=FileListHWM(name="drop"))
     with monkeypatch.context() as patch:  # each file takes 250 s
         late = SimpleNamespace(monotonic=lambda: clock() + 250 * len(list(tmp_path.glob("in/*.csv"))))
-        patch.setattr("rivers_onetl.run.run.time", late)
-        assert "took longer than 600 s" in fetch_new(onetl, operation).failed["copy"]
+        patch.setattr("rivers_integration_kit.process.time_limit.time", late)
+        assert "its timeout of 600 s" in fetch_new(onetl, operation).failed["copy"]
     assert len(onetl.read_mark("drop").value) == 3
     rest = facts(fetch_new(onetl, operation))
     assert (rest["onetl/files_transferred"], rest["onetl/files_skipped"]) == (7, 0)

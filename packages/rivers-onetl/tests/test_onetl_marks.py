@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime
@@ -16,7 +15,7 @@ from onetl_site import resource
 
 from rivers_integration_kit.testing import wait_until
 from rivers_onetl import OnetlError, OnetlResource
-from rivers_onetl.state.leases import claimed
+from rivers_onetl.state.leases import this_machine
 from rivers_onetl.state.marks import MarkStore, Owner
 
 LOG = logging.getLogger("test")
@@ -91,11 +90,13 @@ def test_a_damaged_or_newer_mark_is_named_and_never_taken_for_none(onetl, tmp_pa
     assert onetl.read_mark("sales").value == 7
 
 
-def test_runs_on_one_machine_take_turns(store):
+def test_runs_on_one_machine_take_turns(store, caplog):
+    caplog.set_level(logging.INFO)
+
     def add_one(_):
         with store.open("sales", LOG) as mark:
             before = mark.saved.hwm.value if mark.saved.hwm else 0
-            time.sleep(0.01)
+            wait_until(lambda: "Waiting for the mark sales" in caplog.text)
             mark.advance(number(before + 1), OWNER)
 
     with ThreadPoolExecutor(4) as threads:
@@ -103,23 +104,48 @@ def test_runs_on_one_machine_take_turns(store):
     assert store.read("sales").hwm.value == 12
 
 
-def test_runs_on_different_machines_take_turns(store, monkeypatch):
-    monkeypatch.setattr("rivers_onetl.state.leases.this_machine", lambda: threading.current_thread().name)
-    inside, most_inside = [], []
+@pytest.mark.parametrize("same_host", [True, False])
+def test_a_live_claim_is_waited_for_beyond_its_lease_also_without_a_shared_lock_file(store, tmp_path, same_host):
+    """`claimed` is called without the kit's lock, as by a run that has another /tmp."""
+    program = f"""
+import logging, socket, sys
+from rivers_onetl.state.leases import claimed
+from rivers_onetl.state.marks import MarkStore
+if not {same_host}:
+    socket.gethostname = lambda: "another-pod"
+with claimed(MarkStore({store.url!r}, {{}}, 1.5)._claims("mark", "sales"), "it", 1.5, logging.getLogger()):
+    sys.stdin.read()
+"""
+    claims = store._claims("mark", "sales")
 
-    def hold(seconds):
-        with claimed(store._series("claims", "sales", 3), "sales", 1.5, LOG):
-            inside.append(1)
-            time.sleep(seconds)
-            most_inside.append(len(inside))
-            inside.pop()
+    def take():
+        with store.open("sales", LOG):
+            return json.loads(claims.read(1))["released"]
 
-    with ThreadPoolExecutor(3) as threads:
-        first = threads.submit(hold, 2.5)  # longer than the lease
-        wait_until(lambda: inside)
-        list(threads.map(hold, [0.1, 0.1]))
-        first.result()
-    assert most_inside == [1, 1, 1]
+    with ThreadPoolExecutor() as threads, subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE):
+        wait_until(claims.newest)
+        second = threads.submit(take)
+        wait_until(lambda: second.done() or json.loads(claims.read(1))["beat"] > 8)
+        assert not second.done()
+    assert second.result() is True
+
+
+def test_the_claim_of_a_killed_run_is_taken_as_soon_as_its_jvm_has_ended_too(store, caplog):
+    caplog.set_level(logging.INFO)
+
+    def take():
+        with store.open("sales", LOG):
+            pass
+
+    with ThreadPoolExecutor() as threads, subprocess.Popen(["cat"], stdin=subprocess.PIPE) as jvm:
+        with subprocess.Popen(["true"]) as step:
+            claim = {"format": 1, "machine": this_machine(), "lease": 30, "beat": 0, "released": False}
+        store._claims("mark", "sales").append(0, claim | {"processes": [step.pid, jvm.pid]})
+        second = threads.submit(take)
+        wait_until(lambda: "has it" in caplog.text)
+        assert not second.done()
+        jvm.stdin.close()
+        second.result(timeout=10)
 
 
 def test_the_claim_of_a_dead_machine_runs_out(store, caplog):
@@ -129,7 +155,7 @@ def test_the_claim_of_a_dead_machine_runs_out(store, caplog):
     started = time.monotonic()
     with store.open("sales", LOG):
         assert time.monotonic() - started >= 1
-    assert "a run on another-pod/0 has it" in caplog.text
+    assert "a run on another-pod has it" in caplog.text
     assert "died" in caplog.text
 
 

@@ -2,15 +2,14 @@ from datetime import datetime
 
 import pytest
 import rivers as rs
-from onetl.connection import SparkLocalFS
+from onetl.connection import Hive, SparkLocalFS
 from onetl.db import DBReader, DBWriter
 from onetl.file import FileDFReader, FileDFWriter
-from onetl.file.format import CSV
+from onetl.file.format import CSV, Parquet
 from onetl.strategy import IncrementalStrategy
 from onetl_site import connect, facts, fill, ids, needs_jdbc, run
 
-from rivers_integration_kit import Partition
-from rivers_onetl.plan.partitions import Limit
+from rivers_onetl import OnetlError
 
 pytestmark = needs_jdbc
 
@@ -90,22 +89,6 @@ def test_a_key_stays_text_and_dimensions_and_backfills_read_exactly_their_rows(d
         onetl.transfer(rs.AssetExecutionContext("copy"), reader, writer, partition_column="seen")
 
 
-@pytest.mark.parametrize(
-    ("key", "target", "named"),
-    [
-        ("us", "raw.customers", False),
-        ("us", "raw.customers_US", True),
-        ("2024-01-01", "/lake/2024/01", False),
-        ("2024-01-01", "/lake/year=2024/month=01/day=01", True),
-        ("2024-01-01", "raw.sales20240101", True),
-        ("2024-01-01T05:00", "/lake/2024-01-01T05:00", True),
-        ("-", "raw.sales", False),
-    ],
-)
-def test_only_whole_words_name_a_partition(key, target, named):
-    assert Limit("any", Partition(key), [key]).is_named_in(target) == named
-
-
 def test_a_partition_of_files_replaces_only_a_target_of_its_own(onetl, tmp_path):
     fill(tmp_path, {"csv/visits.csv": "".join(f"{id},{seen}\n" for id, seen, _ in VISITS)})
     files = SparkLocalFS(spark=onetl.spark)
@@ -124,3 +107,43 @@ def test_a_partition_of_files_replaces_only_a_target_of_its_own(onetl, tmp_path)
     write(tmp_path / "lake/2024/03/01", "replace_entire_directory")
     [part] = tmp_path.glob("lake/2024/03/01/part-*")
     assert [line[0] for line in part.read_text().splitlines()] == ["1", "2"]
+
+
+@pytest.mark.parametrize("column", ["id", None])
+def test_a_key_that_is_only_a_part_of_a_word_does_not_name_the_target(db, onetl, tmp_path, column):
+    files, options = SparkLocalFS(spark=onetl.spark), {"if_exists": "replace_entire_directory"}
+    writer = FileDFWriter(connection=files, format=CSV(), target_path="/data/v1/sales", options=options)
+    context, reader = context_of(rs.PartitionsDefinition.static_(["1"]), "1"), DBReader(connection=db, source="a.b")
+    with pytest.raises(ValueError, match="would delete the others"):
+        onetl.transfer(context, reader, writer, partition_column=column)
+
+
+@pytest.mark.parametrize("kept", ["seen", "1 AS one"])
+@pytest.mark.parametrize("kind", ["files", "hive"])
+def test_an_hour_does_not_replace_its_day_but_a_day_replaces_itself(db, onetl, tmp_path, kind, kept):
+    options = {"if_exists": "replace_overlapping_partitions", "partitionBy": "day"}
+    if kind == "hive":
+        name = f"lake_{len(kept)}"
+        onetl.spark.sql(f"CREATE DATABASE {name} LOCATION '{tmp_path}'")
+        hive = Hive(cluster="lab", spark=onetl.spark)
+        writer = DBWriter(connection=hive, target=f"{name}.lake", options=options | {"format": "parquet"})
+    else:
+        files = SparkLocalFS(spark=onetl.spark)
+        writer = FileDFWriter(connection=files, format=Parquet(), target_path=tmp_path / "lake", options=options)
+
+    def write(definition, key):
+        onetl.transfer(
+            context_of(definition, key),
+            DBReader(connection=db, source="public.visits"),
+            writer,
+            partition_column="seen",
+            transform=lambda frame: frame.selectExpr("id", kept, "date(seen) AS day"),
+        )
+        return sorted(row.id for row in onetl.spark.read.parquet(str(tmp_path / "lake")).collect())
+
+    hourly = rs.PartitionsDefinition.hourly(start=datetime(2024, 3, 1))
+    assert write(hourly, "2024-03-01T00:00") == [1]
+    with pytest.raises(OnetlError, match="lake/day=2024-03-01, which may hold rows of other partitions"):
+        write(hourly, "2024-03-01T23:00")
+    assert write(hourly, "2024-03-02T00:00") == [1, 3]
+    assert write(DAILY, "2024-03-01") == [1, 2, 3]

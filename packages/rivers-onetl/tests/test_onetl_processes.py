@@ -9,30 +9,16 @@ import sys
 from pathlib import Path
 
 import onetl_victim
-import psutil
 import pyspark
-from onetl_site import JDBC_JAR, QUICK_JVM, connect, ids, is_listening, needs_jdbc
+import pytest
+from onetl_site import JDBC_JAR, QUICK_JVM, connect, ids, is_listening, needs_jdbc, started
 
 from rivers_integration_kit.testing import free_port, still_running, wait_until
 
 pytestmark = needs_jdbc
 
 
-@contextlib.contextmanager
-def started(command, **options):
-    """The process, and whatever it has started by then, are killed when the block ends."""
-    process = psutil.Popen(command, **options)
-    try:
-        yield process
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for member in [process, *process.children(recursive=True)]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    member.kill()
-        process.communicate()
-
-
-def test_after_a_kill_at_any_point_of_an_incremental_run_no_row_is_missing(postgres, onetl, tmp_path):
+def test_after_a_kill_at_any_point_of_an_incremental_run_each_row_arrives_once(postgres, onetl, tmp_path):
     postgres.sql("""
         CREATE TABLE sales AS SELECT generate_series(1, 6) AS id;
         CREATE TABLE in_write (id int);
@@ -63,9 +49,7 @@ def test_after_a_kill_at_any_point_of_an_incremental_run_no_row_is_missing(postg
     db = connect(postgres, onetl)
     for point in onetl_victim.POINTS:
         onetl_victim.copy(onetl, db, point)
-        # The one batch that was written but not yet in the mark comes twice.
-        expected = [1, 2, 3, 4, 4, 5, 5, 6] if point == "after_write" else [1, 2, 3, 4, 5, 6]
-        assert (point, ids(postgres, point)) == (point, expected)
+        assert (point, ids(postgres, point)) == (point, [1, 2, 3, 4, 5, 6])
 
 
 DRIVER = """
@@ -94,6 +78,7 @@ print(result.metadata["onetl/rows_written"], result.metadata["onetl/hwm"])
 """
 
 
+@pytest.mark.slow
 def test_on_a_cluster_the_rows_go_through_both_workers_and_not_the_driver(postgres, tmp_path):
     postgres.sql("CREATE TABLE sales AS SELECT generate_series(1, 1000) AS id")
     port = free_port()

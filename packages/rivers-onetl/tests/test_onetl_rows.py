@@ -12,60 +12,20 @@ import pytest
 import rivers as rs
 from etl_entities.hwm import ColumnIntHWM
 from onetl._metrics.listener import SparkMetricsListener
-from onetl.connection import Hive, Postgres, SparkLocalFS
+from onetl.connection import Hive, SparkLocalFS
 from onetl.db import DBReader, DBWriter
 from onetl.file import FileDFReader, FileDFWriter
 from onetl.file.format import CSV, Parquet
 from onetl.strategy import IncrementalBatchStrategy, IncrementalStrategy, SnapshotBatchStrategy, SnapshotStrategy
+from onetl_shop import Shop
 from onetl_site import connect, facts, fill, ids, needs_jdbc, resource, run
 
 import rivers_integration_kit as kit
 from rivers_integration_kit.testing import materialize, wait_until
 from rivers_onetl import OnetlError
+from rivers_onetl.compat import writers
 
 pytestmark = needs_jdbc
-
-
-class Shop:
-    """The table `sales`, with the ids 1 to 6, and an empty `copy`."""
-
-    def __init__(self, postgres, onetl):
-        self.postgres, self.onetl, self.sql = postgres, onetl, postgres.sql
-        self.db = connect(postgres, onetl)
-        self.sql("CREATE TABLE sales (id int, sold timestamp); CREATE TABLE copy (LIKE sales)")
-        self.sell(1, 6)
-
-    def sell(self, first, last):
-        sold = "timestamp '2030-05-01 00:00:00.000001' + id * interval '1 day'"
-        self.sql(f"INSERT INTO sales SELECT id, {sold} FROM generate_series({first}, {last}) id")
-
-    def reader(self, follow="id", **settings):
-        hwm = DBReader.AutoDetectHWM(name="sales", expression=follow) if follow else None
-        return DBReader(**{"connection": self.db, "source": "public.sales", "hwm": hwm} | settings)
-
-    def writer(self, if_exists="append", target="public.copy"):
-        return DBWriter(connection=self.db, target=target, options={"if_exists": if_exists})
-
-    def run(self, strategy=None, reader=None, writer=None, **options):
-        reader, writer = reader or self.reader("id" if strategy else None), writer or self.writer()
-        return run(self.onetl, lambda c: self.onetl.transfer(c, reader, writer, strategy=strategy, **options))
-
-    def refuse(self, id):
-        self.sql(f"ALTER TABLE copy ADD CONSTRAINT picky CHECK (id <> {id})")
-
-    def accept(self):
-        self.sql("ALTER TABLE copy DROP CONSTRAINT picky")
-
-    def copied(self):
-        return ids(self.postgres, "copy")
-
-    def mark(self):
-        return getattr(self.onetl.read_mark("sales"), "value", None)
-
-
-@pytest.fixture
-def shop(postgres, onetl):
-    return Shop(postgres, onetl)
 
 
 def in_kit_step(onetl, body, **options):
@@ -81,7 +41,7 @@ def test_rows_go_from_csv_to_postgres_to_parquet_and_are_counted_in_one_read(sho
     reader = FileDFReader(connection=files, format=CSV(header=True), source_path=tmp_path / "csv")
     writer = shop.writer("replace_entire_table", "public.items")
     loaded = shop.run(None, reader, writer, files=["a.csv", "b.csv"])
-    assert facts(loaded)["onetl/rows_written"] == 3
+    assert facts(loaded)["onetl/rows_written"] == facts(loaded)["table/rows_written"] == 3
     assert shop.sql("SELECT * FROM items ORDER BY id") == [("1", "tea, green"), ("2", "mate"), ("3", "café")]
 
     shop.sql("CREATE SEQUENCE reads; CREATE VIEW counted AS SELECT id::int, item, nextval('reads') AS n FROM items")
@@ -144,61 +104,6 @@ def test_a_failed_write_leaves_the_mark_and_a_retry_reads_the_same_rows(shop, on
     assert (facts(outcome)["onetl/hwm"], shop.copied(), reader.hwm.value) == (6, [3, 4, 5, 6], 2)
 
 
-def test_a_parallel_append_that_failed_half_way_is_not_retried(shop, onetl):
-    options = Postgres.ReadOptions(numPartitions=3, partitionColumn="id", partitioningMode="mod")
-    reader = shop.reader(options=options)
-    shop.refuse(5)  # in the third task, which starts when one of the first two has committed
-    outcome = in_kit_step(
-        onetl,
-        lambda c: onetl.transfer(c, reader, shop.writer(), strategy=IncrementalStrategy(), output="copy"),
-        retry=rs.RetryPolicy(max_retries=1),
-    )
-    assert "may be half written. Running this again can write some rows twice." in outcome.failed["copy"]
-    assert "Not retrying" in outcome.log
-    assert shop.mark() is None
-    assert 0 < len(shop.copied()) == len(set(shop.copied()))
-
-
-@pytest.mark.parametrize("in_batches", [True, False])
-def test_the_retry_of_a_plain_asset_does_not_append_rows_again(shop, onetl, tmp_path, in_batches):
-    options = Postgres.ReadOptions(numPartitions=3, partitionColumn="id", partitioningMode="mod")
-    reader = shop.reader() if in_batches else shop.reader(None, options=options)
-    strategy = SnapshotBatchStrategy(step=2) if in_batches else None
-
-    def body(context):
-        try:
-            return onetl.transfer(context, reader, shop.writer(), strategy=strategy)
-        finally:
-            shop.sql("ALTER TABLE copy DROP CONSTRAINT IF EXISTS picky")
-
-    shop.refuse(5)
-    outcome = run(onetl, body, retry=rs.RetryPolicy(max_retries=2))
-    assert "an earlier attempt of this run broke off, and may have left rows in" in outcome.failed["copy"]
-    assert re.search("onETL failed.*violates check constraint", outcome.log)
-    assert 0 < len(shop.copied()) == len(set(shop.copied()))
-    shop.sql("TRUNCATE copy")
-    assert facts(run(onetl, body))["onetl/rows_written"] == 6
-    [note] = tmp_path.glob("marks/onetl-append-*.json")  # only the failed run's
-    assert '"format": 1' in note.read_text()
-
-
-def test_the_retry_of_a_plain_asset_does_not_repeat_an_append_that_had_finished(shop, onetl, tmp_path):
-    def twice(context):
-        onetl.transfer(context, shop.reader(None), shop.writer())
-        return onetl.transfer(context, shop.reader(None), shop.writer())
-
-    def then_fails(context):
-        onetl.transfer(context, shop.reader(None), shop.writer())
-        raise ConnectionError
-
-    outcome = run(onetl, then_fails, retry=rs.RetryPolicy(max_retries=1))
-    assert "an earlier attempt of this run has appended its rows to" in outcome.failed["copy"]
-    assert len(shop.copied()) == 6
-    assert run(onetl, twice).success, "a new run, and a second append of one attempt, are not held back"
-    assert len(shop.copied()) == 18
-    assert len(list(tmp_path.glob("marks/onetl-append*.json"))) == 1
-
-
 def test_a_mark_of_one_database_is_not_used_for_another(shop, onetl, postgres):
     facts(shop.run(IncrementalStrategy()))
     other = postgres.new_database()
@@ -220,6 +125,30 @@ def test_a_mark_on_a_timestamp_is_refused_when_spark_has_another_time_zone(shop,
         zones.setDefault(usual)
     assert "user.timezone is GMT-11:07" in failure
     assert (shop.copied(), shop.mark()) == ([], None)
+
+
+def test_a_mark_in_the_hour_that_comes_twice_is_refused(shop, onetl, monkeypatch):
+    shop.sql("INSERT INTO sales VALUES (7, '2030-10-27 02:30')")
+    zones = onetl.spark._jvm.java.util.TimeZone
+    usual = zones.getDefault()
+    try:
+        with monkeypatch.context() as patch:
+            patch.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
+            time.tzset()
+            zones.setDefault(zones.getTimeZone("Europe/Berlin"))
+            failure = shop.run(IncrementalStrategy(), shop.reader("sold")).failed["copy"]
+    finally:
+        time.tzset()
+        zones.setDefault(usual)
+    assert ("02:30:00, comes twice" in failure, shop.copied()) == (True, [])
+
+
+@pytest.mark.parametrize("strategy", [IncrementalStrategy(), SnapshotBatchStrategy(step=timedelta(days=9))])
+def test_rows_that_no_window_would_hold_are_refused_unless_left_out_on_purpose(shop, strategy):
+    shop.sql("INSERT INTO sales VALUES (7, NULL)")
+    assert "has rows whose sold is NULL" in shop.run(strategy, shop.reader("sold")).failed["copy"]
+    facts(shop.run(strategy, shop.reader("sold", where="sold IS NOT NULL")))
+    assert shop.copied() == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_failed_batch_run_resumes_after_its_last_whole_batch(shop):
@@ -310,7 +239,7 @@ def test_a_writer_whose_tasks_report_no_rows_is_counted_too(shop, onetl, tmp_pat
 def test_a_timeout_cancels_the_job(postgres, tmp_path):
     shop = Shop(postgres, resource(tmp_path, timeout=2))
     shop.sql("CREATE VIEW slow AS SELECT id, sold FROM sales, pg_sleep(600)")
-    assert "took longer than 2 s" in shop.run(reader=shop.reader(None, source="public.slow")).failed["copy"]
+    assert "its timeout of 2 s" in shop.run(reader=shop.reader(None, source="public.slow")).failed["copy"]
     shop.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE wait_event = 'PgSleep'")
     assert shop.copied() == []
 
@@ -365,9 +294,20 @@ def test_a_listener_that_py4j_drops_does_not_call_spark_which_would_deadlock(sho
 
 
 def test_transfers_in_several_threads_leave_stdout_as_it_was(shop, onetl, monkeypatch):
-    both_reading, pauses, stdout = threading.Barrier(2, timeout=60), [0.6, 0.3], sys.stdout
-    # onETL redirects stdout around this call. The thread that begins first ends first.
-    monkeypatch.setattr(type(onetl.spark.range(1)), "printSchema", lambda frame: time.sleep(pauses.pop()))
+    both_reading, stdout, turns = threading.Barrier(2, timeout=60), sys.stdout, threading.Lock()
+    asked = []
+
+    class Turns:
+        def __enter__(self):
+            asked.append(1)
+            turns.acquire()
+
+        def __exit__(self, *error):
+            turns.release()
+
+    # onETL redirects stdout around this call. The first thread stays inside until the second waits for its turn.
+    monkeypatch.setattr(writers, "_redirecting", Turns())
+    monkeypatch.setattr(type(onetl.spark.range(1)), "printSchema", lambda frame: wait_until(lambda: len(asked) == 2))
 
     def meet(frame):
         both_reading.wait()
@@ -379,7 +319,7 @@ def test_transfers_in_several_threads_leave_stdout_as_it_was(shop, onetl, monkey
 
     with ThreadPoolExecutor() as threads:
         list(threads.map(copy, ["one", "two"]))
-    assert (pauses, sys.stdout) == ([], stdout)
+    assert (asked, sys.stdout) == ([1, 1], stdout)
 
 
 def test_an_async_body_runs_two_incremental_transfers_at_once(shop, onetl):

@@ -5,9 +5,10 @@ import pytest
 from etl_entities.hwm import ColumnIntHWM
 from onetl.connection import FTP
 from onetl.file import FileDownloader
-from onetl_site import run
+from onetl_site import as_asset, run
 
 import rivers_onetl
+from rivers_integration_kit.testing import materialize
 from rivers_onetl import OnetlResource, table_metadata
 
 # Up here, because a traceback shows the lines around the one that failed.
@@ -19,7 +20,7 @@ LONG_SECRET = "long-Pa55-" * 12
     [
         ("raw.sales", "shop", {"database": "shop", "schema": "raw", "name": "sales"}),
         ('lake."a.b".[Sales 2]', "shop", {"database": "lake", "schema": "a.b", "name": "Sales 2"}),
-        ("`sales`", None, {"name": "sales"}),
+        ("`sales`", None, {"name": "sales", "unknown": 'Name its schema, as in table_metadata("raw.`sales`").'}),
     ],
 )
 def test_table_metadata_says_where_the_table_is(target, database, expected):
@@ -32,8 +33,11 @@ def test_table_metadata_refuses_what_is_no_table(target):
         table_metadata(target)
 
 
-def test_a_connection_that_fails_validation_does_not_show_its_password(onetl):
-    outcome = run(onetl, lambda context: FTP(user="tester", password=LONG_SECRET))
+def test_a_connection_that_fails_validation_does_not_show_its_password(onetl, executor):
+    def body(context):
+        FTP(user="tester", password=LONG_SECRET)
+
+    outcome = materialize([as_asset(body)], {"onetl": onetl}, executor=executor)
     assert "host\n  Field required" in outcome.failed["copy"]
     assert LONG_SECRET[5:9] not in outcome.everything
     with pytest.raises(pydantic.ValidationError) as failure:
@@ -70,6 +74,12 @@ def test_check_reports_on_every_connection(onetl, ftp):
     assert "530 Authentication failed" in bad.detail
 
 
+def test_check_without_connections_tries_the_store(tmp_path):
+    (tmp_path / "file").touch()
+    found = [OnetlResource(hwm_store_url=tmp_path / name).check()[0].ok for name in ("marks", "file/marks")]
+    assert found == [True, False]
+
+
 def test_a_refused_login_fails_the_step_without_calling_the_target_half_written(onetl, ftp, tmp_path):
     operation = FileDownloader(
         connection=ftp.connection(password=LONG_SECRET), source_path="/", local_path=tmp_path / "in"
@@ -82,5 +92,5 @@ def test_a_refused_login_fails_the_step_without_calling_the_target_half_written(
 
 def test_doctor_reports_on_each_tool():
     findings = {finding.subject: finding for finding in rivers_onetl.doctor()}
-    assert list(findings) == ["onETL", "Spark", "Java", "FTP client", "SFTP client"]
+    assert list(findings) == ["onETL", "onetl version", "Spark", "pyspark version", "Java", "FTP client", "SFTP client"]
     assert findings["FTP client"].ok

@@ -1,14 +1,8 @@
 """onETL's Spark and file transfers as rivers assets. Also importable as `rivers.integrations.onetl`."""
 
-from rivers_onetl.compat import strategies
 from rivers_onetl.definition.tables import table_metadata
 from rivers_onetl.doctor import doctor
 from rivers_onetl.errors import OnetlError
 from rivers_onetl.resource import OnetlResource
-from rivers_onetl.run import secrets
 
 __all__ = ["OnetlError", "OnetlResource", "doctor", "table_metadata"]
-
-# At import, because users make their connections before they first call the resource.
-secrets.install()
-strategies.install()

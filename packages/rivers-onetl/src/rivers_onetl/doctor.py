@@ -5,6 +5,7 @@ import subprocess
 from collections.abc import Iterable
 
 import rivers_integration_kit as kit
+from rivers_onetl.compat.versions import ONETL, SPARK
 from rivers_onetl.run.session import INSTALL_JAVA, INSTALL_PYSPARK, find_java
 
 
@@ -13,7 +14,9 @@ def doctor() -> Iterable[kit.Finding]:
     spark = kit.Finding.of_package("pyspark", INSTALL_PYSPARK, subject="Spark", optional=True)
     return [
         kit.Finding.of_package("onetl", "pip install onetl", subject="onETL"),
+        ONETL.finding(),
         spark,
+        *([SPARK.finding()] if spark.ok else []),
         _java(spark),
         kit.Finding.of_package("ftputil", "pip install ftputil", subject="FTP client", optional=True),
         kit.Finding.of_package("paramiko", "pip install paramiko", subject="SFTP client", optional=True),

@@ -11,6 +11,10 @@ class OnetlError(kit.ToolError):
     """A transfer or the store of marks failed."""
 
 
+class CannotTell(Exception):
+    """Why the rows that an earlier append left cannot be told from the others."""
+
+
 def reason(error: BaseException) -> str:
     """What an error and its causes say, without Java's stack frames. onETL's own is often only "is unavailable"."""
     chain = kit.causes(error)

@@ -2,8 +2,7 @@
 
 import logging
 import os
-import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from etl_entities.hwm import HWM
@@ -13,9 +12,11 @@ from pydantic import Field, PositiveFloat, SecretStr, field_validator
 from pydantic_settings import SettingsConfigDict
 
 import rivers_integration_kit as kit
+from rivers_integration_kit.steps.options import Gate
+from rivers_onetl.compat import strategies
 from rivers_onetl.errors import OnetlError, reason
 from rivers_onetl.run import secrets, session
-from rivers_onetl.run.run import Result, Run, output_of
+from rivers_onetl.run.run import Run, output_of
 from rivers_onetl.state.marks import MarkStore, mark_name
 
 if TYPE_CHECKING:
@@ -36,8 +37,8 @@ class OnetlResource(kit.ToolResource):
     """Runs onETL's transfers as assets. Every text may hold `${VAR}` references.
 
     Attributes:
-        hwm_store_url: Where the marks are kept: a folder, or a `file://`, `s3://`, `gs://` or `az://` URL. None is
-            `.rivers/onetl` in the working directory.
+        hwm_store_url: Where marks and notes on appends are kept: a folder, or a `file://`, `s3://`, `gs://` or `az://`
+            URL. None is `.rivers/onetl` in the working directory.
         hwm_store_options: obstore's configuration for that store, such as `region` or `endpoint`.
         hwm_lease: Seconds of silence after which a run on another machine loses its claim on a mark.
         master: Spark's master URL. None is `spark.master` in `config`, or else `local[*]`.
@@ -70,9 +71,14 @@ class OnetlResource(kit.ToolResource):
             for name, value in settings.items()
         }
 
+    def setup(self) -> None:
+        """rivers calls this before the steps, in which users make connections before they first call the resource."""
+        secrets.install()
+
     @property
     def spark(self) -> "SparkSession":
         """The session. Spark starts on first use, once for each process, and ends with the process."""
+        secrets.install()
         settings = secrets.resolved(self.config | ({"spark.master": self.master} if self.master else {}))
         return session.session({name: _text(value) for name, value in settings.items()})
 
@@ -87,7 +93,8 @@ class OnetlResource(kit.ToolResource):
         partition_column: str | Mapping[str, str] | None = None,
         files: Files | None = None,
         output: str | None = None,
-    ) -> Result:
+        gate: Gate = "bad_data",
+    ) -> kit.Result:
         """Read rows, transform them and write them. Return or yield the result.
 
         Args:
@@ -100,6 +107,7 @@ class OnetlResource(kit.ToolResource):
                 with dimensions, a column for each.
             files: The files for a `FileDFReader`, instead of its whole `source_path`.
             output: In a multi-asset, the output that this writes.
+            gate: In a plain asset, `"never"` neither minds bad data in what it reads, nor marks its own as bad.
 
         Returns:
             The Materialization. In a multi-asset, an Observation when `if_exists` left the target alone.
@@ -114,7 +122,7 @@ class OnetlResource(kit.ToolResource):
         from rivers_onetl.run.row_transfer import RowTransfer
 
         planned = plan(context, reader, writer, strategy, partition_column, _listed(files))
-        return RowTransfer(self._step(context, output), planned, transform).run()
+        return RowTransfer(self._run(context, output, gate), planned, transform).run()
 
     def transfer_files(
         self,
@@ -124,7 +132,8 @@ class OnetlResource(kit.ToolResource):
         strategy: BaseStrategy | None = None,
         files: Files | None = None,
         output: str | None = None,
-    ) -> Result:
+        gate: Gate = "bad_data",
+    ) -> kit.Result:
         """Download, upload or move files. It needs neither Spark nor Java. Return or yield the Materialization.
 
         Args:
@@ -133,6 +142,7 @@ class OnetlResource(kit.ToolResource):
             strategy: `IncrementalStrategy()`, for a downloader with an `hwm`.
             files: The files to transfer, instead of the operation's whole source folder.
             output: In a multi-asset, the output that this writes.
+            gate: In a plain asset, `"never"` neither minds bad data in what it reads, nor marks its own as bad.
 
         Raises:
             ValueError: The combination would destroy or skip files. Nothing was written.
@@ -140,12 +150,15 @@ class OnetlResource(kit.ToolResource):
         """
         from rivers_onetl.run.file_transfer import FileTransfer
 
-        return FileTransfer(self._step(context, output), operation, strategy, _listed(files)).run()
+        return FileTransfer(self._run(context, output, gate), operation, strategy, _listed(files)).run()
 
     def check(self, *connections: BaseConnection) -> list[kit.Finding]:
-        """Try every connection, and report on each. One that fails does not raise, and its secrets are masked."""
+        """Try every connection, or with none the store of marks. A failure does not raise, and is masked."""
+        secrets.install()
         secrets.learn(connections)
-        return [_try(connection) for connection in connections]
+        if not connections:
+            return [_try("store of marks", self.mark_names)]
+        return [_try(str(connection), connection.check) for connection in connections]
 
     def mark_names(self) -> list[str]:
         """The name of every mark that is set. That of a partition's mark ends in `@<key>`."""
@@ -175,18 +188,25 @@ class OnetlResource(kit.ToolResource):
             raise ValueError("Say what the mark is of: give the HWM its source=, directory= or topic=.")
         self._store().overwrite(mark_name(hwm.name, partition), hwm, _log)
 
-    def _step(self, context: kit.Context, output: str | None) -> Run:
-        return Run(context, output_of(context, output), self._store, self._notes, self.timeout)
+    def clear_append(self, name: str, *, partition: str | None = None) -> None:
+        """Say that the target holds no rows of an earlier append which the next run should look out for.
 
-    def _notes(self) -> MarkStore:
-        # A transfer without a mark must not need the default folder, which a pod refuses.
-        return self._store() if self.hwm_store_url else MarkStore(tempfile.gettempdir(), {}, self.hwm_lease)
+        Args:
+            name: As in the refusal: the mark's name, or for an append without a mark the output's.
+            partition: The partition, unless the name ends in it.
+        """
+        self._store().clear_appends(mark_name(name, partition), _log)
+
+    def _run(self, context: kit.Context, output: str | None, gate: Gate) -> Run:
+        secrets.install()
+        strategies.install()
+        return Run(context, output_of(context, output), self._store, self.timeout, gate)
 
     def _store(self) -> MarkStore:
         if self.hwm_store_url is None and "KUBERNETES_SERVICE_HOST" in os.environ:
             raise OnetlError(
-                "In a pod the default folder for marks is lost with the pod, and every run would load everything "
-                "again. Set hwm_store_url to a bucket or to a mounted volume."
+                "In a pod the default folder for marks is lost with the pod, and the next run would append the same "
+                "rows again. Set hwm_store_url to a bucket or to a mounted volume."
             )
         url, options = secrets.resolved([self.hwm_store_url or DEFAULT_STORE, self.hwm_store_options])
         return MarkStore(url, {name: _text(value) for name, value in options.items()}, self.hwm_lease)
@@ -202,10 +222,9 @@ def _listed(files: Files | None) -> list[Any] | None:
     return None if files is None else list(files)
 
 
-def _try(connection: BaseConnection) -> kit.Finding:
-    subject = secrets.masker.mask(str(connection))
+def _try(subject: str, check: Callable[[], object]) -> kit.Finding:
     try:
-        connection.check()
+        check()
     except Exception as error:
-        return kit.Finding(subject, False, secrets.masker.mask(reason(error)))
-    return kit.Finding(subject, True, "works")
+        return kit.Finding(secrets.masker.mask(subject), False, secrets.masker.mask(reason(error)))
+    return kit.Finding(secrets.masker.mask(subject), True, "works")

@@ -1,30 +1,41 @@
 """Spark's own record of the jobs of one write, and stopping them."""
 
 import contextlib
+import math
+import re
 import threading
 import time
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
+import rivers_integration_kit as kit
+from rivers_onetl.compat.versions import SPARK, is_tested
+
 _GROUP = "spark.jobGroup.id"
+_GRACE = 5.0
 
 
 class Jobs:
-    """Every job that this thread starts inside `running`."""
+    """Every job that this thread starts inside `running`.
+
+    Attributes:
+        has_record: Whether `rows_written` and `ran_in_parallel` can be trusted.
+    """
 
     def __init__(self, spark: Any) -> None:
         self._spark = spark.sparkContext
         self._group = f"rivers-{uuid.uuid4().hex}"
+        self.has_record = is_tested(SPARK)
 
     @contextlib.contextmanager
-    def running(self, deadline: float | None) -> Iterator[None]:
-        """The jobs are cancelled at the deadline, and when the block is interrupted."""
+    def running(self, limit: kit.TimeLimit) -> Iterator[None]:
+        """The jobs are cancelled when the time is up, and when the block is interrupted."""
         outer = self._spark.getLocalProperty(_GROUP)
         self._spark.setLocalProperty(_GROUP, self._group)
         done = threading.Event()
-        if deadline:
-            threading.Thread(target=self._cancel_at, args=(deadline, done), daemon=True).start()
+        if limit.remaining < math.inf:
+            threading.Thread(target=self._cancel_at, args=(limit, done), daemon=True).start()
         try:
             yield
         except BaseException:
@@ -36,6 +47,23 @@ class Jobs:
             with contextlib.suppress(Exception):
                 self._spark.setLocalProperty(_GROUP, outer)
 
+    def stop(self, *, wait: bool) -> bool:
+        """Cancel the jobs, which raises if the JVM has died. False if their tasks did not end in the `wait`.
+
+        A task that has sent its last row to a database still commits.
+        """
+        self._spark.cancelJobGroup(self._group)
+        if not wait:
+            return True
+        tracker, deadline = self._spark.statusTracker(), time.monotonic() + _GRACE
+        while time.monotonic() < deadline:
+            _drain(self._spark)
+            stages = filter(None, map(tracker.getStageInfo, self._stage_ids()))
+            if not any(stage.numActiveTasks for stage in stages):
+                return True
+            time.sleep(0.05)
+        return False
+
     def rows_written(self) -> int:
         """As the tasks of a JDBC or file write count them when they commit. That costs nothing for each row."""
         return sum(stage.outputRecords() for stage in self._stages())
@@ -43,20 +71,23 @@ class Jobs:
     def ran_in_parallel(self) -> bool:
         return any(stage.numTasks() > 1 for stage in self._stages())
 
+    def _stage_ids(self) -> set[int]:
+        tracker = self._spark.statusTracker()
+        return {stage for job in tracker.getJobIdsForGroup(self._group) for stage in tracker.getJobInfo(job).stageIds}
+
     def _stages(self) -> Iterator[Any]:
-        scala = self._spark._jsc.sc()
-        scala.listenerBus().waitUntilEmpty(600_000)  # the record is filled from a queue of events
-        tracker, gateway = self._spark.statusTracker(), self._spark._gateway
-        jobs = [tracker.getJobInfo(job) for job in tracker.getJobIdsForGroup(self._group)]
+        _drain(self._spark)
+        store, gateway = self._spark._jsc.sc().statusStore(), self._spark._gateway
         no_quantiles = gateway.new_array(gateway.jvm.double, 0)
-        for stage in {stage for job in jobs for stage in job.stageIds}:
-            attempts = scala.statusStore().stageData(stage, False, None, False, no_quantiles)
+        for stage in self._stage_ids():
+            attempts = store.stageData(stage, False, None, False, no_quantiles)
             yield from (attempts.apply(index) for index in range(attempts.size()))
 
-    def _cancel_at(self, deadline: float, done: threading.Event) -> None:
+    def _cancel_at(self, limit: kit.TimeLimit, done: threading.Event) -> None:
         # Again and again, because a cancellation does not reach jobs that start after it.
-        while not done.wait(max(0.25, deadline - time.monotonic())):
-            self._spark.cancelJobGroup(self._group)
+        while not done.wait(max(0.25, limit.remaining)):
+            if not limit.remaining:
+                self._spark.cancelJobGroup(self._group)
 
 
 class RowCounter:
@@ -71,7 +102,7 @@ class RowCounter:
 
     def rows(self) -> int | None:
         """None when Spark never ran the frame. `Observation.get` would then wait for ever."""
-        self.frame.sparkSession.sparkContext._jsc.sc().listenerBus().waitUntilEmpty(600_000)
+        _drain(self.frame.sparkSession.sparkContext)
         found: dict[str, Any] = {}
 
         def fetch() -> None:
@@ -82,3 +113,15 @@ class RowCounter:
         waiter.start()
         waiter.join(3)
         return found.get("rows")
+
+
+def failed_in_commit(error: BaseException) -> bool:
+    """A commit whose answer was lost may have worked. So may a write that Python was interrupted in."""
+    frames = "".join(map(str, kit.causes(error)))
+    return not isinstance(error, Exception) or bool(re.search(r"\.commit(Job\w*)?\(", frames))
+
+
+def _drain(context: Any) -> None:
+    """Spark's record of its jobs is filled from a queue of events."""
+    if is_tested(SPARK):
+        context._jsc.sc().listenerBus().waitUntilEmpty(600_000)

@@ -1,15 +1,19 @@
 """Gives each transfer a strategy and a store of its own. onETL keeps one stack of each for the whole process."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from etl_entities.hwm import HWM
+from etl_entities.hwm import HWM, ColumnIntHWM
 from etl_entities.hwm_store import BaseHWMStore, HWMStoreStackManager
-from onetl.strategy import BaseStrategy, SnapshotBatchStrategy, SnapshotStrategy, StrategyManager
+from onetl.strategy import BaseStrategy, IncrementalStrategy, SnapshotBatchStrategy, SnapshotStrategy, StrategyManager
 from onetl.strategy.hwm_strategy import HWMStrategy
 
+from rivers_onetl.compat.versions import ONETL
+
+_installing = threading.Lock()
 _strategy: ContextVar[BaseStrategy | None] = ContextVar("strategy", default=None)
 _store: ContextVar[BaseHWMStore | None] = ContextVar("store", default=None)
 
@@ -27,6 +31,25 @@ class _ReadOnlyStore(BaseHWMStore):
 
 
 def install() -> None:
+    with _installing:
+        if not _works():
+            with contextlib.suppress(AttributeError):
+                _patch()
+            if not _works():
+                raise ONETL.lapsed("read from the stored mark")
+
+
+def _works() -> bool:
+    """Whether onETL takes our strategy, and that strategy takes our mark."""
+    probe, start = (ColumnIntHWM(name="probe", source="probe", value=value) for value in (None, 1))
+    strategy = IncrementalStrategy(hwm=probe)
+    with in_force(strategy, start), contextlib.suppress(AttributeError):
+        if StrategyManager.get_current() is strategy and isinstance(HWMStoreStackManager.get_current(), _ReadOnlyStore):
+            strategy.fetch_hwm()
+    return bool(strategy.current.value == 1)
+
+
+def _patch() -> None:
     """Outside `in_force`, onETL's stacks work as before."""
     shared_strategy, shared_store = StrategyManager.get_current, HWMStoreStackManager.get_current
     StrategyManager.get_current = staticmethod(lambda: _strategy.get() or shared_strategy())  # type: ignore[method-assign]
@@ -34,9 +57,9 @@ def install() -> None:
 
 
 @contextlib.contextmanager
-def in_force(strategy: BaseStrategy, start: HWM[Any] | None) -> Iterator[None]:
-    """Make onETL use this strategy, from this mark, in this thread."""
-    tokens = _strategy.set(strategy), _store.set(_ReadOnlyStore(start=start))
+def in_force(strategy: BaseStrategy | None, start: HWM[Any] | None) -> Iterator[None]:
+    """Make onETL use this strategy, from this mark, in this thread. None is a snapshot."""
+    tokens = _strategy.set(strategy or SnapshotStrategy()), _store.set(_ReadOnlyStore(start=start))
     try:
         yield
     finally:

@@ -1,16 +1,13 @@
-"""Where a table is, and what its columns are."""
+"""Where a table or a folder is."""
 
+import os
 import re
-from typing import TYPE_CHECKING, Any
-
-import rivers as rs
+from typing import Any
 
 import rivers_integration_kit as kit
 
-if TYPE_CHECKING:
-    from pyspark.sql.types import DataType, StructType
-
 _PART = r'(?:"[^"]+"|`[^`]+`|\[[^\]]+\]|[^."`\[\]]+)'
+_TABLE = re.compile(rf"{_PART}(\.{_PART}){{0,2}}")
 
 
 def table_metadata(target: str, *, database: str | None = None) -> dict[str, str]:
@@ -20,26 +17,37 @@ def table_metadata(target: str, *, database: str | None = None) -> dict[str, str
         target: As a `DBWriter` takes it: `table`, `schema.table` or `database.schema.table`. Parts may be quoted.
         database: The connection's database, when the target does not name one.
     """
-    if not re.fullmatch(rf"{_PART}(\.{_PART}){{0,2}}", target):
+    if not _TABLE.fullmatch(target):
         raise ValueError(f"{target!r} is not of the form table, schema.table or database.schema.table.")
-    parts = [part.strip('"`[]') for part in re.findall(_PART, target)]
-    *_, named_database, schema, name = ["", "", *parts]
-    return kit.table_metadata(schema, name, database=named_database or database)
+    named_database, schema, name = _parts(target)
+    doubt = {} if schema else {"table/unknown": f'Name its schema, as in table_metadata("raw.{target}").'}
+    return kit.TableAddress(name, schema, named_database or database).metadata() | doubt
 
 
-def table_address(connection: Any, table: str) -> str:
-    """`host:port/database/schema.table`, the name under which every plugin locks that table."""
+def table_address(connection: Any, table: str) -> kit.TableAddress:
+    """The address under which every plugin locks that table."""
+    engine, _, server = connection.instance_url.partition("://")
+    # A topic or a collection may have any name.
+    database, schema, name = _parts(table) if _TABLE.fullmatch(table) else ("", "", table)
+    database = database or getattr(connection, "database", None) or server.partition("/")[2]
+    host, port = getattr(connection, "host", None) or server, getattr(connection, "port", None)
+    return kit.TableAddress(name, schema, database, engine, str(host), port)
+
+
+def table_label(connection: Any, table: str) -> str:
+    """`host:port/database/schema.table` as the user spelled it. Marks store it, so its form must not change."""
     return f"{connection.instance_url.partition('://')[2] or connection.instance_url}/{table}".replace('"', "")
 
 
-def column_schema(schema: "StructType") -> rs.MetadataValue:
-    return kit.column_schema(
-        kit.Column(field.name, _sql_type(field.dataType), field.metadata.get("comment"), field.nullable)
-        for field in schema.fields
-    )
+def folder_address(connection: Any, path: "os.PathLike[str]") -> str:
+    """The name under which a folder is locked. No connection means the local file system."""
+    local = connection is None or type(connection).__name__ == "SparkLocalFS"
+    return os.path.realpath(path) if local else f"{connection.instance_url}/{os.fspath(path).lstrip('/')}"
 
 
-def _sql_type(kind: "DataType") -> str:
-    if element := getattr(kind, "elementType", None):
-        return f"{_sql_type(element)}[]"
-    return "real" if kind.simpleString() == "float" else kind.simpleString()
+def is_within(address: str, folder: str) -> bool:
+    return f"{address}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def _parts(table: str) -> list[str]:
+    return ["", "", *(part.strip('"`[]') for part in re.findall(_PART, table))][-3:]

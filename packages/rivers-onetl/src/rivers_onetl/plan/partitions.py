@@ -1,6 +1,5 @@
 """Limits a read to the run's partition."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from onetl.hwm import Edge, Window
 import rivers_integration_kit as kit
 
 if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
+    from pyspark.sql import Column
 
 
 @dataclass(frozen=True)
@@ -24,22 +23,16 @@ class Limit:
     partition: kit.Partition
     keys: list[str]
 
-    def is_named_in(self, target: str) -> bool:
-        """As whole words: `2024/03/01` and `t_20240301` name a day, but `customers` does not name `us`."""
-        key, words = (re.findall(r"\d+|[^\W\d_]+", text.lower()) for text in (self.partition.key, target))
-        ahead = iter(words)
-        return bool(key) and ("".join(key) in words or all(word in ahead for word in key))
-
-    def filter(self, frame: "DataFrame") -> "DataFrame":
+    def condition(self) -> "Column":
         """Spark passes the values as literals, and pushes the filter down to the source."""
         from pyspark.sql.functions import col, lit
 
         column = col(self.column)
         if self.partition.start is None:
-            return frame.where(column.isin(self.keys))
+            return column.isin(self.keys)
         # As text, so that the session's time zone applies to the bounds as it does to the column.
         start, end = (lit(str(bound)).cast("timestamp") for bound in (self.partition.start, self.partition.end))
-        return frame.where((column >= start) & (column < end))
+        return (column >= start) & (column < end)
 
 
 def limits_of(context: kit.Context, columns: str | Mapping[str, str] | None) -> list[Limit]:

@@ -1,10 +1,13 @@
 """What a transfer of rows will read and write. It refuses whatever would destroy or skip rows."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
+from onetl.connection import Hive
+from onetl.connection.db_connection.jdbc_connection import JDBCConnection
 from onetl.db import DBReader, DBWriter
 from onetl.file import FileDFReader, FileDFWriter
 from onetl.hwm import Edge, Window
@@ -13,9 +16,8 @@ from onetl.strategy.batch_hwm_strategy import BatchHWMStrategy
 
 import rivers_integration_kit as kit
 from rivers_onetl.compat import strategies
-from rivers_onetl.definition.tables import table_address
-from rivers_onetl.plan import partitions
-from rivers_onetl.run.run import folder_address, is_within
+from rivers_onetl.definition.tables import folder_address, is_within, table_address, table_label
+from rivers_onetl.plan.partitions import Limit, limited, limits_of, within
 
 Reader = DBReader | FileDFReader
 Writer = DBWriter | FileDFWriter
@@ -23,16 +25,58 @@ Writer = DBWriter | FileDFWriter
 
 @dataclass(frozen=True)
 class Plan:
-    """The reader and the strategy are this run's own copies. `limits` are those that are not in the reader's query."""
+    """The reader and the strategy are this run's own copies.
+
+    Attributes:
+        limits: What `partition_column` makes of the run's partitions.
+        filters: Those of the limits that are not in the reader's query.
+        null_reader: Reads the rows that the strategy would miss, because the mark's expression is NULL there.
+        read_version: Equal for two transfers that read the same source in the same way.
+    """
 
     reader: Any
     writer: Any
     strategy: Any
     files: list[Any] | None
-    limits: list[partitions.Limit]
-    per_partition: bool
-    target: str
-    mode: str
+    partitions: list[kit.Partition]
+    limits: list[Limit]
+    filters: list[Limit]
+    null_reader: DBReader | None
+    read_version: str
+
+    @functools.cached_property
+    def address(self) -> kit.TableAddress | str:
+        if isinstance(self.writer, DBWriter):
+            return table_address(self.writer.connection, self.writer.target)
+        return folder_address(self.writer.connection, self.writer.target_path)
+
+    @property
+    def target(self) -> str:
+        is_table = isinstance(self.writer, DBWriter)
+        return table_label(self.writer.connection, self.writer.target) if is_table else str(self.address)
+
+    @property
+    def target_name(self) -> str:
+        """Without its server, whose address could hold a partition's key by chance."""
+        return self.writer.target if isinstance(self.writer, DBWriter) else str(self.writer.target_path)
+
+    @property
+    def mode(self) -> str:
+        return str(_options(self.writer).if_exists.value)
+
+    @property
+    def partition_by(self) -> list[str]:
+        columns = (self.writer.options.partition_by or []) if isinstance(self.writer, FileDFWriter) else []
+        return [columns] if isinstance(columns, str) else list(columns)
+
+    @property
+    def reader_has_hwm(self) -> bool:
+        return bool(getattr(self.reader, "hwm", None))
+
+    @property
+    def has_position(self) -> bool:
+        """Each row belongs to one read, by its mark or its partition. A plain snapshot's rows belong to every read."""
+        return self.incremental or bool(self.limits)
 
     @property
     def batched(self) -> bool:
@@ -45,6 +89,15 @@ class Plan:
     @property
     def replaces(self) -> bool:
         return self.mode.startswith("replace_")
+
+    @property
+    def replaces_all(self) -> bool:
+        return self.mode.startswith("replace_entire")
+
+    @property
+    def appends(self) -> bool:
+        """It adds to what is there, or trusts it. Either is wrong after a write that broke off."""
+        return self.mode == "append" or self.may_skip
 
     @property
     def may_skip(self) -> bool:
@@ -73,25 +126,36 @@ def plan(
     if files is not None and isinstance(reader, DBReader):
         raise ValueError("files= is for a FileDFReader, and this is a DBReader.")
     own_strategy, own_reader = strategies.fresh(strategy, reader)
-    limits = partitions.limits_of(context, partition_column)
-    own_reader, left = partitions.limited(own_reader, limits)
+    limits = limits_of(context, partition_column)
+    own_reader, left = limited(own_reader, limits)
     if strategies.is_incremental(own_strategy) and getattr(own_strategy, "stop", None) is not None:
         # onETL would move the mark up to `stop`, past rows that have yet to arrive. Now it finds the last row itself.
-        own_reader = partitions.within(own_reader, Window(own_reader.hwm.expression, stop_at=Edge(own_strategy.stop)))
+        own_reader = within(own_reader, Window(own_reader.hwm.expression, stop_at=Edge(own_strategy.stop)))
         own_strategy.stop = None
-    if isinstance(writer, DBWriter):
-        target = table_address(writer.connection, writer.target)
-    else:
-        target = folder_address(writer.connection, writer.target_path)
-    found = Plan(own_reader, writer, own_strategy, files, left, bool(limits), target, _options(writer).if_exists.value)
-    if objection := _objection(found, limits):
-        raise ValueError(f"Nothing was written to {target}: {objection}")
+    nulls = _null_reader(own_reader, own_strategy)
+    read = kit.code_version(_sources(reader, files), str(getattr(reader, "where", None)))
+    found = Plan(own_reader, writer, own_strategy, files, kit.partitions_of(context), limits, left, nulls, read)
+    if objection := _objection(found):
+        raise ValueError(f"Nothing was written to {found.target}: {objection}")
     return found
 
 
-def _objection(plan: Plan, limits: list[partitions.Limit]) -> str | None:
+def _null_reader(reader: Any, strategy: Any) -> DBReader | None:
+    has_bounds = any(getattr(strategy, bound, None) is not None for bound in ("start", "stop"))
+    if has_bounds or not getattr(reader, "hwm", None) or not isinstance(reader.connection, JDBCConnection | Hive):
+        return None
+    where = " AND ".join(f"({each}\n)" for each in (reader.where, f"({reader.hwm.expression}) IS NULL") if each)
+    options = reader.options
+    if getattr(options, "partition_column", None):  # onETL would first ask for that column's range
+        options = options.model_copy(update={"partition_column": None, "num_partitions": 1})
+        options = options.model_copy(update={"lower_bound": None, "upper_bound": None})
+    nulls: DBReader = reader.model_copy(update={"hwm": None, "where": where, "options": options})
+    return nulls
+
+
+def _objection(plan: Plan) -> str | None:
     mode, strategy = f"if_exists={plan.mode!r}", type(plan.strategy).__name__
-    replaces_all = plan.mode.startswith("replace_entire")
+    replaces_all, limits = plan.replaces_all, plan.limits
     replaces_part = plan.replaces and not replaces_all and not _writes_whole_partitions(plan)
     if plan.incremental and (replaces_all or replaces_part):
         return f"{strategy} reads only new rows, and {mode} would delete the earlier ones. Use 'append'."
@@ -99,32 +163,29 @@ def _objection(plan: Plan, limits: list[partitions.Limit]) -> str | None:
         return f"with {mode}, the batches of {strategy} would replace or skip each other. Use 'append'."
     if plan.incremental and any(len(limit.keys) > 1 for limit in limits):
         return "each partition has its own mark, so backfill them with rs.BackfillStrategy.multi_run()."
-    unpartitioned = plan.replaces and isinstance(plan.writer, FileDFWriter) and not plan.writer.options.partition_by
-    own_name = plan.writer.target if isinstance(plan.writer, DBWriter) else str(plan.writer.target_path)
-    if (replaces_all or unpartitioned) and not all(limit.is_named_in(own_name) for limit in limits):
+    unpartitioned = plan.replaces and isinstance(plan.writer, FileDFWriter) and not plan.partition_by
+    keys = [limit.partition.key for limit in limits] or [partition.key for partition in plan.partitions]
+    if (replaces_all or unpartitioned) and not all(kit.names_partition(key, plan.target_name) for key in keys):
         return (
-            f"this run reads one partition, and {mode} would delete the others. Put the partition's key into the "
+            f"this run is of one partition, and {mode} would delete the others. Put the partition's key into the "
             "target's name, or use 'append', or 'replace_overlapping_partitions' with a partition_by that no two "
             "partitions share."
         )
-    if replaces_all and any(is_within(source.casefold(), plan.target.casefold()) for source in _sources(plan)):
+    sources = _sources(plan.reader, plan.files)
+    if replaces_all and any(is_within(source.casefold(), str(plan.address).casefold()) for source in sources):
         return f"it is also the source or holds it, and {mode} would delete it before it is read."
     return None
 
 
 def _writes_whole_partitions(plan: Plan) -> bool:
     """A read between two values of the column that the files are partitioned by never holds half a partition."""
-    if not isinstance(plan.writer, FileDFWriter) or not getattr(plan.reader, "hwm", None):
-        return False
-    columns = plan.writer.options.partition_by or []
-    return plan.reader.hwm.expression in ([columns] if isinstance(columns, str) else columns)
+    return plan.reader_has_hwm and plan.reader.hwm.expression in plan.partition_by
 
 
-def _sources(plan: Plan) -> list[str]:
-    reader = plan.reader
+def _sources(reader: Any, files: list[Any] | None) -> list[str]:
     if isinstance(reader, DBReader):
-        return [table_address(reader.connection, reader.source)]
-    paths = [PurePosixPath(reader.source_path or "", file) for file in plan.files or [""]]
+        return [str(table_address(reader.connection, reader.source))]
+    paths = [PurePosixPath(reader.source_path or "", file) for file in files or [""]]
     return [folder_address(reader.connection, path) for path in paths if path.parts]
 
 

@@ -1,21 +1,22 @@
 """Runs a transfer of rows: read, transform, write, and only then move the mark."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
-from datetime import datetime
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
+from onetl.connection import Clickhouse, Hive
 from onetl.connection.db_connection.jdbc_connection import JDBCConnection
 from onetl.file import FileDFWriter
 
 import rivers_integration_kit as kit
 from rivers_onetl.compat import strategies, writers
-from rivers_onetl.compat.spark_jobs import Jobs, RowCounter
-from rivers_onetl.definition.tables import column_schema
-from rivers_onetl.errors import OnetlError
+from rivers_onetl.compat.spark_jobs import Jobs, RowCounter, failed_in_commit
 from rivers_onetl.plan.plan import Plan
-from rivers_onetl.run.run import Result, Run
+from rivers_onetl.results import metadata
+from rivers_onetl.run import destination, mark_checks, session
+from rivers_onetl.run.appends import Append
+from rivers_onetl.run.run import Run
 from rivers_onetl.state.marks import Owner
 
 if TYPE_CHECKING:
@@ -23,53 +24,77 @@ if TYPE_CHECKING:
 
 Transform = Callable[["DataFrame"], "DataFrame"]
 
-writers.install()
-
 
 class RowTransfer:
-    def __init__(self, step: Run, plan: Plan, transform: Transform | None) -> None:
-        self._step, self._plan, self._transform = step, plan, transform
+    def __init__(self, run: Run, plan: Plan, transform: Transform | None) -> None:
+        self._run, self._plan, self._transform = run, plan, transform
 
-    def run(self) -> Result:
-        return self._step.run(self._plan.target, [self._plan.reader, self._plan.writer], self._work)
+    def run(self) -> kit.Result:
+        plan = self._plan
+        return self._run.run(plan.target, plan.address, [plan.reader, plan.writer], self._work)
 
-    def _work(self, ledger: kit.Ledger) -> Result:
-        step, plan = self._step, self._plan
-        partition = ", ".join(partition.key for partition in kit.partitions_of(step.context)) or None
+    def _work(self, ledger: kit.Ledger) -> kit.Result:
+        run, plan = self._run, self._plan
+        writers.install(plan.writer.connection.spark)
+        run.can_resume = plan.has_position
+        owner = self._owner()
+        counts: list[int | None] = []
+        writer = plan.writer
+        with session.ending_with_this_process(), self._turn(owner) as (start, append):
+            for number in self._batches():
+                with self._jobs():
+                    source = self._read(start, first=number == 1)
+                    batch = frame = self._transformed(source)
+                    if plan.mode == "replace_overlapping_partitions" and plan.partitions:
+                        destination.check_overlap(plan, batch)
+                    if append:
+                        batch = append.prepare(source, batch)
+                before = run.progress
+                counts.append(self._write(writer, batch))
+                if plan.may_skip and not counts[0]:
+                    run.progress = before
+                    why = f"if_exists={plan.mode!r} leaves an existing target alone, or there were no rows"
+                    return run.not_written(ledger, f"Nothing was written to {plan.target}: {why}")
+                changed = before.changed or plan.replaces_all or counts[-1] != 0
+                # A part of a snapshot is bad data until the loop ends.
+                run.progress = run.progress.but(changed=changed, bad_data=plan.batched and not plan.incremental)
+                if run.mark:
+                    run.mark.advance(plan.strategy.hwm, owner)
+                    run.progress = run.progress.but(unmarked=False)
+                    if append:
+                        append.batch_is_marked()
+                if plan.batched:
+                    ledger.log.info(f"{run.output}: batch {number} is written, up to {plan.strategy.hwm.value}")
+                    writer = writer if plan.mode == "replace_overlapping_partitions" else plan.appending_writer()
+        rows = None if None in counts else sum(filter(None, counts))
+        facts = metadata.of_rows(rows, len(counts) if plan.batched else None, frame.schema, ledger.masker)
+        return run.written(ledger, plan.target, facts, rows)
+
+    def _owner(self) -> Owner:
+        plan = self._plan
+        partition = ", ".join(partition.key for partition in plan.partitions) or None
         where = getattr(plan.reader, "where", None)
         condition = kit.code_version(str(where)) if where else None
         source = plan.reader.connection.instance_url if plan.incremental else None
-        owner = Owner(step.output, plan.target, partition, condition, source)
-        own_partition = partition if plan.per_partition else None
-        counts: list[int | None] = []
-        writer = plan.writer
-        with (
-            step.holding(plan.reader.hwm if plan.incremental else None, owner, own_partition) as start,
-            step.appending(plan.target) if plan.mode == "append" else contextlib.nullcontext(),
-        ):
-            for batch in self._batches():
-                with self._jobs():
-                    frame = self._read(start)
-                counts.append(self._write(writer, frame))
-                if plan.may_skip and not counts[0]:
-                    why = f"if_exists={plan.mode!r} leaves an existing target alone, or there were no rows"
-                    return step.not_written(ledger, f"Nothing was written to {plan.target}: {why}")
-                step.bad_data = plan.batched and not plan.incremental  # a part of a snapshot, until the loop ends
-                step.may_repeat = plan.replaces
-                if step.mark:
-                    step.mark.advance(plan.strategy.hwm, owner)
-                    step.may_repeat = True
-                if plan.batched:
-                    ledger.log.info(f"{step.output}: batch {batch} is written, up to {plan.strategy.hwm.value}")
-                    writer = writer if plan.mode == "replace_overlapping_partitions" else plan.appending_writer()
-        metadata = {
-            "onetl/rows_written": None if None in counts else sum(filter(None, counts)),
-            "onetl/target": plan.target,
-            **step.mark_metadata(),
-            "onetl/batches": len(counts) if plan.batched else None,
-            "rivers/schema": column_schema(frame.schema),
-        }
-        return ledger.written(step.output, metadata)
+        return Owner(self._run.output, plan.target, partition, condition, source)
+
+    @contextlib.contextmanager
+    def _turn(self, owner: Owner) -> Iterator[tuple[Any, Append | None]]:
+        """Wait for the runs on other machines. Gives where the mark stands, and the append if this is one."""
+        run, plan = self._run, self._plan
+        hwm = plan.reader.hwm if plan.incremental else None
+        name = run.mark_name(hwm, owner.partition if plan.limits else None)
+        with contextlib.ExitStack() as held:
+            append = Append(run, plan, run.store(), name) if plan.appends else None
+            if append:
+                append.restore()
+            start = held.enter_context(run.holding(name, hwm, owner))
+            if append:
+                held.enter_context(append.noted())
+                # The first of two such jobs to commit would delete the files that the other has staged.
+                if isinstance(plan.writer, FileDFWriter) or isinstance(plan.writer.connection, Hive):
+                    held.enter_context(run.store().claim("target", str(plan.address), run.context.log))
+            yield start, append
 
     def _batches(self) -> Iterator[int]:
         """Always one at least: onETL would read nothing when `start` equals `stop`."""
@@ -88,72 +113,70 @@ class RowTransfer:
         with strategies.in_force(self._plan.strategy, None):
             return next(windows, None) is not None
 
-    def _read(self, start: Any) -> "DataFrame":
+    def _read(self, start: Any, *, first: bool) -> "DataFrame":
+        plan = self._plan
+        # Beside onETL's own query for the mark's range, since each may scan the source.
+        with ThreadPoolExecutor(1) as beside:
+            nulls = beside.submit(self._check_nulls) if first and plan.null_reader else None
+            with strategies.in_force(plan.strategy, start):
+                frame: DataFrame = plan.reader.run() if plan.files is None else plan.reader.run(plan.files)
+        if nulls:
+            nulls.result()
+        mark_checks.check_time(plan)
+        for limit in plan.filters:
+            frame = frame.where(limit.condition())
+        return frame
+
+    def _check_nulls(self) -> None:
+        with self._jobs():
+            mark_checks.check_nulls(self._plan)
+
+    def _transformed(self, source: "DataFrame") -> "DataFrame":
         from pyspark.sql import DataFrame
 
-        reader, files = self._plan.reader, self._plan.files
-        with strategies.in_force(self._plan.strategy, start):
-            frame: DataFrame = reader.run() if files is None else reader.run(files)
-        if isinstance(getattr(getattr(self._plan.strategy, "hwm", None), "value", None), datetime):
-            _check_time_zone(reader.connection)
-        for limit in self._plan.limits:
-            frame = limit.filter(frame)
-        if self._transform:
-            frame = self._transform(frame)
+        frame = self._transform(source) if self._transform else source
         if not isinstance(frame, DataFrame):
             raise TypeError(f"transform must return a DataFrame, not {type(frame).__name__}.")
         return frame
 
     def _write(self, writer: Any, frame: "DataFrame") -> int | None:
-        reports_rows = isinstance(writer, FileDFWriter) or isinstance(writer.connection, JDBCConnection)
-        counter = None if reports_rows else RowCounter(frame)
+        run, before = self._run, self._run.progress
         with self._jobs() as jobs:
-            before = self._step.bad_data, self._step.may_repeat
+            reports_rows = isinstance(writer, FileDFWriter) or isinstance(writer.connection, JDBCConnection)
+            counter = None if reports_rows and jobs.has_record else RowCounter(frame)
             # The worst case stands until Spark has said otherwise, which it cannot when its JVM is gone.
-            self._step.bad_data, self._step.may_repeat = True, self._plan.replaces
+            run.progress = before.but(changed=True, bad_data=True, unmarked=not self._plan.replaces)
             try:
                 writer.run(counter.frame if counter else frame)
-            except Exception:
+            except BaseException as error:
                 with contextlib.suppress(Exception):
-                    if self._left_nothing(writer, jobs):
-                        self._step.bad_data, self._step.may_repeat = before
+                    if not jobs.stop(wait=not isinstance(writer, FileDFWriter)):
+                        run.progress = run.progress.but(still_writing=True)
+                    elif self._left_nothing(writer, jobs, error):
+                        run.progress = before
                 raise
         return counter.rows() if counter else jobs.rows_written()
 
-    def _left_nothing(self, writer: Any, jobs: Jobs) -> bool:
+    def _left_nothing(self, writer: Any, jobs: Jobs, error: BaseException) -> bool:
         """Files appear when the whole job commits. Over JDBC each task commits by itself, even a cancelled one."""
-        if self._plan.mode.startswith("replace_entire"):
+        if self._plan.replaces_all or not jobs.has_record or failed_in_commit(error):
             return False
         if isinstance(writer, FileDFWriter):
             return True
-        self._step.check_deadline()
-        in_transaction = getattr(writer.options, "isolation_level", None) != "NONE"
-        return isinstance(writer.connection, JDBCConnection) and in_transaction and not jobs.ran_in_parallel()
+        self._run.limit.check()
+        is_jdbc = isinstance(writer.connection, JDBCConnection) and not isinstance(writer.connection, Clickhouse)
+        in_transaction = is_jdbc and getattr(writer.options, "isolation_level", None) != "NONE"
+        # A new table stays, and `ignore` would take it for a loaded one.
+        return in_transaction and not (self._plan.may_skip or jobs.ran_in_parallel() or jobs.rows_written())
 
     @contextlib.contextmanager
     def _jobs(self) -> Iterator[Jobs]:
-        self._step.check_deadline()
+        limit = self._run.limit
+        limit.check()
         jobs = Jobs(self._plan.writer.connection.spark)
         try:
-            with jobs.running(self._step.deadline):
+            with jobs.running(limit):
                 yield jobs
         except Exception:
-            self._step.check_deadline()
+            limit.check()
             raise
-
-
-def _check_time_zone(connection: Any) -> None:
-    """onETL gets a timestamp in Python's time zone, and puts it into a query that is read in Spark's."""
-    java = connection.spark._jvm.java
-    if isinstance(connection, JDBCConnection):
-        setting, zone = "the JVM's user.timezone", java.util.TimeZone.getDefault()
-    else:
-        setting = "spark.sql.session.timeZone"
-        named = java.time.ZoneId.of(connection.spark.conf.get(setting), java.time.ZoneId.SHORT_IDS)
-        zone = java.util.TimeZone.getTimeZone(named)
-    seasons = (int(time.time()) + days * 86_400 for days in (0, 182))
-    if any(zone.getOffset(moment * 1000) != time.localtime(moment).tm_gmtoff * 1000 for moment in seasons):
-        raise OnetlError(
-            f"A mark on a timestamp would skip or repeat rows, because {setting} is {zone.getID()} and this "
-            f"process's time zone is {time.tzname[0]}. Give them the same, such as with TZ={zone.getID()}."
-        )

@@ -1,23 +1,20 @@
 """What every transfer does around its work: lock the target, hold the mark, and give rivers the verdict."""
 
 import contextlib
-import os
-import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from datetime import date
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-import rivers as rs
 from etl_entities.hwm import HWM
-from onetl._util.process import get_process_info
 
 import rivers_integration_kit as kit
+from rivers_integration_kit.steps.options import Gate
+from rivers_onetl.compat.internals import without_process
 from rivers_onetl.errors import OnetlError, reason
+from rivers_onetl.results import metadata
+from rivers_onetl.results.verdicts import Progress
 from rivers_onetl.run import secrets
 from rivers_onetl.state.marks import Mark, MarkStore, Owner, mark_name
-
-Result = rs.Materialization | rs.Observation
 
 
 @dataclass
@@ -26,96 +23,80 @@ class Run:
 
     Attributes:
         store: Opens the store of marks.
-        notes: Opens the store in which an append tells its retries that it has begun.
-        bad_data: If the work failed now, the target would be half written.
-        may_repeat: If the work failed now, running it again would write nothing twice.
+        can_resume: A later attempt may be able to tell which rows of this one have arrived.
+        refused: No attempt will write until the user has acted.
     """
 
     context: kit.Context
     output: str
     store: Callable[[], MarkStore]
-    notes: Callable[[], MarkStore]
     timeout: float | None
-    bad_data: bool = False
-    may_repeat: bool = True
-    deadline: float | None = None
+    gate: Gate
+    progress: Progress = field(default_factory=Progress)
+    can_resume: bool = False
+    refused: bool = False
     mark: Mark | None = None
+    limit: kit.TimeLimit = field(init=False)
 
-    def run(self, target: str, models: list[Any], work: Callable[[kit.Ledger], Result]) -> Result:
-        with kit.Ledger(self.context, [self.output], title="onETL failed", error=OnetlError) as ledger:
-            ledger.masker.add(*secrets.learn(models))
+    def run(
+        self, target: str, address: kit.TableAddress | str, models: list[Any], work: Callable[[kit.Ledger], kit.Result]
+    ) -> kit.Result:
+        secrets.learn(models)
+        with kit.Ledger(self.context, [self.output], title="onETL failed", error=OnetlError, gate=self.gate) as ledger:
+            secrets.teach(ledger.masker)
             try:
-                with kit.locked(tables=[target], log=ledger.log):
-                    self.deadline = self.timeout and time.monotonic() + self.timeout
+                with kit.locked(tables=[address], log=ledger.log):
+                    self.limit = kit.TimeLimit(self.timeout, "The transfer")
                     return work(ledger)
             except Exception as error:
-                ledger.masker.add(*secrets.learn([]))  # those of the store, and of connections that a transform made
-                ledger.failed(self.output, reason(error), bad_data=self.bad_data, retry=self.may_repeat)
-                ledger.problem(self._aftermath(target), error)
+                secrets.teach(ledger.masker)  # those of the store, and of connections that a transform made
+                done = self.progress
+                retry = not self.refused and (self.can_resume or not done.unmarked)
+                ledger.failed(self.output, reason(error), bad_data=done.bad_data, retry=retry, changed=done.changed)
+                ledger.problem(" ".join([*done.told(target), *self._mark_told()]), error)
         raise AssertionError("the ledger raises on a failure")
 
-    @contextlib.contextmanager
-    def holding(self, hwm: HWM[Any] | None, owner: Owner, partition: str | None = None) -> Iterator[HWM[Any] | None]:
-        """Keep the stored mark for `hwm`, if any, in `self.mark`. Gives where it stands."""
+    def mark_name(self, hwm: HWM[Any] | None, partition: str | None = None) -> str | None:
+        """The name in the store, by which any machine finds the mark."""
         if hwm is None:
+            return None
+        stem = without_process(hwm.name)
+        return mark_name(stem if stem == hwm.name else f"{stem}#{self.output}", partition)
+
+    @contextlib.contextmanager
+    def holding(self, name: str | None, hwm: HWM[Any] | None, owner: Owner) -> Iterator[HWM[Any] | None]:
+        """Keep the stored mark for `hwm`, if any, in `self.mark`. Gives where it stands."""
+        if name is None or hwm is None:
             yield None
             return
-        with self.store().open(mark_name(self._portable(hwm.name), partition), self.context.log) as mark:
+        with self.store().open(name, self.context.log) as mark:
             mark.check(hwm, owner)
             self.mark = mark
             yield mark.saved.hwm
 
-    @contextlib.contextmanager
-    def appending(self, target: str) -> Iterator[None]:
-        """Refuse to follow an attempt of this run that may have left rows."""
-        if not self.context.run_id:
-            yield
-            return
-        notes = self.notes().append_notes(self.context, self.output, target)
-        if what := notes.begin():
-            self.may_repeat = False
-            raise OnetlError(
-                f"Not retried: an earlier attempt of this run {what} {target}. The step's log has its error."
-            )
-        try:
-            yield
-        except Exception:
-            if self.may_repeat:
-                notes.end(may_repeat=True)
-            raise
-        notes.end(may_repeat=self.may_repeat)
+    def written(self, ledger: kit.Ledger, target: str, facts: dict[str, Any], rows: int | None = None) -> kit.Result:
+        facts = {**facts, "onetl/target": target, **self._mark_metadata()}
+        return ledger.written(self.output, facts, rows_written=rows, changed=self.progress.changed)
 
-    def not_written(self, ledger: kit.Ledger, why: str) -> Result:
+    def not_written(self, ledger: kit.Ledger, why: str) -> kit.Result:
         """The result when onETL has left the target alone."""
+        self.progress = Progress()
         if self.context.is_multi_asset:
-            return ledger.untouched(self.output, why, self.mark_metadata())
+            return ledger.untouched(self.output, why, self._mark_metadata())
         # rivers' workers crash on an Observation from a plain asset, and record any other result as written.
-        self.bad_data, self.may_repeat = False, True
         raise OnetlError(
             f"{why}. A plain asset cannot succeed without a materialization. "
             "In rivers_integration_kit.multi_asset() this is an observation."
         )
 
-    def check_deadline(self) -> None:
-        if self.deadline and time.monotonic() > self.deadline:
-            raise kit.ToolTimeout(f"The transfer took longer than {self.timeout:g} s.")
+    def _mark_metadata(self) -> dict[str, Any]:
+        return metadata.of_mark(self.mark.name, self.mark.saved.hwm) if self.mark else {}
 
-    def mark_metadata(self) -> dict[str, Any]:
-        return {"onetl/hwm": _shown(self.mark.saved.hwm), "onetl/hwm_name": self.mark.name} if self.mark else {}
-
-    def _portable(self, name: str) -> str:
-        # For `hwm_column=` and `hwm_type=` onETL makes up a name that holds this process's and this host's.
-        stem = name.removesuffix("#{}@{}".format(*get_process_info())) if "#" in name else name
-        return name if stem == name else f"{stem}#{self.output}"
-
-    def _aftermath(self, target: str) -> str:
-        notes = [f"{target} may be half written."] if self.bad_data else []
-        if not self.may_repeat:
-            notes.append("Running this again can write some rows twice.")
-        if self.mark:
-            value = _shown(self.mark.saved.hwm)
-            notes.append(f"The mark {self.mark.name} is {'not set' if value is None else f'at {value}'}.")
-        return " ".join(notes)
+    def _mark_told(self) -> list[str]:
+        if not self.mark:
+            return []
+        value = metadata.shown(self.mark.saved.hwm)
+        return [f"The mark {self.mark.name} is {'not set' if value is None else f'at {value}'}."]
 
 
 def output_of(context: kit.Context, output: str | None) -> str:
@@ -129,22 +110,3 @@ def output_of(context: kit.Context, output: str | None) -> str:
             "Transfer only the outputs in context.output_selection."
         )
     return output or context.asset_name
-
-
-def folder_address(connection: Any, path: "os.PathLike[str]") -> str:
-    """The name under which a folder is locked. No connection means the local file system."""
-    local = connection is None or type(connection).__name__ == "SparkLocalFS"
-    return os.path.realpath(path) if local else f"{connection.instance_url}/{os.fspath(path).lstrip('/')}"
-
-
-def is_within(address: str, folder: str) -> bool:
-    return f"{address}/".startswith(f"{folder.rstrip('/')}/")
-
-
-def _shown(hwm: HWM[Any] | None) -> Any:
-    value = hwm and hwm.value
-    if isinstance(value, frozenset):
-        return f"{len(value)} files"
-    if isinstance(value, Mapping):
-        return {str(key): offset for key, offset in value.items()}
-    return value.isoformat() if isinstance(value, date) else value

@@ -2,15 +2,19 @@
 
 import collections
 import contextlib
+import functools
 import importlib.util
 import os
 import re
 import shutil
+import signal
 import sys
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import rivers_integration_kit as kit
+from rivers_onetl.compat import spark_context
 from rivers_onetl.errors import OnetlError
 from rivers_onetl.run import secrets
 
@@ -44,22 +48,28 @@ def session(settings: Mapping[str, str]) -> "SparkSession":
     """The session with these settings. Those that differ only in SQL settings share the JVM and its executors."""
     if importlib.util.find_spec("pyspark") is None:
         raise OnetlError(f"Spark is not installed. Install it with: {INSTALL_PYSPARK}")
-    from pyspark import SparkContext
     from pyspark.sql import SparkSession
 
     key = frozenset(settings.items())
     with _starting:
-        _forget_dead_jvm()
-        if SparkContext._active_spark_context is None:
+        spark_context.forget_dead_jvm()
+        if spark_context.active() is None:
             _sessions.clear()
             _start(settings)
-        if key not in _sessions or _sessions[key].sparkContext is not SparkContext._active_spark_context:
+        if key not in _sessions or _sessions[key].sparkContext is not spark_context.active():
             _sessions[key] = _configured(SparkSession.builder.getOrCreate().newSession(), settings)
         return _sessions[key]
 
 
+def ending_with_this_process() -> contextlib.AbstractContextManager[None]:
+    """After a kill the JVM takes a moment to notice, in which it could commit behind the next writer's back."""
+    jvm = spark_context.jvm_process()
+    if jvm is None or sys.platform == "win32":
+        return contextlib.nullcontext()
+    return kit.if_orphaned(functools.partial(os.kill, jvm.pid, signal.SIGKILL))
+
+
 def _start(settings: Mapping[str, str]) -> None:
-    from pyspark import SparkContext
     from pyspark.sql import SparkSession
 
     global _launched_with, _started_with
@@ -68,9 +78,9 @@ def _start(settings: Mapping[str, str]) -> None:
         full = _LOOPBACK | full
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)  # or a UDF would run in the first python3 on the PATH
     later = {name: value for name, value in full.items() if name == "spark.master" or not _AT_LAUNCH.fullmatch(name)}
-    if SparkContext._gateway is None:  # after `spark.stop()` the JVM is still there, as it was launched
+    if not spark_context.has_jvm():  # after `spark.stop()` the JVM is still there, as it was launched
         _launched_with = {name: value for name, value in full.items() if _AT_LAUNCH.fullmatch(name)}
-        SparkContext._ensure_initialized(gateway=_launch(_launched_with))
+        _launch(_launched_with)
     SparkSession.builder.config(map=dict(later)).getOrCreate()
     _started_with = _launched_with | later
 
@@ -92,21 +102,19 @@ def _configured(spark: "SparkSession", settings: Mapping[str, str]) -> "SparkSes
     return spark
 
 
-def _launch(settings: Mapping[str, str]) -> Any:
-    """Start the JVM with its output masked. It ends by itself when this process does, even on SIGKILL."""
-    from pyspark import SparkConf
-    from pyspark.java_gateway import launch_gateway
-
+def _launch(settings: Mapping[str, str]) -> None:
+    """Start the JVM with its output masked."""
     if find_java() is None and "PYSPARK_GATEWAY_PORT" not in os.environ:
         raise OnetlError(f"Spark needs Java, and none was found. {INSTALL_JAVA}")
-    conf = SparkConf(loadDefaults=False).setAll(list(settings.items()))
     reading, writing = os.pipe()
     tail: collections.deque[str] = collections.deque(maxlen=40)
     relay = threading.Thread(target=_relay, args=(reading, tail), daemon=True)
     relay.start()
     try:
         with open(writing, "wb") as output:
-            return launch_gateway(conf, {"stdout": output, "stderr": output})  # type: ignore[no-untyped-call]
+            spark_context.launch(settings, output)
+    except kit.ToolError:
+        raise
     except RuntimeError as error:
         relay.join(5)
         raise OnetlError(f"Spark did not start:\n{''.join(tail)}") from error
@@ -118,15 +126,3 @@ def _relay(descriptor: int, tail: collections.deque[str]) -> None:
             tail.append(line)
             with contextlib.suppress(OSError, ValueError):  # the JVM would block if nobody read on
                 sys.stderr.write(line)
-
-
-def _forget_dead_jvm() -> None:
-    """After a crash, such as for memory, pyspark would hand out the dead session for the rest of the process."""
-    from pyspark import SparkContext
-
-    process = getattr(SparkContext._gateway, "proc", None)
-    if process and process.poll() is not None:
-        state: Any = SparkContext
-        if state._active_spark_context:
-            state._active_spark_context._jsc = None
-        state._gateway = state._jvm = state._active_spark_context = None

@@ -1,57 +1,92 @@
-"""Notes by which an append tells the retries of its run not to repeat it. rivers retries a plain asset regardless."""
+"""Notes on appends. One is written before its rows, so the next run knows what may have arrived."""
 
 import contextlib
-import functools
+import dataclasses
 import hashlib
 import json
-import uuid
-from typing import Any
+from typing import Any, Literal
 
-from obstore.exceptions import AlreadyExistsError
+from etl_entities.hwm import HWM, ColumnHWM, HWMTypeRegistry
 
-import rivers_integration_kit as kit
+from rivers_onetl.errors import OnetlError
 
-_FORMAT = 1
+FORMAT = 2
 
 
+@dataclasses.dataclass(frozen=True)
+class Note:
+    """One append.
+
+    Attributes:
+        run: Its run.
+        attempt: Tells the attempts of that run's step apart.
+        target: Its table or folder.
+        read: A hash of what it read. None for an append with a mark.
+        state: `"still_writing"` when its step has ended and Spark's tasks had not.
+        up_to: The mark that covers its rows, as onETL serializes it.
+    """
+
+    run: str
+    attempt: str
+    target: str
+    read: str | None = None
+    state: Literal["begun", "still_writing", "finished"] = "begun"
+    up_to: dict[str, Any] | None = None
+
+    def is_covered_by(self, hwm: HWM[Any] | None) -> bool:
+        end = self.up_to and HWMTypeRegistry.parse(dict(self.up_to))
+        if not end or end.value is None:  # the source had no rows
+            return True
+        if hwm is None or hwm.value is None:
+            return False
+        return bool(hwm.value >= end.value if isinstance(hwm, ColumnHWM) else hwm.value == end.value)
+
+
+@dataclasses.dataclass(frozen=True)
 class AppendNotes:
-    """The notes on one output's appends to one target. `store` is one of obstore's."""
+    """The notes under one name, in one object of an obstore store. Change them only with the claim on that name."""
 
-    def __init__(self, store: Any, context: kit.Context, output: str, target: str) -> None:
-        self._store, self._attempt = store, _attempt_of(context)
-        self._about = {"run": context.run_id, "asset": output, "target": target}
-        self._under_way = _name("append", self._about)
-        # Without the run in its name, so that the next run's takes its place and they do not pile up.
-        self._finished = _name("appended", [output, target, [each.key for each in kit.partitions_of(context)]])
+    store: Any
+    path: str
 
-    def begin(self) -> str | None:
-        """Note that an append is under way, or say what an earlier attempt of this run has done."""
-        with contextlib.suppress(FileNotFoundError):
-            last = json.loads(bytes(self._store.get(self._finished).bytes()))
-            if last["run"] == self._about["run"] and last["attempt"] != self._attempt:
-                return "has appended its rows to"
+    def exists(self) -> bool:
         try:
-            self._store.put(self._under_way, self._text(), mode="create")
-        except AlreadyExistsError:
-            return "broke off, and may have left rows in"
-        return None
+            return bool(self.store.head(self.path))
+        except FileNotFoundError:
+            return False
 
-    def end(self, *, may_repeat: bool) -> None:
-        """The append has finished, or has left nothing."""
-        with contextlib.suppress(Exception):  # a note that stays costs its own run a retry, and no other run anything
-            if not may_repeat:
-                self._store.put(self._finished, self._text(attempt=self._attempt))
-            self._store.delete(self._under_way)
+    def read(self) -> list[Note]:
+        try:
+            return self.parse(json.loads(bytes(self.store.get(self.path).bytes())))
+        except FileNotFoundError:
+            return []
+        except (ValueError, KeyError, TypeError) as error:
+            raise OnetlError(
+                f"{self.path} in the store of marks is not readable ({type(error).__name__}: {error}). Make sure that "
+                "the target holds no part of an append, and call clear_append()."
+            ) from None
 
-    def _text(self, **more: str) -> bytes:
-        return json.dumps({"format": _FORMAT, **self._about, **more}).encode()
+    def parse(self, document: dict[str, Any]) -> list[Note]:
+        if document["format"] != FORMAT:
+            raise OnetlError(f"{self.path} has format {document['format']!r}, not {FORMAT}. Upgrade rivers-onetl.")
+        return [Note(**note) for note in document["appends"]]
+
+    def write(self, notes: list[Note]) -> dict[str, Any]:
+        document = {"format": FORMAT, "appends": [dataclasses.asdict(note) for note in notes]}
+        self.store.put(self.path, json.dumps(document, indent=1).encode())
+        return document
 
 
-@functools.lru_cache(maxsize=1024)
-def _attempt_of(context: kit.Context) -> str:
-    """rivers does not number a step's attempts, but gives each a context of its own."""
-    return uuid.uuid4().hex
-
-
-def _name(kind: str, about: object) -> str:
-    return f"onetl-{kind}-{hashlib.sha256(json.dumps(about).encode()).hexdigest()[:32]}.json"
+def format_1_notes(store: Any, own: Note, output: str, keys: list[str]) -> list[Note]:
+    """What the first release noted: an append of this run that broke off, and the last one that finished."""
+    found, run, target, read = [], own.run, own.target, own.read
+    places: dict[Any, tuple[str, object]] = {
+        "begun": ("append", {"run": run, "asset": output, "target": target}),
+        "finished": ("appended", [output, target, keys]),
+    }
+    for state, (kind, about) in places.items():
+        path = f"onetl-{kind}-{hashlib.sha256(json.dumps(about).encode()).hexdigest()[:32]}.json"
+        with contextlib.suppress(FileNotFoundError):
+            note = json.loads(bytes(store.get(path).bytes()))
+            found.append(Note(note["run"], note.get("attempt", ""), target, read, state))
+    return found

@@ -1,4 +1,4 @@
-"""One run at a time per mark, across machines. On one machine the kit's lock does that."""
+"""One run at a time for each name, across machines."""
 
 import contextlib
 import itertools
@@ -9,22 +9,30 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import rivers_integration_kit as kit
+from rivers_onetl.compat.spark_context import jvm_process
 from rivers_onetl.state.series import Series
 
 
 def this_machine() -> str:
-    """The kit's lock holds among the processes of one user on one host."""
-    return f"{socket.gethostname()}/{os.getuid() if hasattr(os, 'getuid') else 0}"
+    """Equal for processes that see each other's ids. Two containers can share a host's name, a user and a kernel."""
+    parts = [socket.gethostname(), str(os.getuid() if hasattr(os, "getuid") else 0)]
+    with contextlib.suppress(OSError):
+        parts += [Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/pid")]
+    return "/".join(parts)
 
 
 @contextlib.contextmanager
-def claimed(claims: Series, name: str, lease: float, log: logging.Logger) -> Iterator[None]:
-    """Hold the mark for the block. The caller holds the kit's lock on it."""
-    claim = {"format": 1, "machine": this_machine(), "lease": lease, "beat": 0, "released": False}
-    while not claims.append(previous := _wait_until_free(claims, name, log), claim):
+def claimed(claims: Series, subject: str, lease: float, log: logging.Logger) -> Iterator[None]:
+    """Hold the claim for the block. `subject` is for the log, such as "the mark sales"."""
+    # The JVM outlives a killed step by a moment, in which it can still commit.
+    processes = [os.getpid(), *([jvm.pid] if (jvm := jvm_process()) else [])]
+    claim = {"format": 1, "machine": this_machine(), "processes": processes, "lease": lease}
+    claim |= {"beat": 0, "released": False}
+    while not claims.append(previous := _wait_until_free(claims, subject, log), claim):
         pass
     done = threading.Event()
 
@@ -32,7 +40,7 @@ def claimed(claims: Series, name: str, lease: float, log: logging.Logger) -> Ite
         try:
             claims.rewrite(previous + 1, claim | changes)
         except Exception as error:  # the claim then runs out, and saving the mark still refuses a second writer
-            log.warning(f"Could not update the claim on the mark {name}: {error}")
+            log.warning(f"Could not update the claim on {subject}: {error}")
 
     def keep_alive() -> None:
         beats = itertools.count(1)
@@ -49,7 +57,7 @@ def claimed(claims: Series, name: str, lease: float, log: logging.Logger) -> Ite
         renew(released=True)
 
 
-def _wait_until_free(claims: Series, name: str, log: logging.Logger) -> int:
+def _wait_until_free(claims: Series, subject: str, log: logging.Logger) -> int:
     """Returns the number of the last claim. Silence is timed on this clock, since two machines' need not agree."""
     seen: tuple[int, int] | None = None
     since = 0.0
@@ -62,11 +70,24 @@ def _wait_until_free(claims: Series, name: str, log: logging.Logger) -> int:
             break
         if claim["released"]:
             break
-        if claim["machine"] != this_machine() and (number, claim["beat"]) != seen:
-            log.info(f"Waiting for the mark {name}: a run on {claim['machine']} has it.")
-            seen, since = (number, claim["beat"]), time.monotonic()
-        elif claim["machine"] == this_machine() or time.monotonic() - since > claim["lease"]:
-            log.warning(f"The last run with the mark {name} died. What it wrote after its last save comes again.")
+        silent = (number, claim["beat"]) == seen
+        if _has_ended(claim) or (silent and time.monotonic() - since > claim["lease"]):
+            log.warning(f"The last run with {subject} died.")
             break
+        if not silent:
+            log.info(f"Waiting for {subject}: a run on {claim['machine'].partition('/')[0]} has it.")
+            seen, since = (number, claim["beat"]), time.monotonic()
         kit.sleep(min(1.0, claim["lease"] / 6))
     return number
+
+
+def _has_ended(claim: dict[str, Any]) -> bool:
+    import psutil
+
+    def is_running(pid: int) -> bool:
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.Error as error:
+            return not isinstance(error, psutil.NoSuchProcess)
+
+    return claim["machine"] == this_machine() and "processes" in claim and not any(map(is_running, claim["processes"]))

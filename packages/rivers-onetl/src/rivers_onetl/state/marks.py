@@ -18,12 +18,13 @@ from obstore.store import LocalStore, from_url
 
 import rivers_integration_kit as kit
 from rivers_onetl.errors import OnetlError
-from rivers_onetl.state.append_notes import AppendNotes
+from rivers_onetl.state.append_notes import AppendNotes, Note, format_1_notes
 from rivers_onetl.state.leases import claimed
 from rivers_onetl.state.series import Series
 
 FORMAT = 1
 _REVISIONS_KEPT = 10
+_SUBJECTS = {"mark": "the mark {}", "append": "the append of {}", "target": "the target {}"}
 # obstore takes the settings of its HTTP client apart from the store's, and panics when they are mixed.
 _OF_THE_CLIENT = re.compile(r"(allow|default|http[12]|pool|proxy|randomize)_\w+|\w*timeout|user_agent|root_certificate")
 
@@ -48,6 +49,10 @@ class Saved:
 
 def mark_name(name: str, partition: str | None) -> str:
     return name if partition is None else f"{name}@{partition}"
+
+
+def _file_name(name: str) -> str:
+    return f"{re.sub(r'[^a-z0-9]+', '_', name.lower())[:60]}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
 
 def _utc_offsets() -> list[int]:
@@ -80,32 +85,54 @@ class MarkStore:
     def was_ever_set(self, name: str) -> bool:
         return bool(self._series("marks", name, _REVISIONS_KEPT).newest())
 
-    def append_notes(self, context: kit.Context, output: str, target: str) -> AppendNotes:
-        return AppendNotes(self._store, context, output, target)
+    def was_ever_claimed(self, name: str) -> bool:
+        return any(self._claims(kind, name).newest() for kind in ("mark", "append"))
+
+    def append_notes(self, name: str) -> AppendNotes:
+        return AppendNotes(self._store, f"appends/{_file_name(name)}.json")
+
+    def format_1_notes(self, own: Note, output: str, keys: list[str]) -> list[Note]:
+        return format_1_notes(self._store, own, output, keys)
+
+    def clear_appends(self, name: str, log: logging.Logger) -> None:
+        with self.claim("mark", name, log), self.claim("append", name, log):
+            self.append_notes(name).write([])
 
     def overwrite(self, name: str, hwm: HWM[Any] | None, log: logging.Logger) -> None:
         """Set the mark without reading it, so that this also repairs a damaged one."""
-        with self._held(name, log) as revisions:
+        with self.claim("mark", name, log):
+            revisions, notes = self._series("marks", name, _REVISIONS_KEPT), self.append_notes(name)
+            before = Saved()
+            with contextlib.suppress(OnetlError):
+                before = self.read(name)
             Mark(name, revisions, revisions.newest(), Saved()).write(hwm)
+            # Rows that are read again on purpose are no doubt. Those of an append that broke off still are.
+            if notes.exists():
+                notes.write([note for note in notes.read() if note.read or not note.is_covered_by(before.hwm)])
 
     @contextlib.contextmanager
     def open(self, name: str, log: logging.Logger) -> Iterator["Mark"]:
         """Wait until no other run has the mark, and keep it for the block."""
-        with self._held(name, log) as revisions:
+        with self.claim("mark", name, log):
+            revisions = self._series("marks", name, _REVISIONS_KEPT)
             number = revisions.newest()
             yield Mark(name, revisions, number, self._saved(revisions, number))
 
     @contextlib.contextmanager
-    def _held(self, name: str, log: logging.Logger) -> Iterator[Series]:
+    def claim(self, kind: str, name: str, log: logging.Logger) -> Iterator[None]:
+        """Take turns with every run that uses this store. `kind` is "mark", "append" or "target"."""
+        subject = _SUBJECTS[kind].format(name)
         with (
-            kit.locked(tables=[f"the mark {name} in {self.url}"], log=log),
-            claimed(self._series("claims", name, 3), name, self._lease, log),
+            kit.mutex(f"{subject} in {self.url}", log=log),
+            claimed(self._claims(kind, name), subject, self._lease, log),
         ):
-            yield self._series("marks", name, _REVISIONS_KEPT)
+            yield
+
+    def _claims(self, kind: str, name: str) -> Series:
+        return self._series("claims" if kind == "mark" else f"{kind}-claims", name, 3)
 
     def _series(self, kind: str, name: str, keep: int) -> Series:
-        readable = re.sub(r"[^a-z0-9]+", "_", name.lower())[:60]
-        return Series(self._store, f"{kind}/{readable}-{hashlib.sha256(name.encode()).hexdigest()[:16]}", keep)
+        return Series(self._store, f"{kind}/{_file_name(name)}", keep)
 
     def _saved(self, revisions: Series, number: int) -> Saved:
         if not number:

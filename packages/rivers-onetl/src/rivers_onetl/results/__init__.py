@@ -1,0 +1,1 @@
+"""What onETL says about a transfer, as metadata and as reasons. Pure."""

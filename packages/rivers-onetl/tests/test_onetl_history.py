@@ -1,0 +1,75 @@
+"""What one run leaves for the next: the gate, data versions, and the address that is locked."""
+
+import pytest
+import rivers as rs
+from etl_entities.hwm import FileListHWM
+from onetl.file import FileDownloader
+from onetl.strategy import IncrementalStrategy
+from onetl_site import as_asset, connect, fill, needs_jdbc
+from rivers.testing import memory_storage
+
+import rivers_integration_kit as kit
+from rivers_integration_kit.testing import materialize
+from rivers_onetl.definition.tables import table_address
+
+pytestmark = needs_jdbc
+
+
+def pipeline(onetl, copy, report=lambda context: rs.Materialization(), executor=None):
+    """Two plain assets, of which the second reads the first, on one storage."""
+    storage = memory_storage()
+    assets = [as_asset(copy), as_asset(report, "report", deps=[rs.AssetDef.dep("copy")])]
+    return lambda *names: materialize(
+        assets, {"onetl": onetl}, selection=list(names), storage=storage, executor=executor
+    )
+
+
+def test_a_transfer_that_finds_no_new_row_keeps_its_version(shop, onetl):
+    run = pipeline(onetl, lambda c: onetl.transfer(c, shop.reader(), shop.writer(), strategy=IncrementalStrategy()))
+    run("copy", "report")
+    assert run("copy").staleness == {"copy": "UpToDate", "report": "UpToDate"}
+    shop.sell(7, 7)
+    assert run("copy").staleness == {"copy": "UpToDate", "report": "Stale"}
+
+
+def test_a_replacement_with_no_rows_gets_a_new_version(shop, onetl):
+    run = pipeline(onetl, lambda c: onetl.transfer(c, shop.reader(None), shop.writer("replace_entire_table")))
+    run("copy", "report")
+    shop.sql("TRUNCATE sales")
+    assert run("copy").staleness["report"] == "Stale"
+
+
+def fetch(onetl, ftp, source, target, **options):
+    def body(context):
+        places = {"source_path": source, "local_path": target}
+        download = FileDownloader(connection=ftp.connection(), **places, hwm=FileListHWM(name=target.name))
+        return onetl.transfer_files(context, download, strategy=IncrementalStrategy(), **options)
+
+    return body
+
+
+def test_a_download_that_finds_no_new_file_keeps_its_version(onetl, ftp, tmp_path, executor):
+    fill(ftp.root, {"a.csv": "1"})
+    run = pipeline(onetl, fetch(onetl, ftp, "/", tmp_path / "in"), executor=executor)
+    run("copy", "report")
+    assert run("copy").staleness == {"copy": "UpToDate", "report": "UpToDate"}
+    fill(ftp.root, {"b.csv": "2"})
+    assert run("copy").staleness == {"copy": "UpToDate", "report": "Stale"}
+
+
+@pytest.mark.parametrize("gate", [None, "never"])
+def test_a_half_written_target_stops_the_plain_assets_of_later_runs(onetl, ftp, tmp_path, executor, gate):
+    fill(ftp.root, {"one/a.csv": "12", "one/b.csv": "34", "two/c.csv": "56"})
+    first, second = fetch(onetl, ftp, "/one", tmp_path / "in"), fetch(onetl, ftp, "/two", tmp_path / "out", gate=gate)
+    run = pipeline(onetl, first, second, executor)
+    ftp.broken.add("b.csv")
+    assert not run("copy").success
+    held = run("report").failed.get("report", "")
+    assert ("b.csv" in held, (tmp_path / "out").exists()) == (gate is None, gate == "never")
+    ftp.broken.clear()
+    assert (run("copy").success, run("report").success) == (True, True)
+
+
+def test_a_table_is_locked_under_the_address_that_the_other_plugins_use(postgres, onetl):
+    theirs = kit.TableAddress("Sales", None, postgres.database, "postgresql", "127.0.0.1", postgres.port)
+    assert str(table_address(connect(postgres, onetl, host="localhost"), 'public."sales"')) == str(theirs)
