@@ -102,6 +102,7 @@ def s3_server():
     with tempfile.TemporaryDirectory(prefix="s3-") as folder:
         command = [program("weed"), "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
         command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=16", "-volume.max=20", "-s3.port.iceberg=0"]
+        command += ["-master.electionTimeout=500ms", "-master.resumeState=false"]
         command += [f"-{name}={port}" for name, port in ports.items()]
         with running(command, env=os.environ | keys, cwd=folder):
             wait_until(lambda: listens(bucket.port))

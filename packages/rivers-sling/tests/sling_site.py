@@ -35,7 +35,7 @@ class Site:
 
     def change(self, script):
         with contextlib.closing(sqlite3.connect(self.library)) as connection:
-            connection.executescript(script)
+            connection.executescript(f"pragma synchronous = off; {script}")
 
     def copied(self, query):
         with contextlib.closing(sqlite3.connect(self.copy)) as connection:

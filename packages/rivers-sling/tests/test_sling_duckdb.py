@@ -1,5 +1,6 @@
 """In every mode, a DuckDB table is as it was or whole."""
 
+from rivers.testing import memory_storage
 from sling_site import BREAKS_OFF, replication, retried_with_a_report, rows_written
 
 from rivers_sling.plan import duckdb
@@ -36,6 +37,17 @@ def test_a_neighbours_post_sql_does_not_let_half_a_load_in(site, postgres):
     outcome = site.run(replication({"half": {**BREAKS_OFF, **MODES["appended"]}, "a": noted}, "DUCK", "PG"), postgres)
     assert (set(outcome.materialized), set(outcome.failed)) == ({"a"}, {"half"})
     assert site.in_duck("from raw.half") == [(0, 0), (-1, 7)]
+
+
+def test_where_sling_must_write_the_file_itself_half_a_load_is_refused_until_a_full_refresh(site, postgres):
+    storage, own = memory_storage(), {**MODES["appended"], "target_options": {"merge_strategy": "insert"}}
+    broken = replication({"half": {**BREAKS_OFF, **own}}, "DUCK", "PG")
+    mended = replication({"half": {"sql": BREAKS_OFF["sql"].replace("3000", "0"), **own}}, "DUCK", "PG")
+    assert "division by zero" in site.run(broken, postgres, storage=storage).failed["half"]
+    assert 'mode="full-refresh"' in site.run(mended, postgres, storage=storage).failed["half"]
+    assert site.in_duck("select count(*) from raw.half") == [(2999,)]
+    for replicate, rows in (({"mode": "full-refresh"}, 4000), (None, 0)):
+        assert rows_written(site.run(mended, postgres, storage=storage, replicate=replicate)) == {"half": rows}
 
 
 def test_a_load_that_the_table_refuses_is_rolled_back_alone(site):

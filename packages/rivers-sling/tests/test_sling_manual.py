@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 
 import duckdb
+import pytest
 
 DOCS = Path(__file__).parents[3] / "docs"
 PAGE = (DOCS / "sling.md").read_text("utf-8")
 RUN = """
-repo = rs.CodeRepository(assets=ASSETS, resources=RESOURCES, default_executor=rs.Executor.{executor})
+repo = rs.CodeRepository(assets=ASSETS, resources=RESOURCES)
 result = repo.materialize({arguments})
 for event in repo.storage.get_events_for_run(result.run_id):
     if event.event_type == "Materialization":
@@ -28,7 +29,8 @@ def python(script, folder):
     return done.stdout
 
 
-def test_every_block_of_the_page_runs_as_a_script(tmp_path, postgres, executor, monkeypatch):
+@pytest.mark.slow
+def test_every_block_of_the_page_runs_as_a_script(tmp_path, postgres, monkeypatch):
     monkeypatch.setenv("LIBRARY_URL", postgres.url)
     postgres.sql("""
         create table books as select generate_series(1, 3) as id;
@@ -38,20 +40,19 @@ def test_every_block_of_the_page_runs_as_a_script(tmp_path, postgres, executor, 
     """)
     for block in blocks("yaml"):
         (tmp_path / block.split()[1]).write_text(block)
-    chosen = "parallel(2)" if "Parallel" in type(executor).__name__ else "in_process()"
     script = ""
     for block in blocks("python"):
         code, _, given = block.partition("repo = rs.CodeRepository(")
         script += code
         if given:
             day = "partition_key=rs.PartitionKey.single('2024-03-02')" if "days" in given else ""
-            script += RUN.format(executor=chosen, arguments=day).replace(
+            script += RUN.format(arguments=day).replace(
                 "assets=ASSETS, resources=RESOURCES", given.strip().removesuffix(")")
             )
     (tmp_path / "page.py").write_text(script)
 
     printed = python("page.py", tmp_path).splitlines()
-    assert printed.count("public.books") == printed.count("raw.readers") == 2
+    assert (printed.count("public.books"), printed.count("raw.readers"), printed.count("public.loans")) == (4, 3, 1)
     assert 'reader_count {"Int":{"value":2}}' in printed
     assert 'title_count {"Int":{"value":3}}' in printed
     assert printed[-2:] == ["LIBRARY True connected", "DEPOT True connected"]

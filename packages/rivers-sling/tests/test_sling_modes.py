@@ -19,6 +19,7 @@ def read(site, postgres, target):
 
 
 @pytest.mark.parametrize("source", ["PG", "LIBRARY"])
+@pytest.mark.slow
 def test_each_mode_gives_its_rows_after_the_source_changed(site, postgres, source, target, read):
     change, schema = (postgres.sql, "public") if source == "PG" else (site.change, "main")
     keys = {"primary_key": "id", "update_key": "version"}

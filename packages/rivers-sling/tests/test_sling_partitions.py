@@ -92,6 +92,7 @@ def test_each_way_to_load_a_day_leaves_the_boundary_row_to_the_next_in_any_order
 @pytest.mark.parametrize(
     "strategy", [rs.BackfillStrategy.multi_run(), rs.BackfillStrategy.single_run()], ids=["4 runs", "1 run"]
 )
+@pytest.mark.slow
 def test_a_backfill_of_four_days_equals_one_load_of_them(site, postgres, strategy):
     postgres.sql(VISITS)
     daily = {"mode": "backfill", "primary_key": "id", "update_key": "at", "object": "raw.daily"}

@@ -7,11 +7,11 @@ from sling_site import processes, replication, rows_written
 from rivers_sling import SlingConnection
 
 
-def test_several_processes_give_the_results_and_errors_of_one(site, postgres, executor):
+def test_several_processes_give_the_results_and_errors_of_one(site, postgres):
     config = replication("main.books main.absent main.loans main.log_*", "PG")
-    spread = site.run(config, postgres, executor=executor)
+    spread = site.run(config, postgres)
     assert postgres.sql("select (select count(*) from raw.books), (select count(*) from raw.log_south)") == [("3", "2")]
-    alone = site.run(config, resource=site.resource(postgres, max_processes=1), executor=executor)
+    alone = site.run(config, resource=site.resource(postgres, max_processes=1))
     assert processes(spread) >= 5
     assert processes(alone) == 1
     assert rows_written(spread) == rows_written(alone) == {"main.books": 3, "main.loans": 2, "main.log__": 3}
@@ -23,6 +23,7 @@ def test_max_processes_bounds_them(site, postgres):
     assert processes(site.run(replication("main.*", "PG"), resource=site.resource(postgres, max_processes=3))) == 3
 
 
+@pytest.mark.slow
 def test_processes_that_race_to_create_the_schema_all_succeed(site, postgres):
     # The trigger holds each CREATE SCHEMA open, so that every process finds the schema missing.
     postgres.sql("""
@@ -61,6 +62,7 @@ def test_a_retry_of_several_processes_runs_only_what_failed(site, postgres):
         ({}, {"target": "COPY"}, "the target is sqlite"),
     ],
 )
+@pytest.mark.slow
 def test_streams_whose_order_matters_stay_in_one_process(site, postgres, own, shared, why):
     outcome = site.run(
         replication({"main.log_north": None, "main.log_south": own}, **{"target": "PG", **shared}), postgres
@@ -75,6 +77,7 @@ def test_a_stream_can_read_what_an_earlier_one_wrote(site, postgres):
     assert rows_written(outcome) == {"public.seeds": 1, "raw.again": 1}
 
 
+@pytest.mark.slow
 def test_duckdb_ends_up_the_same_with_several_processes_as_with_one(site, postgres):
     postgres.sql("""
         create table "Odd One" as select 1.50::numeric(9, 2) as price, now() as at, 'é''"' as "A b", null::int as none,

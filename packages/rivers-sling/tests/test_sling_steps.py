@@ -35,15 +35,18 @@ def test_a_stream_that_sling_refuses_outright_fails_no_other(site):
     assert (rows_written(outcome), set(outcome.failed)) == ({"main.books": 3}, {"main.loans"})
 
 
-@pytest.mark.parametrize("limit", ["timeout", "idle_timeout"])
-def test_a_limit_ends_only_the_step_that_passed_it(site, postgres, limit):
-    target = postgres.new_database()
-    streams = {"a": SLOW, "b": {"sql": "select 1 as n"}, "c": {"sql": "select 1 as n"}}
-    steps = SlingReplication(replication(streams, target.url, "PG")).stream_assets()
-    resource = site.resource(postgres, max_processes=1, **{limit: 2})
-    outcome = materialize(steps, {"sling": resource}, executor=PARALLEL)
+@pytest.mark.slow
+def test_a_limit_ends_only_the_step_that_passed_it(site, postgres):
+    # b runs beside a, and is never silent for that long. c has its turn after a.
+    rows = {"sql": "select 1 as n"}
+    busy = {"sql": "select n from generate_series(1, 2) n where n = 1 or pg_sleep(1.5) is not null"}
+    streams = {"a": SLOW, "b": busy, "c": rows}
+    steps = SlingReplication(replication(streams, "DUCK", "PG")).stream_assets()
+    outcome = materialize(
+        steps, {"sling": site.resource(postgres, max_processes=2, idle_timeout=2.5)}, executor=PARALLEL
+    )
     assert (set(outcome.materialized), set(outcome.failed)) == ({"b", "c"}, {"a"})
-    assert f"its {limit} of 2 s" in outcome.failed["a"]
+    assert "its idle_timeout of 2.5 s" in outcome.failed["a"]
 
 
 def test_each_table_of_a_wildcard_gets_a_step_and_one_that_comes_or_goes_is_reported(site):

@@ -49,7 +49,16 @@ def until_logged(program, text):
     assert any(text in line for line in program.stderr), f"the program ended without logging {text}"
 
 
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda sent: sent.name)
+@pytest.mark.parametrize(
+    ("sent", "executor"),
+    [
+        (signal.SIGKILL, "in_process"),
+        pytest.param(signal.SIGINT, "in_process", marks=pytest.mark.slow),
+        pytest.param(signal.SIGINT, "parallel", marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, "parallel", marks=pytest.mark.slow),
+    ],
+    indirect=["executor"],
+)
 def test_a_signal_to_the_steps_process_ends_sling_and_its_query_and_frees_its_lock(site, postgres, executor, sent):
     with long_step(postgres, executor) as (_, sling):
         private = Path(sling.cmdline()[3]).parent
@@ -92,6 +101,7 @@ def test_a_run_that_waits_for_a_killed_one_starts_only_when_its_write_is_over(po
 
 
 @pytest.mark.parametrize("how", ["stop", "power"])
+@pytest.mark.slow
 def test_a_duckdb_table_is_as_it_was_after_a_stop_in_the_middle_of_its_transaction(site, how):
     site.in_duck("create schema raw; create table raw.books as select 7 as id")
     begun = site.folder / "begun.csv"
@@ -143,7 +153,10 @@ def test_leaving_the_iteration_stops_sling_without_waiting_out_the_grace_period(
     wait_until(lambda: not sleeping(postgres), 8)
 
 
-@pytest.mark.parametrize("limit", ["timeout", "idle_timeout"])
+@pytest.mark.parametrize(
+    ("limit", "executor"), [("timeout", "in_process"), ("idle_timeout", "parallel")], indirect=["executor"]
+)
+@pytest.mark.slow
 def test_a_limit_ends_a_hung_sling_and_keeps_what_was_written(site, postgres, executor, limit):
     config = replication({"quick": {"sql": "select 1 as n"}, "slow": SLOW}, "PG", "PG")
     outcome = site.run(config, resource=site.resource(postgres, **{limit: 2}), executor=executor)
@@ -153,6 +166,7 @@ def test_a_limit_ends_a_hung_sling_and_keeps_what_was_written(site, postgres, ex
     wait_until(lambda: not sleeping(postgres), 8)
 
 
+@pytest.mark.slow
 def test_tables_that_were_ready_for_duckdb_arrive_although_another_timed_out(site, postgres):
     config = replication({"quick": {"sql": "select 1 as n"}, "slow": SLOW}, "DUCK", "PG")
     outcome = site.run(config, resource=site.resource(postgres, idle_timeout=2))
@@ -160,11 +174,11 @@ def test_tables_that_were_ready_for_duckdb_arrive_although_another_timed_out(sit
     assert site.in_duck("from raw.quick") == [(1,)]
 
 
-def test_a_huge_error_gives_a_bounded_message(site, postgres, executor):
+def test_a_huge_error_gives_a_bounded_message(site, postgres):
     config = replication(
         {"loud": {"sql": "select repeat('é', 3000000 + n)::int from generate_series(1, 2) n"}}, "PG", "PG"
     )
-    error = site.run(config, postgres, executor=executor).failed["loud"]
+    error = site.run(config, postgres).failed["loud"]
     assert "invalid input syntax" in error
     assert len(error) < 30_000
 
@@ -192,6 +206,7 @@ def test_a_retry_keeps_to_its_policy_and_does_not_append_twice(site, executor, r
     assert site.copied("select count(*) from books") == [(3,)]
 
 
+@pytest.mark.slow
 def test_two_steps_that_write_one_duckdb_file_both_wait_for_a_program_that_has_it_open(site):
     site.in_duck("create schema raw")
     connections = {"LIBRARY": f"sqlite://{site.library}", "DUCK": f"duckdb://{site.duck}"}

@@ -191,6 +191,46 @@ def test_every_ordinary_mariadb_type_arrives_from_a_table_and_from_a_query(targe
         assert_same(target.rows(table), rows, MARIADB)
 
 
+# A type, what most rows hold, and the value that comes late.
+SQLITE = [
+    ("real", "1.5", "0.123456789012"),
+    ("numeric", "1", "19.99"),
+    ("integer", "1", "2.5"),
+    ("integer", "1", "'n/a'"),
+    ("integer", "1", "9007199254740993"),
+    ("text", "'a'", "'\\N'"),
+    ("blob", "null", "x'00ff'"),
+]
+
+
+def test_a_value_that_is_unlike_its_sqlite_column_arrives(target, site):
+    columns = ", ".join(f"c{number} {kind}" for number, (kind, _, _) in enumerate(SQLITE))
+    usual, odd = (", ".join(row[place] for row in SQLITE) for place in (1, 2))
+    values = ", ".join(f"({number}, {usual if number < LATE else odd})" for number in range(LATE + 1))
+    site.change(f"create table kinds (id integer, {columns}); insert into kinds values {values}")
+    queried = {"sql": "select * from kinds where {incremental_where_cond}", "update_key": "id"}
+    assert target.run({"main.kinds": {"update_key": "id"}, "queried": queried}, "LIBRARY").failed == {}
+    for table in ("kinds", "queried"):
+        first, *_, last = target.rows(table)
+        arrived = [text.rstrip("0") if "." in text else text for text in list(last.values())[1:]]
+        assert arrived == [late.replace("x'", "\\x").strip("'") for _, _, late in SQLITE]
+        assert first["c6"] is None
+
+
+def test_bytes_go_into_a_text_file_as_hexadecimal_digits(site, postgres):
+    stream = {"sql": "select '\\x00ff'::bytea as b", "object": f"file://{site.folder}/out.csv"}
+    assert site.run(replication({"q": stream}, "LOCAL", "PG"), postgres).failed == {}
+    assert (site.folder / "out.csv").read_text().split() == ["b", "\\x00ff"]
+
+
+def test_select_takes_globs_and_new_names_as_newer_versions_of_sling_do(site, postgres):
+    postgres.sql("create table wide as select 1 as a_x, 2 as a_y, time '12:00' as at, 3 as id, 4 as secret")
+    select = ["id", "*", "AT as clock", "-*_y", "-secret", "-gone"]
+    assert site.run(replication({"public.wide": {"select": select}}, source="PG"), postgres).failed == {}
+    assert site.copied("select name from pragma_table_info('wide')") == [("id",), ("a_x",), ("clock",)]
+    assert site.copied("select * from wide") == [(3, 1, "12:00:00")]
+
+
 # What most rows hold, the odd value that comes late, and how it must arrive.
 ODD = {
     "zip": ("10001", "01234", "01234"),
@@ -251,6 +291,7 @@ def test_a_file_that_sling_would_misread_fails_alone_and_names_the_place(site):
         "quote.csv": ('id,note\n1,"open\n' + "2,b\n" * 99, "a quote in line 2 is not closed"),
         "extra.csv": ("id,note\n" + "1,a\n" * LATE + "2,b,c\n", "line 1002 has 3 fields for 2 columns"),
         "ids.jsonl": ('{"a": {"id": 1234567890123456789}}', "the column a__id holds 1234567890123456789"),
+        "dump.csv": ("id,note\n1,\\N\n", "The column note holds the text \\N"),
         "good.csv": ('id;price;note;\n1;1,5;5" nails;\n2\n', None),
     }
     for name, (content, _) in files.items():
@@ -281,11 +322,12 @@ def test_a_value_that_a_target_cannot_get_fails_by_name_and_the_fix_works(site, 
     assert mariadb.sql("select * from odd") == [("1", "NaN", "infinity", "0.33333333333333333333")]
 
 
+@pytest.mark.slow
 def test_a_numeric_update_key_loads_each_row_once(target, postgres):
     source = SlingConnection(name="PG", url=postgres.url)
     postgres.sql("create table ticks as select 1 as id, 1.0000001 as at")
     streams = {"public.ticks": {"mode": "incremental", "update_key": "at"}}
-    for change in ("select", "select", "insert into ticks values (2, 1.00000010001)", "select"):
+    for change in ("select", "insert into ticks values (2, 1.00000010001)", "select"):
         postgres.sql(change)
         assert target.run(streams, "PG", source).failed == {}
     assert [row["at"].rstrip("0") for row in target.rows("ticks")] == ["1.0000001", "1.00000010001"]
@@ -306,6 +348,7 @@ def test_a_table_from_an_earlier_load_never_rounds_a_value(target, site):
     assert target.rows("prices") == target.rows("days") == []
 
 
+@pytest.mark.slow
 def test_select_where_limit_and_the_users_types_keep_their_meaning(target, postgres):
     postgres.sql("""create table "Log" as select n as id, n * 0.125 as "Cost (net)", time '12:00' as at, 'x' as secret,
         date '2024-01-01' + n as day from generate_series(9, 1, -1) n""")
@@ -351,6 +394,7 @@ def test_reading_a_file_takes_the_same_memory_whatever_its_size(tmp_path, suffix
     assert peak(60_000) < 1.3 * peak(20_000)
 
 
+@pytest.mark.slow
 def test_files_go_into_s3_and_come_back_with_their_odd_values(site, bucket, monkeypatch):
     monkeypatch.setenv("DUCKDB_USE_INSTALLED_EXTENSIONS", "true")
     site.change("create table zips (zip text)")

@@ -107,7 +107,10 @@ class SlingResource(kit.ToolResource):
             plan = prepare(replication, outputs, self.connections, context, env=env, mode=mode, masker=ledger.masker)
             with kit.private_dir() as folder:
                 command = Command(folder, ledger.masker, self, plan.env, plan.settings)
-                run = Run(plan, outputs, command, ledger, self.max_processes, is_shared, replication._discovered)
+                journal = kit.Journal(context)
+                run = Run(
+                    plan, outputs, command, ledger, journal, self.max_processes, is_shared, replication._discovered
+                )
                 yield from run.results()
 
     def _discover(self, replication: Outputs, wildcards: Sequence[str]) -> dict[str, list[str]]:

@@ -1,10 +1,12 @@
-"""Reads the columns of PostgreSQL and MariaDB in a way that Sling cannot change their values.
+"""Reads the columns of PostgreSQL, MariaDB and SQLite in a way that Sling cannot change their values.
 
 A column that needs it is cast in the source's query, or gets a type under `columns`. Where neither helps, the query
 fails on the first value that would be lost, and names the column.
 """
 
 import dataclasses
+import fnmatch
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -59,12 +61,12 @@ def is_select(query: str, kind: str) -> bool:
 
 def without_rows(load: Load, source: Endpoint) -> dict[str, Any]:
     """The keys of a stream that has this load's columns and no rows."""
-    query = query_of(load) or f"select * from {_table_path(load, source)}"
+    query = query_of(load) or f"select * from {table_path(load, source)}"
     own = {key: load.settings[key] for key in ("where", "select") if query_of(load) and key in load.settings}
     return {**own, "sql": f"{_subquery(query, source.type)} limit 0"}
 
 
-def _table_path(load: Load, source: Endpoint) -> str:
+def table_path(load: Load, source: Endpoint) -> str:
     table = table_of(load.name)
     assert table
     return ".".join(sql.name(part, source.type) for part in (table.schema or source.schema, table.name) if part)
@@ -82,7 +84,7 @@ def keeping_values(load: Load, columns: Sequence[SourceColumn], route: Route, *,
     """The load, changed as far as these columns of its source need it.
 
     Args:
-        load: A load from one of `SOURCES`.
+        load: A load from one of `SOURCES`, or from SQLite.
         columns: The columns of its table or query.
         route: Its ends.
         restores: The target can put a real value back for its stand-in.
@@ -93,12 +95,14 @@ def keeping_values(load: Load, columns: Sequence[SourceColumn], route: Route, *,
     kind, query = route.source.type, query_of(load)
     fields, types, is_changed, has_stand_ins = [], {}, False, False
     casts: dict[tuple[int | None, str], str] = {}
-    for number, column in enumerate(columns if query else _selected(load, columns)):
-        if isinstance(column, str):
-            fields.append(column)
+    read = {"postgres": _postgres, "sqlite": _sqlite}.get(kind, _mariadb)
+    selected = [(column, column.name) for column in columns] if query else _selected(load, columns)
+    for number, (column, name) in enumerate(selected):
+        if column is None:
+            fields.append(name)
             continue
         plain = f"c{number}" if query else sql.name(column.name, kind)
-        read = _postgres if kind == "postgres" else _mariadb
+        column = column._replace(name=name)
         reading = read(column, plain, load, route, restores) or _Reading(plain)
         fields.append(f"{reading.sql} as {sql.name(column.name, kind)}")
         is_changed, has_stand_ins = is_changed or reading.sql != plain, has_stand_ins or reading.has_stand_ins
@@ -115,28 +119,39 @@ def keeping_values(load: Load, columns: Sequence[SourceColumn], route: Route, *,
     return load.having(sql=_table_query(load, fields, columns, route), where="", select=[])
 
 
-def _selected(load: Load, columns: Sequence[SourceColumn]) -> Sequence[SourceColumn | str]:
-    """The columns that `select` leaves. An expression is the user's own, and stays as it is."""
-    wanted = [str(entry).strip() for entry in load.settings.get("select") or ()]
+def _selected(load: Load, columns: Sequence[SourceColumn]) -> list[tuple[SourceColumn | None, str]]:
+    """The columns that `select` leaves, each with its new name. An expression has no column, and stays as it is."""
+    entries = [str(entry).strip() for entry in load.settings.get("select") or ()]
     by_name = {column.name.lower(): column for column in columns} | {column.name: column for column in columns}
 
-    def find(entry: str) -> SourceColumn:
-        name = entry.removeprefix("-").strip('"`')
-        if not (column := by_name.get(name) or by_name.get(name.lower())):
-            raise ValueError(f"`select` holds {entry}, which is no column")
-        return column
+    def named(text: str) -> SourceColumn | None:
+        return by_name.get(text.strip('"`')) or by_name.get(text.strip('"`').lower())
 
-    if all(entry.startswith("-") or entry == "*" for entry in wanted):
-        left_out = {find(entry) for entry in wanted if entry != "*"}
-        return [column for column in columns if column not in left_out]
-    if any(entry.startswith("-") for entry in wanted):
-        raise ValueError("`select` both takes columns and leaves some out")
-    return [entry if "(" in entry and entry not in by_name else find(entry) for entry in wanted]
+    def matching(glob: str) -> list[SourceColumn]:
+        pattern = glob.strip('"`').lower().replace("[", "[[]")
+        return [column for column in columns if fnmatch.fnmatchcase(column.name.lower(), pattern)]
+
+    wanted = [entry for entry in entries if not entry.startswith("-")] or ["*"]
+    left_out = {column for entry in entries if entry.startswith("-") for column in matching(entry[1:])}
+    parts = {entry: [entry] if named(entry) else re.split(r"(?i)\s+as\s+", entry) for entry in wanted}
+    new_names = {named(old): new[0].strip('"`') for old, *new in parts.values() if new}
+    left_out.update(filter(None, map(named, wanted)))  # a glob leaves these to their own place
+    found: dict[SourceColumn | str, None] = {}
+    for entry, (name, *_) in parts.items():
+        if column := named(name):
+            found[column] = None
+        elif "(" in entry:
+            found[entry] = None
+        elif "*" in name:
+            found |= dict.fromkeys(column for column in matching(name) if column not in left_out)
+        else:
+            raise ValueError(f"`select` holds {entry}, which is no column")
+    return [(None, one) if isinstance(one, str) else (one, new_names.get(one, one.name)) for one in found]
 
 
 def _table_query(load: Load, fields: Sequence[str], columns: Sequence[SourceColumn], route: Route) -> str:
     """What Sling would ask of the table, with these fields. Its `select` takes expressions only in some versions."""
-    kind, source = route.source.type, _table_path(load, route.source)
+    kind, source = route.source.type, table_path(load, route.source)
     given = str(load.settings.get("update_key") or "")
     key = sql.name(next((column.name for column in columns if column.name.lower() == given.lower()), given), kind)
     query = f"select {', '.join(fields)} from {source} where ({{incremental_where_cond}})"
@@ -158,6 +173,8 @@ def _postgres(column: SourceColumn, value: str, load: Load, route: Route, restor
         return _Reading(_swapped(value, "text"), has_stand_ins=True)
     if is_staged and kind == "bytea":
         return _Reading(f"encode({value}, 'hex')", cast="blob")
+    if kind == "bytea" and _writes_text(load, route):
+        return _Reading(f"{value}::text")
     if kind == "numeric":
         return _numeric(column, value, load, route, restores)
     if kind not in STAND_INS or kind == "text":
@@ -206,6 +223,8 @@ def _mariadb(column: SourceColumn, value: str, load: Load, route: Route, restore
         return _Reading(f"cast({value} + 0 as decimal(20, 0))")
     if kind in (*_BYTES, *_SHAPES) and (is_staged or route.target.type == "postgres"):
         return _Reading(f"hex({value})", "text", cast="blob") if is_staged else _Reading(value, "binary")
+    if kind in (*_BYTES, *_SHAPES) and _writes_text(load, route):
+        return _Reading(f"hex({value})", "text")
     if kind == "decimal" and is_staged and not _is_plain_decimal(column) and not load.sets_decimals:
         return _Reading(value, "text", cast="decimal")
     if kind in _TEXT and is_staged:
@@ -214,6 +233,24 @@ def _mariadb(column: SourceColumn, value: str, load: Load, route: Route, restore
             f"if(hex({value}) = '{real.encode().hex().upper()}', '{stand_in}', {value})", has_stand_ins=True
         )
     return None
+
+
+def _sqlite(column: SourceColumn, value: str, load: Load, route: Route, restores: bool) -> _Reading | None:
+    kind, is_staged = column.type, restores and route.target.type == "duckdb"
+    if not kind or load.type_of(column.name) or (kind == "float" and load.sets_decimals):
+        return None
+    if kind == "blob" and (is_staged or _writes_text(load, route)):
+        return _Reading(f"iif({value} is null, null, hex({value}))", "text", cast="blob" if is_staged else None)
+    if kind == "text like null" and is_staged:
+        ((real, stand_in),) = STAND_INS["text"].items()
+        return _Reading(f"iif({value} = '{real}', '{stand_in}', {value})", "text", has_stand_ins=True)
+    return _Reading(value, {"blob": "binary", "text like null": "text"}.get(kind, kind))
+
+
+def _writes_text(load: Load, route: Route) -> bool:
+    """Whether the target is a file of text, where Sling replaces each byte that is not UTF-8."""
+    kind = f"{load.template} {load.target_options.get('format')}"
+    return route.target.is_files and not re.search(r"[. ](parquet|arrow|avro)\b", kind)
 
 
 def _is_plain_decimal(column: SourceColumn) -> bool:

@@ -36,8 +36,10 @@ class Profile:
     digits: int = 0
     scale: int = 0
     significant: int = 0
+    has_text_like_null: bool = False
 
     def add(self, values: Sequence[str]) -> None:
+        self.has_text_like_null |= self.null != "\\N" and "\\N" in values
         if "text" in self.kinds:
             return
         distinct = set(values) - {self.null}

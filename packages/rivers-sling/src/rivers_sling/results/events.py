@@ -127,6 +127,11 @@ class LogReader:
         """The stream that is running."""
         return self._current.name
 
+    @property
+    def has_failed_while_writing(self) -> bool:
+        """Of the stream that is running, or has just ended."""
+        return self._current.streamed and self._current.parts_ended > self._current.parts_succeeded
+
     def read(self, message: Message, now: float) -> Outcome | None:
         """Take in one message. Returns a stream's outcome once nothing can change it."""
         text, current = message.text, self._current

@@ -12,9 +12,9 @@ from rivers_sling.results.metadata import metadata_of
 # In other targets, a load that fails at its last step leaves the table empty, or gone.
 _ROLL_BACK = ("postgres", "sqlite", "sqlserver")
 # Here, as in a file, Sling keeps what it had read when the source breaks off. A merge that fails has deleted its rows.
-_KEEP_HALF = ("duckdb", "motherduck", "ducklake")
-_GAP = (
-    "Some of its rows may have been written, and the next run would skip all others up to their highest update_key. "
+KEEP_HALF = ("duckdb", "motherduck", "ducklake")
+GAP = (
+    "Some of its rows may have been written, and another run would skip all others up to their highest update_key. "
     'Load it once with replicate(mode="full-refresh").'
 )
 
@@ -85,13 +85,13 @@ class Verdicts:
         reasons = [
             f"{one.name}: {one.error}" if one.name != self._outputs[stream] else str(one.error) for one in failures
         ]
-        keeps_half = self._target.is_files or self._target.type in _KEEP_HALF
+        keeps_half = self._target.is_files or self._target.type in KEEP_HALF
         halves = [self._loads[one.name] for one in failures if keeps_half and one.broke_off]
         written = [self._loads[one.name] for one in outcomes if one.touched or one.in_doubt]
         has_gap = self._target.is_database and any(load.resumes for load in halves)
         self._ledger.failed(
             self._outputs[stream],
-            "\n".join([*reasons, _GAP] if has_gap else reasons) or "not all of its tables were loaded",
+            "\n".join([*reasons, GAP] if has_gap else reasons) or "not all of its tables were loaded",
             bad_data=bool(halves) or any(map(self._spoiled, failures)),
             retry=not has_gap and not any(load.appends for load in (*written, *halves)),
             changed=changed,

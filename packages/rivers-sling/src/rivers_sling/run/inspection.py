@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import sqlite3
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
@@ -13,7 +14,7 @@ from rivers_sling.plan.catalogs import TargetFacts
 from rivers_sling.plan.columns import SourceColumn
 from rivers_sling.plan.loads import Load
 from rivers_sling.plan.plan import Plan
-from rivers_sling.run import source_files
+from rivers_sling.run import source_files, source_sqlite
 from rivers_sling.run.command import Command
 from rivers_sling.run.destination import holding_files
 from rivers_sling.run.probes import Probe, run_all
@@ -121,6 +122,12 @@ class Inspection:
     def _for_source(self, load: Load) -> Load:
         if found := self._columns.get(load.name):
             return columns.keeping_values(load, found, self._route, restores=self._restores(load))
+        if self._route.source.type == "sqlite" and self._route.source.file and self._can_rewrite(load):
+            try:
+                found = source_sqlite.columns_of(load, self._route.source, self._command)
+                return columns.keeping_values(load, found, self._route, restores=self._restores(load))
+            except sqlite3.Error as error:  # Sling's SQLite may know more than Python's, and else reports it too
+                self._unchecked(load, str(error))
         if self._route.source.is_files:
             try:
                 return source_files.with_types(load, self._route.source, self._last_loaded(load), staged=self._staged)

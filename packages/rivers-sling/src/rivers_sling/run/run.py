@@ -15,6 +15,7 @@ from rivers_sling.results.verdicts import Verdicts
 from rivers_sling.run import probes
 from rivers_sling.run.command import Command, Lane
 from rivers_sling.run.destination import holding_files, holding_targets
+from rivers_sling.run.gaps import Gaps
 from rivers_sling.run.inspection import Inspection
 from rivers_sling.run.scratch import Scratch
 
@@ -30,6 +31,7 @@ class Run:
         outputs: The output of each selected stream, by the stream's key.
         command: Starts the processes.
         ledger: Gets the results.
+        journal: Keeps notes for later runs.
         max_processes: How many may run at once.
         is_shared: Each output is a step of its own, so nothing that is wrong with one may fail another.
         discovered: The wildcards whose tables have outputs of their own, so that they stand only for newer ones.
@@ -39,6 +41,7 @@ class Run:
     outputs: Mapping[str, str]
     command: Command
     ledger: kit.Ledger
+    journal: kit.Journal
     max_processes: int
     is_shared: bool
     discovered: Collection[str]
@@ -46,6 +49,7 @@ class Run:
     def __post_init__(self) -> None:
         self.route = self.plan.route
         self._late: kit.ToolTimeout | None = None
+        self._staged: set[str] = set()
 
     def results(self) -> Iterator[kit.Result]:
         route, plan = self.route, self.plan
@@ -63,15 +67,17 @@ class Run:
         # A file that is empty or cut off is more often a fault than news, so it must not empty its table.
         if route.source.is_database and (not route.target.is_files or all(load.replaces for load in loads)):
             self.command.default("SLING_ALLOW_EMPTY", "true")
-        staged = {load.name for load in loads if duckdb.can_stage(load, route)} if self._can_stage(loads) else set()
+        if self._can_stage(loads):
+            self._staged = {load.name for load in loads if duckdb.can_stage(load, route)}
         verdicts = Verdicts(self.ledger, self.outputs, loads, expanded, plan)
         self._owners = {load.name: self.outputs[load.stream] for load in loads}
         try:
             with (
                 holding_targets(loads, route, self.ledger.log),
-                contextlib.closing(self._rounds(loads, staged)) as outcomes,
+                contextlib.closing(self._rounds(loads)) as outcomes,
             ):
                 for outcome in outcomes:
+                    self._gaps.settle(outcome)
                     yield from verdicts.add(outcome)
             if self._late and not self.is_shared:
                 raise self._late
@@ -123,17 +129,20 @@ class Run:
         is_writable_file = target.type == "duckdb" and target.file and not target.options.get("read_only")
         return bool(is_writable_file) and source.type != "api" and not self.plan.why_undivided(loads)
 
-    def _rounds(self, loads: Sequence[Load], staged: set[str]) -> Generator[Outcome, None, None]:
+    def _rounds(self, loads: Sequence[Load]) -> Generator[Outcome, None, None]:
+        self._gaps = Gaps(self.journal, self._owners, loads, self.route)
+        yield from (Outcome(name, why) for name, why in self._gaps.refused.items())
+        loads = [load for load in loads if load.name not in self._gaps.refused]
         if self.plan.why_undivided(loads):
             rounds = [list(loads)] if loads else []
         else:
-            rounds = order.in_rounds(loads, staged, self.route)
+            rounds = order.in_rounds(loads, self._staged, self.route)
         if len(rounds) > 1 and (why := order.why_in_order(loads, self.route)):
             self.ledger.log.info(f"Running the streams one after another: {why}.")
         for loads in rounds:
             if self._late and not self.is_shared:
                 return
-            yield from self._round(loads, is_staged=loads[0].name in staged)
+            yield from self._round(loads, is_staged=loads[0].name in self._staged)
 
     def _round(self, loads: Sequence[Load], *, is_staged: bool) -> Iterator[Outcome]:
         route, log = self.route, self.ledger.log
@@ -207,18 +216,18 @@ class Run:
             )
             for loads, env in lanes
         }
-        late = None
-        try:
-            with contextlib.closing(kit.interleave(list(readers))) as lines:
-                for line in lines:
-                    reader, message = readers[line.process], message_of(line.raw)
-                    outcome = reader.read(message, time.monotonic())
-                    self._show(message, reader.stream, is_labelled=len(readers) > 1)
-                    if outcome:
-                        yield outcome
-        except kit.ToolTimeout as error:
-            late = self._late = error
+        with contextlib.closing(kit.interleave(list(readers), together=False)) as lines:
+            for line in lines:
+                reader, message = readers[line.process], message_of(line.raw)
+                outcome = reader.read(message, time.monotonic())
+                if reader.has_failed_while_writing and reader.stream not in self._staged:
+                    self._gaps.suspect(reader.stream)
+                self._show(message, reader.stream, is_labelled=len(readers) > 1)
+                if outcome:
+                    yield outcome
         for process, reader in readers.items():
+            late = process.timed_out
+            self._late = late or self._late
             outcomes, problem = reader.finish(process.returncode), str(late) if late else reader.problem
             if self.is_shared and problem and any(outcome.error for outcome in outcomes):
                 for outcome in outcomes:

@@ -10,7 +10,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TextIO
 
 from rivers_sling.definition.connections import Endpoint
 from rivers_sling.plan import file_formats
@@ -49,8 +49,8 @@ def with_types(load: Load, source: Endpoint, newer_than: float, *, staged: bool)
         if _UNKNOWN_PACKING.search(path):
             raise Unreadable(f"{path} is packed with something else than gzip")
         try:
-            with opener() as file:
-                delimiters.add(_add(path, file, load, profiles))
+            with io.BufferedReader(opener()) as file, _as_text(file, options) as text:
+                delimiters.add(_add(path, text, load, profiles))
         except (OSError, EOFError) as error:
             raise ValueError(f"{path} cannot be read: {error}") from None
         except (ValueError, csv.Error) as error:
@@ -58,26 +58,33 @@ def with_types(load: Load, source: Endpoint, newer_than: float, *, staged: bool)
     if len(delimiters) == 1 and (delimiter := delimiters.pop()):  # Sling's own guess can differ from ours
         load = load.having(source_options={**options, "delimiter": delimiter})
     types = {name: kind for name, profile in profiles.items() if (kind := profile.sling_type)}
-    if staged:  # Sling drops the minutes of an offset on the way to DuckDB
+    if staged:
+        if lost := next((name for name, profile in profiles.items() if profile.has_text_like_null), None):
+            raise ValueError(
+                f"The column {lost} holds the text \\N, which Sling turns into NULL on the way to DuckDB. If it means "
+                "NULL, set `null_if: \\N` under `source_options`. Otherwise replace it in the file."
+            )
+        # Sling drops the minutes of an offset on the way.
         zoned = [name for name, kind in types.items() if kind == "timestampz" and not load.type_of(name)]
         types |= dict.fromkeys(zoned, "string")
         load = dataclasses.replace(load, casts={(None, column_key(name)): "timestamptz" for name in zoned})
     return load.with_types(types)
 
 
-def _add(path: str, file: io.RawIOBase, load: Load, profiles: dict[str, Profile]) -> str:
-    """Add a file's values to the profiles. Returns its delimiter, which is empty for JSON."""
-    options = load.source_options
-    buffered: Any = io.BufferedReader(file)
-    if buffered.peek(2)[:2] == b"\x1f\x8b":
-        buffered = gzip.GzipFile(fileobj=buffered)
+def _as_text(file: "io.BufferedReader[Any]", options: Mapping[str, Any]) -> TextIO:
+    encoding = str(options.get("encoding") or "utf8").replace("windows", "cp").removesuffix("_bom")
+    buffered: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
     try:
-        encoding = str(options.get("encoding") or "utf8").replace("windows", "cp").removesuffix("_bom")
-        text = io.TextIOWrapper(
+        return io.TextIOWrapper(
             buffered, "utf-8-sig" if encoding == "utf8" else encoding, "surrogateescape", newline=""
         )
     except LookupError:
         raise Unreadable(f"its encoding is {options['encoding']}") from None
+
+
+def _add(path: str, text: TextIO, load: Load, profiles: dict[str, Profile]) -> str:
+    """Add a file's values to the profiles. Returns its delimiter, which is empty for JSON."""
+    options = load.source_options
     start = text.read(file_formats.SAMPLE) + text.readline(file_formats.SAMPLE)
     named = options.get("format") or next(iter(re.findall(r"\.(csv|json)l?(?:ines)?(?:\.|$)", path.lower())), None)
     if named != "csv" and (named or start.lstrip().startswith(("[", "{"))):
