@@ -14,7 +14,7 @@ HERE = Path(__file__).resolve().parent
 STORAGE = ".demo/storage"
 TEAS = [(1, "Assam", 6), (2, "Sencha", 11), (3, "Oolong", 14), (4, "Rooibos", 4), (5, "Pu-erh", 19)]
 TOWNS = ["Ghent", "Porto", "Tartu", "Cork"]
-ROW_KEYS = ("sling/rows_written", "dbt/row_count", "dbt/rows_affected", "duckdb/num_rows")
+ROW_KEYS = ("table/rows_written", "dbt/row_count", "duckdb/num_rows")
 TIME_KEYS = ("sling/duration", "dbt/execution_time", "duckdb/write_duration_s")
 
 

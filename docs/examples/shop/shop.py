@@ -13,15 +13,9 @@ SHOP = HERE / ".demo" / "shop.sqlite"
 WAREHOUSE = HERE / ".demo" / "warehouse.duckdb"
 
 warehouse = DuckDBIOHandler(resource=DuckDBResource(database=str(WAREHOUSE)))
-replication = SlingReplication(HERE / "replication.yaml")
+loads = SlingReplication(HERE / "replication.yaml").stream_assets(group="raw")
 
-
-@replication.assets(group="raw", gate="any_failure")
-def raw(context: rs.AssetExecutionContext, sling: SlingResource):
-    yield from sling.replicate(context, replication)
-
-
-project = DbtProject(HERE / "analytics", profiles_dir=HERE / "analytics", source_asset_fn=sources_from(raw))
+project = DbtProject(HERE / "analytics", profiles_dir=HERE / "analytics", source_asset_fn=sources_from(*loads))
 project.prepare(if_stale=True)
 models = project.model_assets(group="analytics", io_handler=warehouse)
 
@@ -36,6 +30,6 @@ connections = [
     SlingConnection(name="WAREHOUSE", type="duckdb", instance=WAREHOUSE),
 ]
 repo = rs.CodeRepository(
-    assets=[raw, *models, best_sellers],
+    assets=[*loads, *models, best_sellers],
     resources={"sling": SlingResource(connections=connections), "dbt": DbtResource(project_dir=project)},
 )
