@@ -27,10 +27,10 @@ def coop(folder: str):
     return calm, moody
 
 
-def load_coop(site, secret, context, _resource):
+def load_coop(site, secret, context, _resource, timeout=None):
     dlt.secrets["sources.coop.token"] = secret
     loader = DltSourceAssets(lambda: coop(str(site.folder)))
-    return loader.load(context, site.pipeline())
+    return loader.load(context, site.pipeline(), timeout=timeout)
 
 
 @dlt.resource

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shutil
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -37,20 +38,23 @@ class Site:
         defaults = {"pipeline_name": "farm", "destination": destination, "dataset_name": "raw"}
         return dlt.pipeline(pipelines_dir=str(self.folder / self.machine), **defaults | options)
 
-    def run(self, source, /, *selection, partition=None, partitions=DAILY, options=None, **load_options):
+    def run(self, source, /, *selection, partition=None, partitions=DAILY, options=None, storage=None, **load_options):
         loader = source if isinstance(source, DltSourceAssets) else DltSourceAssets(source)
 
         @loader.assets(**{"partitions_def": partitions if partition else None, **(options or {})})
         def step(context):
             yield from loader.load(context, self.pipeline(), **load_options)
 
-        return materialize([step], selection=list(selection) or None, partition=partition)
+        return materialize([step], selection=list(selection) or None, partition=partition, storage=storage)
 
     def load(self, source, /, *selection, **options):
         """Run, require success, and give each output's metadata as plain values."""
         outcome = self.run(source, *selection, **options)
         assert outcome.failed == {}, next(iter(outcome.failed.values()))
         return {name: plain(metadata) for name, metadata in outcome.materialized.items()}
+
+    def lose_folder(self):
+        shutil.rmtree(self.folder / self.machine, ignore_errors=True)
 
     def sql(self, query):
         with duckdb.connect(self.file) as database:

@@ -40,6 +40,7 @@ def test_outputs_are_named_as_in_the_bundled_integration_and_say_where_their_tab
         "table/database": "farm",
         "table/schema": "raw_data",
         "table/name": "crates",
+        "table/pattern": "raw_data.crates__*",
         "duckdb/schema": "raw_data",
         "duckdb/table": "crates",
     }
@@ -133,3 +134,32 @@ def test_what_cannot_be_defined_is_refused_with_its_cause(site):
     with pytest.raises(ConfigFieldMissingException) as missing:
         DltSourceAssets(locked)
     assert "argument of the resource" in missing.value.__notes__[0]
+
+
+def test_a_load_into_another_dataset_than_the_outputs_name_is_refused(site):
+    loader = DltSourceAssets(dlt.resource(rows(1), name="hens"), pipeline=site.pipeline(dataset_name="planned"))
+    assert "defined for the dataset farm.planned, but this load would go to farm.raw" in site.run(loader).failed["hens"]
+    seen, pipeline = DltSourceAssets(dlt.resource(rows(1), name="hens")), site.pipeline()
+
+    @seen.assets()
+    def step(context):
+        yield from seen.load(context, pipeline, dataset_name="spare")
+
+    assert "would go to farm.spare" in materialize([step]).failed["hens"]
+    assert site.sql("SELECT count(*) FROM duckdb_tables()") == [(0,)]
+    site.load(loader, partition="2025-03-01", dataset_name="day_20250301")
+    assert site.sql("SELECT id FROM day_20250301.hens") == [(1,)]
+
+
+def test_an_output_says_when_a_function_chooses_its_tables_until_they_are_listed(site):
+    events = dlt.resource(rows(1), name="events", table_name=lambda row: "clicks")
+    [unknown] = DltSourceAssets(events, pipeline=site.pipeline()).output_defs
+    assert (unknown.metadata["table/pattern"], "table/name" in unknown.metadata) == ("raw.*", False)
+    assert "A function chooses the tables of events" in unknown.metadata["table/unknown"]
+    listed = DltSourceAssets(events, lambda each: output_def(each, metadata={"table/pattern": "raw.clicks"}))
+    assert listed.output_defs[0].metadata == {"table/pattern": "raw.clicks"}
+    [homeless] = DltSourceAssets(dlt.resource(rows(1), name="hens")).output_defs
+    assert (homeless.metadata["table/pattern"], "pipeline=" in homeless.metadata["table/unknown"]) == (
+        "*.hens__*",
+        True,
+    )

@@ -6,7 +6,9 @@ import itertools
 import logging
 import os
 import re
+import shutil
 import signal
+import threading
 import time
 
 import dlt
@@ -28,6 +30,7 @@ class Queue:
 
         @dlt.resource
         def parcels():
+            dlt.current.interval()
             dlt.current.resource_state()["taken"] = list(self.waiting)
             yield rows(*self.waiting)
             self.waiting = []
@@ -54,11 +57,11 @@ def test_a_package_that_met_a_dead_destination_is_loaded_once_before_the_next(qu
         queue.waiting, queue.outages = [first], 1
         outcome = queue.site.run(queue.source)
         assert outcome.materialized == {}
-        assert "stays pending" in outcome.failed["parcels"]
+        assert "The rows wait" in outcome.failed["parcels"]
         queue.waiting = [first + 1]
         assert queue.site.run(queue.source).materialized == {}
         queue.switch(True)
-        assert queue.site.load(queue.source)["parcels"]["dlt/rows_loaded"] == 1
+        assert queue.site.load(queue.source)["parcels"]["dlt/rows_loaded"] == 2
     assert queue.ids() == [1, 2, 3, 4]
 
 
@@ -88,25 +91,33 @@ def test_a_partition_whose_package_was_pending_is_not_appended_twice(queue):
     assert queue.ids() == [1]
 
 
-def test_a_pending_package_is_not_loaded_once_another_machine_has_moved_on(queue):
+@pytest.mark.parametrize(("there", "deleted", "expected"), [(1, "", [1]), (2, "cursors.json", [1, 2])])
+def test_waiting_rows_are_not_loaded_unasked_once_another_machine_has_moved_on(queue, there, deleted, expected):
     queue.waiting, queue.outages = [1], 1
     assert queue.site.run(queue.source).failed
     queue.switch(True)
-    queue.waiting = [1]
+    queue.waiting = [there]
     queue.site.on("there").load(queue.source)
-    assert "another machine has run farm since" in queue.site.run(queue.source).failed["parcels"]
-    queue.site.pipeline().abort_packages()
+    failure = queue.site.run(queue.source).failed["parcels"]
+    [folder] = queue.site.folder.glob("here/farm/waiting/*")
+    assert "another machine has moved" in failure
+    assert str(folder / deleted) in failure
+    (folder / deleted).unlink() if deleted else shutil.rmtree(folder)
     queue.site.load(queue.source)
-    assert queue.ids() == [1]
+    assert queue.ids() == expected
 
 
-def test_a_pending_package_never_goes_to_another_dataset(queue):
+def test_waiting_rows_never_go_to_another_dataset_and_outlast_a_run_into_it(queue):
+    queue.waiting = [0]
+    queue.site.load(queue.source)
     queue.waiting, queue.outages = [1], 1
     assert queue.site.run(queue.source).failed
     queue.switch(True)
-    assert "for the dataset raw is pending" in queue.site.run(queue.source, dataset_name="other").failed["parcels"]
-    queue.site.load(queue.source)
-    assert queue.ids() == [1]
+    queue.waiting = [7]
+    queue.site.load(queue.source, dataset_name="other")
+    assert queue.postgres.sql("SELECT id FROM other.parcels") == [("7",)]
+    [folder] = queue.site.folder.glob("here/farm/waiting/*")
+    assert list(folder.glob("parcels.*"))
 
 
 def test_a_package_that_plain_dlt_extracted_is_loaded_first(site):
@@ -122,24 +133,32 @@ def narrow(site):
     return [dlt.resource(rows(7), name="aside"), dlt.resource(rows(1, sizes=[1000]), name="boxes")]
 
 
-def test_a_half_loaded_package_is_finished_and_not_repeated(site):
-    source = narrow(site)
-    outcome = site.run(source)
-    assert outcome.materialized == {}
+def test_a_refused_table_is_left_as_it_was_and_its_rows_arrive_once_it_takes_them(site):
+    outcome = site.run(narrow(site))
+    assert set(outcome.materialized) == {"aside"}
     assert "boxes__sizes" in outcome.failed["boxes"]
-    assert site.column("boxes") == [0, 1]
+    assert (site.column("aside"), site.column("boxes")) == ([7], [0])
     site.sql("ALTER TABLE raw.boxes__sizes ALTER value TYPE BIGINT")
-    site.load(dlt.resource(rows(2), name="boxes"))
+    assert site.load(dlt.resource(rows(2), name="boxes"))["boxes"]["table/rows_written"] == 2
     assert (site.column("boxes"), site.column("boxes__sizes", "value")) == ([0, 1, 2], [1, 1000])
 
 
-def test_a_half_loaded_table_closes_the_gate_though_the_lead_was_loaded(site):
-    narrow(site)
-    lead = dlt.resource(iter(rows(7)), name="aside")  # read once, and so loaded in a package of its own
-    last = dlt.resource(iter(rows(1, sizes=[1000])), name="boxes")
-    outcome = site.run([lead, last])
+def test_a_table_that_was_emptied_for_refused_rows_closes_the_gate_and_is_read_anew(site):
+    lead, _ = narrow(site)
+    outcome = site.run([lead, dlt.resource(rows(1, sizes=[1000]), name="boxes", write_disposition="replace")])
     assert "bad data in boxes" in outcome.failed["boxes"]
     assert (outcome.materialized, site.column("aside")) == ({}, [7])
+    site.load(dlt.resource(rows(1, sizes=[2]), name="boxes", write_disposition="replace"))
+    assert (site.column("boxes"), site.column("boxes__sizes", "value")) == ([1], [2])
+
+
+@pytest.mark.parametrize("raises", ["true", "false"])
+def test_a_package_that_dlt_is_told_to_abort_is_no_success_and_doubles_nothing(site, monkeypatch, raises):
+    source = narrow(site)
+    monkeypatch.setenv("LOAD__AUTO_ABORT_ON_TERMINAL_ERROR", "true")
+    monkeypatch.setenv("LOAD__RAISE_ON_FAILED_JOBS", raises)
+    assert set(site.run(source).failed) == {"boxes"}
+    assert (site.column("aside"), site.column("boxes")) == ([7], [0])
 
 
 def test_a_failed_job_that_dlt_is_told_to_ignore_is_no_success_and_closes_the_gate(site, monkeypatch):
@@ -323,19 +342,54 @@ def test_a_resource_that_fails_inside_another_one_fails_the_outer_one(tmp_path, 
     assert (site.column("sheds"), site.column("fields")) == ([1], [])
 
 
-def test_resources_are_read_in_dlts_own_order(tmp_path):
-    def orders(run):
-        read = []
+def test_parallelized_resources_that_can_be_read_again_wait_for_their_sources_together(site):
+    meeting = threading.Barrier(2, timeout=20)
 
-        def resource(name, table):
-            def produce():
-                for _ in range(2):
-                    read.append(name)
-                    yield rows(1)
+    def resource(name):
+        def read(after=dlt.sources.incremental("id")):  # noqa: B008
+            meeting.wait()
+            yield rows(1)
 
-            return dlt.resource(produce, name=name, table_name=table)
+        return dlt.resource(read, name=name, parallelized=True)
 
-        run([resource("early", "events"), resource("people", "people"), resource("late", "events")])
-        return read
+    site.load([resource("east"), dlt.resource(rows(2), name="plain"), resource("west")])
+    assert [site.column(table) for table in ("east", "plain", "west")] == [[1], [2], [1]]
 
-    assert orders(Site(tmp_path).load) == orders(Site(tmp_path, "there").pipeline(dataset_name="plain").run)
+
+def test_one_of_those_that_fails_costs_the_others_no_row(site):
+    def resource(name):
+        async def read(after=dlt.sources.incremental("id")):  # noqa: B008
+            yield rows(1)
+            if name == "broken":
+                raise OSError("the hose burst")
+
+        return dlt.resource(read, name=name)
+
+    outcome = site.run([resource(name) for name in ("east", "broken", "west")], options={"gate": "never"})
+    assert set(outcome.failed) == {"broken"}
+    assert [site.column(table) for table in ("east", "broken", "west")] == [[1], [], [1]]
+
+
+def test_a_timeout_stops_an_endless_resource_and_loads_nothing(site):
+    @dlt.resource
+    def endless():
+        yield from ({"id": number} for number in itertools.count())
+
+    started = time.monotonic()
+    outcome = site.run(DltSourceAssets([dlt.resource(rows(1), name="brief"), endless], timeout=1))
+    assert time.monotonic() - started > 1
+    assert "timeout of 1 s" in outcome.failed["endless"]
+    assert (outcome.materialized, site.column("brief"), site.column("endless")) == ({}, [], [])
+    with pytest.raises(ValueError, match="timeout must be a number of seconds"):
+        DltSourceAssets(endless, timeout=0)
+
+
+def test_check_names_a_destination_that_is_down_without_its_password(tmp_path, postgres):
+    loader, password = DltSourceAssets(dlt.resource(rows(1), name="eggs")), "pw-" + "of-the-farm"
+    down = dlt.destinations.postgres(f"postgresql://farmer:{password}@127.0.0.1:{free_port()}/farm")
+    source, destination = loader.check(Site(tmp_path, destination=down).pipeline())
+    assert (source.ok, destination.ok, "refused" in destination.detail) == (True, False, True)
+    assert password not in repr(destination)
+    up = Site(tmp_path, destination=dlt.destinations.postgres(postgres.url))
+    assert [finding.ok for finding in loader.check(up.pipeline())] == [True, True]
+    assert postgres.sql("SELECT 1 FROM information_schema.schemata WHERE schema_name = 'raw'") == []

@@ -208,7 +208,7 @@ def test_a_broken_contract_names_resource_and_column_and_blocks_nothing(site):
     assert "- herd_kids: " in outcome.failed["herd_kids"]
     assert "horns" in outcome.failed["herd_kids"]
     assert '"value":1}' in outcome.materialized["herd_loose"]["dlt/rows_loaded"]
-    assert list((site.folder / "here/farm/rejected").glob("*/new_jobs/animals.*"))
+    assert list((site.folder / "here/farm/rejected").glob("*/animals.*"))
     del goats[1]["horns"]
     site.load(herd, "herd_kids")
     assert site.column("animals") == [1, 2]

@@ -6,7 +6,7 @@ from collections import Counter
 import dlt
 import pyarrow as pa
 import pytest
-from dlt_site import plain, rows
+from dlt_site import Site, plain, rows
 
 
 class Depot:
@@ -113,7 +113,7 @@ def test_queues_beside_failing_resources_lose_no_row_and_nobody_gets_one_twice(s
     depot.newest, depot.is_broken = 4, False
     site.on("another machine").load(source)
     assert {name: site.column(name) for name in broken | sound} == {name: [1, 2, 3, 4] for name in broken | sound}
-    assert not list(site.folder.glob("*/farm/rivers/*"))
+    assert not list(site.folder.glob("another machine/farm/waiting/*"))
 
 
 def test_resources_that_chose_one_table_keep_only_the_rows_of_the_sound_one(site):
@@ -127,3 +127,21 @@ def test_resources_that_chose_one_table_keep_only_the_rows_of_the_sound_one(site
 
     outcome = site.run([marked("sound", 1), marked("broken", 2, OSError())], options={"gate": "never"})
     assert (set(outcome.materialized), site.column("mail")) == ({"sound"}, [1])
+
+
+@pytest.mark.parametrize("suspect", ["jars", "axes", None])
+def test_a_file_that_cannot_be_normalized_fails_only_its_own_table_whichever_dlt_names(tmp_path, monkeypatch, suspect):
+    monkeypatch.setattr("rivers_dlt.run.delivery.table_of", lambda error: suspect)
+    sound = [dlt.resource([pa.table({"id": [1]})], name=name) for name in ("axes", "lids", "zips")]
+    source = [*sound[:2], dlt.resource([pa.table({"photo": [b"\xff\xfe"]})], name="jars"), sound[2]]
+    site = Site(tmp_path, destination=dlt.destinations.filesystem(str(tmp_path / "lake")))
+    outcome = site.run(source, loader_file_format="csv")
+    assert (set(outcome.failed), set(outcome.materialized)) == ({"jars"}, {"axes", "lids", "zips"})
+    assert sorted(file.parent.name for file in tmp_path.glob("lake/raw/[a-z]*/*")) == ["axes", "lids", "zips"]
+
+
+def test_arrow_rows_hold_the_id_of_the_load_that_brought_them_also_when_packed_again(site, monkeypatch):
+    monkeypatch.setenv("NORMALIZE__PARQUET_NORMALIZER__ADD_DLT_LOAD_ID", "true")
+    broken = dlt.resource(rows(0), name="broken").add_map(lambda row: 1 // row["id"])
+    assert set(site.run([dlt.resource([pa.table({"id": [1]})], name="crates"), broken]).failed) == {"broken"}
+    assert site.column("crates", "_dlt_load_id") == site.column("_dlt_loads", "load_id") != []

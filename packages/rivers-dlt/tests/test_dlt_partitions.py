@@ -1,5 +1,6 @@
 """A partition loads its window, whole, and touches nothing else."""
 
+import sqlite3
 import subprocess
 import sys
 from datetime import UTC, date, datetime, timedelta, timezone
@@ -11,6 +12,8 @@ import pyarrow as pa
 import pytest
 import rivers as rs
 from dlt.sources import incremental
+from dlt.sources.filesystem import filesystem
+from dlt.sources.sql_database import sql_table
 from dlt_farm import FIRST
 from dlt_site import rows
 
@@ -133,3 +136,72 @@ def test_two_partitions_at_once_with_one_pipeline_name_both_arrive_whole(site):
         run.communicate()
     assert [run.returncode for run in runs] == [0, 0]
     assert site.column("weighings") == [0, 1, 2, 3, 8, 9, 10, 11]
+
+
+def test_each_row_is_in_one_partition_however_its_time_is_spelled(site):
+    spelled = [
+        ("2025-03-01T23:59:59.999Z", 1),
+        ("2025-03-02T00:00:00.000Z", 2),
+        ("2025-03-02T00:00:00.5Z", 2),
+        ("2025-03-02 12:00:00+00:00", 2),
+        ("2025-03-02T03:00:00+05:30", 1),
+        ("2025-03-02T22:00:00-08:00", 3),
+        ("2025-03-03T00:00:00.000Z", 3),
+    ]
+    data = [{"id": number, "at": text} for number, (text, _) in enumerate(spelled)]
+
+    def resource(name, items, **options):
+        cursor = incremental("at", "2020-01-01T00:00:00Z", **options)
+        return dlt.resource(items, name=name).apply_hints(incremental=cursor)
+
+    source = [
+        resource("dicts", data),
+        resource("falling", data, last_value_func=min),
+        resource("tables", [pa.Table.from_pylist(data)]),
+    ]
+    for day in (1, 2, 3):
+        site.load(source, partition=f"2025-03-0{day}")
+        expected = [number for number, (_, own) in enumerate(spelled) if own <= day]
+        assert [site.column(each.name) for each in source] == [expected] * 3
+
+
+def test_a_resource_that_cannot_know_its_partition_does_not_append_everything_for_each(site):
+    sqlite3.connect(site.folder / "in.sqlite").executescript("CREATE TABLE jars (id int); INSERT INTO jars VALUES (1)")
+    (site.folder / "in.txt").touch()
+
+    def source():
+        return [
+            sql_table(f"sqlite:///{site.folder}/in.sqlite", "jars"),
+            filesystem(str(site.folder), file_glob="*.txt"),
+            dlt.resource(rows(1), name="keyless", write_disposition="merge"),
+            dlt.resource(rows(1), name="keyed", write_disposition="merge", primary_key="id"),
+            dlt.resource(rows(1), name="own", table_name="own_20250301"),
+        ]
+
+    outcome = site.run(source, partition="2025-03-01", options={"gate": "never"})
+    assert set(outcome.materialized) == {"keyed", "own"}
+    assert outcome.failed["jars"].count("would append all of its rows for every partition") == 3
+    assert "Nothing limits keyed to the partition" in outcome.log
+    assert [site.column(table) for table in ("jars", "keyless")] == [[], []]
+    site.load(source, "jars", partition="2025-03-01", source=source)
+    assert site.column("jars") == [1]
+
+
+def test_a_resource_or_its_source_can_ask_for_the_window(site):
+    def within(window):
+        return [{"id": number} for number, moment in enumerate(MOMENTS) if window and window[0] <= moment < window[1]]
+
+    @dlt.resource(parallelized=True)
+    def asks():
+        yield within(dlt.current.interval())
+
+    site.load([asks, dlt.transformer(lambda page: page, name="child", data_from=asks)], partition="2025-03-02")
+    site.load(lambda: dlt.resource(within(dlt.current.interval()), name="told"), partition="2025-03-02")
+    assert site.column("asks") == site.column("child") == site.column("told") == [4, 5, 6, 7]
+    assert dlt.current.interval() is None
+
+
+@pytest.mark.parametrize(("table", "is_loaded"), [("t_20250301", True), ("t_2025", False)])
+def test_a_table_is_a_partitions_own_by_the_kits_rule(site, table, is_loaded):
+    outcome = site.run(dlt.resource(rows(1), name=table, write_disposition="replace"), partition="2025-03-01")
+    assert (outcome.success, site.column(table)) == (is_loaded, [1] * is_loaded)

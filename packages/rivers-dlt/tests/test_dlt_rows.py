@@ -1,5 +1,8 @@
 """No row is lost or doubled: one-shot iterators, transformers, shared tables."""
 
+import csv
+import gc
+import io
 import itertools
 
 import dlt
@@ -233,3 +236,22 @@ def test_a_pipeline_of_the_same_name_made_meanwhile_does_not_redirect_the_rows(s
     monkeypatch.setattr(dlt.Pipeline, "normalize", with_a_neighbour)
     site.load(dlt.resource(rows(1), name="figs"))
     assert site.column("figs") == [1]
+
+
+def test_a_file_that_a_source_function_opens_is_closed_when_nobody_can_read_it(site):
+    closed = []
+
+    class Noted(io.StringIO):
+        def __del__(self):
+            closed.append(self.name)
+
+    def source():
+        (file := Noted("id\n1\n")).name = next(numbers)
+        return dlt.resource(csv.DictReader(file), name="eggs", write_disposition="replace")
+
+    numbers = itertools.count()
+    loader = DltSourceAssets(source)
+    for _ in range(3):
+        site.load(loader)
+        gc.collect()
+    assert 1 in closed

@@ -4,5 +4,6 @@ from rivers_dlt.assets import DltSourceAssets
 from rivers_dlt.definition.outputs import output_def
 from rivers_dlt.doctor import doctor
 from rivers_dlt.errors import DltError
+from rivers_dlt.resource import RunOptions
 
-__all__ = ["DltError", "DltSourceAssets", "doctor", "output_def"]
+__all__ = ["DltError", "DltSourceAssets", "RunOptions", "doctor", "output_def"]

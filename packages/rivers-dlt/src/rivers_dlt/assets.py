@@ -1,26 +1,26 @@
-"""A dlt source as a multi-asset."""
+"""A dlt source as one step, or as a step for each resource."""
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Unpack
 
 import rivers as rs
 from dlt import Pipeline
 from dlt.common.configuration.exceptions import ConfigFieldMissingException
-from dlt.extract import DltResource
+from dlt.extract import DltResource, DltSource
 
 import rivers_integration_kit as kit
-from rivers_dlt.compat import internals, memos, pickling
+from rivers_dlt.compat import pickling, secrets
 from rivers_dlt.definition import sources
 from rivers_dlt.definition.outputs import AssetDefFn, define, output_def
-from rivers_dlt.definition.tables import Target
-from rivers_dlt.errors import DltError
-from rivers_dlt.run import secrets
-from rivers_dlt.run.progress import Progress
-from rivers_dlt.run.run import Result, Run
+from rivers_dlt.definition.tables import Target, table_name
+from rivers_dlt.resource import Load, RunOptions
+from rivers_dlt.run import probes
 
-_HOW_TO_SPLIT = "Split the source with with_resources(), and give each part a DltSourceAssets."
+_HOW_TO_SPLIT = "Use resource_assets(), or split the source with with_resources() and give each part a DltSourceAssets."
+_PLACE = "dlt/place"
 
 
 class DltSourceAssets(pickling.Portable):
@@ -32,115 +32,157 @@ class DltSourceAssets(pickling.Portable):
         asset_def_fn: Makes a resource's output. The default is `output_def`.
         pipeline: The pipeline that will load it. With it, each output says which dataset its table is in. The default
             is the pipeline that the step's body refers to, if it is made outside the body.
+        timeout: Seconds after which a load is stopped, at its next row. It cannot interrupt a resource that waits for
+            its source, nor dlt's load step.
 
     Attributes:
-        source: The source that the outputs were defined from.
-        resources: Each output's resource, by the output's name.
         output_defs: The outputs.
     """
 
     def __init__(
-        self, source: sources.Source, asset_def_fn: AssetDefFn | None = None, *, pipeline: Pipeline | None = None
+        self,
+        source: sources.Source,
+        asset_def_fn: AssetDefFn | None = None,
+        *,
+        pipeline: Pipeline | None = None,
+        timeout: float | None = None,
     ) -> None:
         if pipeline is not None:
             _check_is_pipeline(pipeline)
         if isinstance(asset_def_fn, Pipeline):
             raise TypeError("The second argument is asset_def_fn. Pass the pipeline by name, as pipeline=.")
+        self._given, self._asset_def_fn, self._pipeline = source, asset_def_fn or output_def, pipeline
+        self._timeout = _checked(timeout)
         try:
-            self.source = sources.build(source)
+            self._schema = self.source.schema
         except ConfigFieldMissingException as error:
             error.add_note(
                 "The source's function is called when the assets are defined, to list its resources. To need a value "
                 "only when the step runs, make it an argument of the resource that uses it."
             )
             raise
-        self._given, self._asset_def_fn, self._has_pipeline = source, asset_def_fn or output_def, pipeline is not None
         self._secrets = secrets.resolved_so_far()
-        outputs = define(self.source, self._asset_def_fn, pipeline)
+        target = Target.declared(pipeline, self._schema)
+        outputs = define(self.source, self._asset_def_fn, target)
         self.output_defs = list(outputs.values())
         self._outputs = {name: output.name or "" for name, output in outputs.items()}
-        self.resources: dict[str, DltResource] = {
-            output: self.source.resources[name] for name, output in self._outputs.items()
-        }
+        self._place = target.place if pipeline else None
 
-    def assets(self, **options: Any) -> Callable[[Callable[..., Any]], rs.MultiAsset]:
-        """A decorator that makes a step of a body which calls `load`.
+    @functools.cached_property
+    def source(self) -> DltSource:
+        """The source that the outputs were defined from."""
+        return sources.build(self._given)
 
-        Args:
-            options: `gate`, `retry`, and the arguments of `rivers.Asset.from_multi`.
-        """
+    @property
+    def resources(self) -> dict[str, DltResource]:
+        """Each output's resource, by the output's name."""
+        return {output: self.source.resources[name] for name, output in self._outputs.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker makes its own source. This one may hold a connection or a session, which cannot be pickled.
+        return {name: value for name, value in vars(self).items() if name != "source"}
+
+    def assets(self, **options: Unpack[kit.NamedStepOptions]) -> Callable[[Callable[..., Any]], rs.MultiAsset]:
+        """A decorator that makes one step of a body which calls `load`."""
 
         def decorate(body: Callable[..., Any]) -> rs.MultiAsset:
-            outputs = self.output_defs
-            if not self._has_pipeline and (pipeline := _pipeline_of(body)):
-                outputs = list(define(self.source, self._asset_def_fn, pipeline).values())
-            return kit.multi_asset(pickling.portable(body), outputs, how_to_split=_HOW_TO_SPLIT, **options)
+            outputs, memory = self.output_defs, {}
+            if self._pipeline is None and (pipeline := _pipeline_of(body)):
+                target = Target.declared(pipeline, self._schema)
+                outputs, memory = list(define(self.source, self._asset_def_fn, target).values()), {_PLACE: target.place}
+            step = pickling.portable(body)
+            return kit.multi_asset(step, outputs, memory=memory, how_to_split=_HOW_TO_SPLIT, **options)
 
         return decorate
 
+    def resource_assets(
+        self, *, run_options: RunOptions | None = None, **options: Unpack[kit.StepOptions]
+    ) -> list[rs.MultiAsset]:
+        """A step for each resource, with no body to write. Steps that are ready together share one load.
+
+        A resource's step also has its transformers, and the other resources that write its table.
+
+        Args:
+            run_options: Arguments of `pipeline.run`.
+            options: For each step.
+        """
+        if (pipeline := self._pipeline) is None:
+            raise ValueError("resource_assets() needs the pipeline. Pass it to DltSourceAssets, as pipeline=.")
+        run_options = _checked_options(pipeline, run_options or {})
+        schema = Target.declared(pipeline, self._schema).schema
+        resources = {name: self.source.resources[name] for name in self._outputs}
+        tables = {name: table_name(resource, schema) for name, resource in resources.items()}
+        outputs = dict(zip(self._outputs, self.output_defs, strict=True))
+        steps = [
+            [outputs[name] for name in sorted(family, key=lambda name: len(sources.lineage(resources[name])))]
+            for family in sources.families(resources, tables)
+        ]
+        return kit.shared_steps(
+            steps, lambda context, _: self.load(context, pipeline, **run_options), resource_key=None, **options
+        )
+
     def load(
-        self, context: kit.Context, pipeline: Pipeline, source: sources.Source | None = None, **options: Any
-    ) -> kit.Iteration[Result]:
+        self,
+        context: kit.Context,
+        pipeline: Pipeline,
+        source: sources.Source | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RunOptions],
+    ) -> kit.Iteration[kit.Result]:
         """Load the run's selected resources. Iterate with `for` or `async for`, and yield each result.
 
         Args:
             context: The step's context.
             pipeline: The pipeline to run.
             source: Read in place of the defined source, for example with other arguments. Resources match by name.
+            timeout: In place of the one that this object was given.
             options: Arguments of `pipeline.run`.
 
         Raises:
             DltError: After the results of the outputs that were loaded, if any other was not.
         """
         _check_is_pipeline(pipeline)
-        inspect.signature(pipeline.run).bind(None, **options)
         self._secrets |= secrets.resolved_so_far()  # here, because `async for` runs the rest in another thread
-        return kit.Iteration(self._load(context, pipeline, source, options))
+        load = Load(
+            pipeline,
+            self._given if source is None else source,
+            is_made_for_run=source is not None,
+            outputs=self._outputs,
+            schema=self._schema,
+            place=self._place or (kit.memory_of(context) or {}).get(_PLACE),
+            known_secrets=frozenset(self._secrets),
+            timeout=_checked(timeout) or self._timeout,
+            options=_checked_options(pipeline, options),
+        )
+        return kit.Iteration(load.results(context))
 
-    def _load(
-        self, context: kit.Context, pipeline: Pipeline, source: sources.Source | None, options: dict[str, Any]
-    ) -> Generator[Result, None, None]:
-        selected = [output for output in context.output_selection if output in self.resources]
-        if not selected:
-            return
-        title = f"The dlt pipeline {pipeline.pipeline_name} failed"
-        with kit.Ledger(context, selected, title=title, error=DltError) as ledger:
-            ledger.masker.add(*self._secrets)
-            results: list[Result] = []
-            try:
-                with _prepared(pipeline, ledger, options) as progress:
-                    target = Target.declared(pipeline, self.source.schema)
-                    run = Run(context, ledger, self._outputs, pipeline, target, progress, results)
-                    if run.catch_up() and ledger.pending:
-                        made = sources.build(self._given if source is None else source, pipeline)
-                        run.load(made, options, is_made_for_run=source is not None)
-            except (Exception, KeyboardInterrupt):
-                yield from results
-                raise
-            yield from results
+    def check(self, pipeline: Pipeline | None = None) -> list[kit.Finding]:
+        """Whether the source can be made, and the destination answers. It reads no resource, and writes nothing.
 
-
-@contextlib.contextmanager
-def _prepared(pipeline: Pipeline, ledger: kit.Ledger, options: dict[str, Any]) -> Iterator[Progress]:
-    memos.install()
-    progress = Progress(pipeline.collector, ledger.log)
-    with (
-        secrets.masked(ledger.masker),
-        # Runs of one pipeline share a folder, where each would take the other's packages for its own.
-        kit.locked(tables=[f"the dlt pipeline in {pipeline.working_dir}"], log=ledger.log),
-        internals.patched(pipeline, "collector", progress),
-        internals.in_step_with_its_folder(pipeline),
-    ):
-        internals.point(pipeline, options)
-        if pipeline.destination is None:
-            raise ValueError(f"{pipeline.pipeline_name} has no destination. Give dlt.pipeline() one.")
-        with internals.with_own_destination(pipeline):
-            yield progress
+        Args:
+            pipeline: In place of the one that this object was given.
+        """
+        if (pipeline := pipeline or self._pipeline) is None:
+            raise ValueError("check() needs the pipeline. Pass it here, or to DltSourceAssets as pipeline=.")
+        _check_is_pipeline(pipeline)
+        return probes.check(self._given, pipeline, self._schema, self._secrets)
 
 
 def _check_is_pipeline(pipeline: object) -> None:
     if not isinstance(pipeline, Pipeline):
         raise TypeError(f"pipeline must come from dlt.pipeline(), but its type is {type(pipeline).__name__}.")
+
+
+def _checked(timeout: float | None) -> float | None:
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise ValueError(f"timeout must be a number of seconds above 0, or None, not {timeout!r}.")
+    return timeout
+
+
+def _checked_options(pipeline: Pipeline, options: RunOptions) -> RunOptions:
+    inspect.signature(pipeline.run).bind(None, **options)
+    return options
 
 
 def _pipeline_of(body: Callable[..., Any]) -> Pipeline | None:

@@ -1,14 +1,19 @@
 """The plugin's exceptions, and what dlt's own mean."""
 
+import errno
+
 from dlt.common.exceptions import SignalReceivedException
 from dlt.extract.incremental.exceptions import IncrementalCursorInvalidCoercion
-from dlt.normalize.exceptions import NormalizeJobFailed
 
 import rivers_integration_kit as kit
 
 
 class DltError(kit.ToolError):
     """Some outputs were not loaded. The message names each, and `__cause__` is dlt's exception."""
+
+
+class OutOfTime(kit.ToolTimeout):
+    """The step's own `timeout` is over, and not that of a tool which one resource runs."""
 
 
 class Refused(ValueError):
@@ -20,7 +25,6 @@ class Refused(ValueError):
 
 
 def is_interrupt(error: BaseException) -> bool:
-    """dlt wraps Ctrl-C in the same exception as any failure."""
     return any(isinstance(cause, KeyboardInterrupt | SignalReceivedException) for cause in kit.causes(error))
 
 
@@ -31,9 +35,27 @@ def culprit_of(error: BaseException) -> str | None:
 
 
 def table_of(error: BaseException) -> str | None:
-    """The table whose rows dlt could not normalize."""
-    jobs = (cause.job_id for cause in kit.causes(error) if isinstance(cause, NormalizeJobFailed) and cause.job_id)
-    return next((job.split(".")[0] for job in jobs), None)
+    """The table that dlt was working on. It is a good guess at the one that is at fault, and no more."""
+    jobs = (getattr(cause, "job_id", None) for cause in kit.causes(error))
+    return next((str(job).split(".")[0] for job in jobs if job), None)
+
+
+def is_of_the_machine(error: BaseException) -> bool:
+    """Whether it says nothing about the rows, as a full disk does not."""
+    return any(
+        # EOVERFLOW comes from a number that is too large for a date.
+        isinstance(cause, MemoryError) or (isinstance(cause, OSError) and cause.errno not in (None, errno.EOVERFLOW))
+        for cause in kit.causes(error)
+    )
+
+
+def raise_if_stop(error: BaseException) -> None:
+    """dlt wraps Ctrl-C, and the step's timeout, in the same exception as any failure."""
+    if is_interrupt(error):
+        raise KeyboardInterrupt from error
+    for cause in kit.causes(error):
+        if isinstance(cause, OutOfTime):
+            raise kit.ToolTimeout(str(cause)) from None
 
 
 def reason_of(error: BaseException) -> str:

@@ -1,22 +1,26 @@
-"""Access to dlt's private attributes. `isolation`, `memos`, `pickling` and `windows` also lean on how it is built."""
+"""Access to dlt's private attributes."""
 
 import contextlib
 import copy
-import functools
-from collections.abc import Callable, Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dlt import Pipeline, Schema
 from dlt.common.configuration.container import Container
+from dlt.common.configuration.resolve import inject_section
+from dlt.common.configuration.specs.config_section_context import ConfigSectionContext
 from dlt.common.destination import DestinationCapabilitiesContext
 from dlt.common.destination.client import WithStateSync
-from dlt.common.exceptions import ResourceNameNotAvailable
-from dlt.common.pipeline import StateInjectableContext
 from dlt.common.storages import LoadPackageInfo, PackageStorage
+from dlt.common.storages.load_package import LoadPackageStateInjectableContext
 from dlt.extract import DltResource, DltSource
 from dlt.extract.extract import Extract
-from dlt.extract.state import get_current_pipe_name
+from dlt.extract.incremental import IncrementalResourceWrapper
+from dlt.extract.items_transform import ItemTransform
+
+from rivers_dlt.compat.versions import is_tested
 
 _ABSENT = object()
 
@@ -54,6 +58,32 @@ def has_steps(resource: DltResource) -> bool:
     return len(resource._pipe) > 1
 
 
+def functions_of(resource: DltResource) -> list[Any]:
+    """What makes the resource's items, and the maps and filters that they pass through."""
+    return [
+        getattr(step, "_f", None) or getattr(step, "_f_meta", None) if isinstance(step, ItemTransform) else step
+        for step in resource._pipe.steps
+        if not isinstance(step, list | tuple)  # rows
+    ]
+
+
+def is_concurrent(resource: DltResource) -> bool:
+    """Whether it is async or parallelized, and so waits for its source beside other resources."""
+    producer = producer_of(resource)
+    while producer is not None:
+        code = getattr(producer, "__code__", None) or getattr(producer, "gi_code", None)
+        if inspect.isasyncgenfunction(producer) or (code and code.co_qualname.startswith("wrap_parallel_iterator")):
+            return True
+        producer = getattr(producer, "__wrapped__", None)
+    return False
+
+
+def cursor_of(resource: DltResource) -> Any:
+    """The resource's cursor. One that is an argument of its function is there only once that has been called."""
+    step = resource.incremental
+    return step.incremental if isinstance(step, IncrementalResourceWrapper) else step
+
+
 def hints_of(resource: DltResource) -> Mapping[str, Any]:
     return resource._hints or {}
 
@@ -69,61 +99,64 @@ def on_each_item(source: DltSource, notify: Callable[[str], None]) -> contextlib
     return patched(source.resources, "with_pipe", with_pipe)
 
 
-def extracted_by(
-    pipeline: Pipeline, source: DltSource, loop: Callable[..., None]
-) -> contextlib.AbstractContextManager[None]:
-    """Have `loop` fill the source's package, in place of `Extract._extract_single_source`."""
-    extract_source = pipeline._extract_source
+def in_turns(
+    pipeline: Pipeline, source: DltSource, turns: int
+) -> contextlib.AbstractContextManager[Sequence[DltSource]]:
+    """What to pass to `pipeline.extract`, so that it reads the source several times into one package.
 
-    def extract(step: Extract, given: DltSource, *arguments: Any, **keywords: Any) -> str:
-        if given is not source:  # the pipeline's state
-            return extract_source(step, given, *arguments, **keywords)
-        with patched(step, "_extract_single_source", functools.partial(loop, step)):
-            return extract_source(step, given, *arguments, **keywords)
-
-    return patched(pipeline, "_extract_source", extract)
+    That is a list of the source's copies, for each of which dlt loads, copies and saves the whole schema. A tested
+    version is asked to repeat only the reading.
+    """
+    return _repeating(pipeline, source, turns) if is_tested() else contextlib.nullcontext(_copies(source, turns))
 
 
-def jobs_folder(step: Extract, load_id: str) -> Path:
-    packages = step.extract_storage.new_packages
-    return Path(packages.storage.make_full_path(packages.get_job_state_folder_path(load_id, "new_jobs")))
+def _copies(source: DltSource, turns: int) -> list[DltSource]:
+    copies = [copy.copy(source) for _ in range(turns)]
+    for each in copies:
+        each.schema = source.schema.clone()
+    return copies
 
 
 @contextlib.contextmanager
-def users_of_source_state(source: str) -> Iterator[set[str]]:
-    """During an extraction, collect the resources that use the part of the state which is no one resource's."""
-    users: set[str] = set()
+def _repeating(pipeline: Pipeline, source: DltSource, turns: int) -> Iterator[list[DltSource]]:
+    extract_source = pipeline._extract_source
 
-    def noting(method: Callable[..., Any]) -> Callable[..., Any]:
-        def noted(*arguments: Any, **keywords: Any) -> Any:
-            if arguments[1:2] != ("resources",):
-                with contextlib.suppress(ResourceNameNotAvailable):
-                    users.add(get_current_pipe_name())
-            return method(*arguments, **keywords)
+    def extract(step: Extract, given: DltSource, *arguments: Any, **keywords: Any) -> str:
+        read = step._extract_single_source
 
-        return noted
+        def repeat(*arguments: Any, **keywords: Any) -> None:
+            for _ in range(turns if given is source else 1):  # the other source is the pipeline's state
+                read(*arguments, **keywords)
 
-    methods = ("__getitem__", "__setitem__", "__delitem__", "get", "setdefault", "pop", "update", "clear")
-    states = Container()[StateInjectableContext].state["sources"]
-    state = states[source]
-    states[source] = type("State", (dict,), {name: noting(getattr(dict, name)) for name in methods})(state)
-    try:
-        yield users
-    finally:
-        state.clear()
-        state.update(states[source])
-        states[source] = state
+        with patched(step, "_extract_single_source", repeat):
+            return extract_source(step, given, *arguments, **keywords)
+
+    with patched(pipeline, "_extract_source", extract):
+        yield [source]
 
 
-def point(pipeline: Pipeline, options: dict[str, Any]) -> None:
-    """Apply, and take out, those arguments of `run` that say where to load."""
+def jobs_folder() -> Path:
+    """During an extraction, where the package's files are."""
+    package = Container()[LoadPackageStateInjectableContext]
+    folder = package.storage.get_job_state_folder_path(package.load_id, "new_jobs")
+    return Path(package.storage.storage.make_full_path(folder))
+
+
+def client_of(pipeline: Pipeline, schema: Schema) -> Any:
+    """`pipeline.destination_client`, for a schema that the pipeline may not know yet."""
+    with inject_section(ConfigSectionContext(pipeline_name=pipeline.pipeline_name)):
+        return pipeline._get_destination_clients(schema)[0]
+
+
+def point(pipeline: Pipeline, options: Mapping[str, Any]) -> None:
+    """Apply those arguments of `run` that say where to load."""
     pipeline.activate()
     pipeline._set_destinations(
-        options.pop("destination", None),
-        destination_credentials=options.pop("credentials", None),
-        staging=options.pop("staging", None),
+        options.get("destination"),
+        destination_credentials=options.get("credentials"),
+        staging=options.get("staging"),
     )
-    pipeline._set_dataset_name(options.pop("dataset_name", None))
+    pipeline._set_dataset_name(options.get("dataset_name"))
 
 
 def with_own_destination(pipeline: Pipeline) -> contextlib.AbstractContextManager[None]:
@@ -143,7 +176,8 @@ def with_own_destination(pipeline: Pipeline) -> contextlib.AbstractContextManage
             known[key] = ask(None, naming)
         return known[key].copy()
 
-    vars(destination)["capabilities"] = capabilities
+    if is_tested():
+        vars(destination)["capabilities"] = capabilities
     return patched(pipeline, "_destination", destination)
 
 
@@ -177,9 +211,19 @@ def in_step_with_its_folder(pipeline: Pipeline) -> Iterator[None]:
         adopt(state)
 
     with patched(pipeline, "_state_to_props", adopt_all_but_dataset):
-        pipeline._schema_storage.live_schemas.clear()
+        forget_schemas(pipeline)
         adopt_all_but_dataset(pipeline.state)
         yield
+
+
+def forget_schemas(pipeline: Pipeline) -> None:
+    """dlt keeps in memory what a failed extraction did to a schema."""
+    pipeline._schema_storage.live_schemas.clear()
+
+
+def with_capabilities(pipeline: Pipeline, **defaults: Any) -> contextlib.AbstractContextManager[None]:
+    """Change, for the block, those capabilities of the destination that the user has not set."""
+    return patched(pipeline.destination, "caps_params", defaults | pipeline.destination.caps_params)
 
 
 def has_begun(package: LoadPackageInfo) -> bool:

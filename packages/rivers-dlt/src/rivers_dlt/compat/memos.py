@@ -7,6 +7,8 @@ from typing import Any
 from dlt.common import jsonpath
 from dlt.common.configuration.providers import environ
 
+from rivers_dlt.compat.versions import is_tested
+
 _REMEMBERED = (
     (jsonpath, "_parse"),  # builds a whole parser, four times for each cursor
     (environ, "is_secret_hint"),  # takes a type apart, for each section in which a setting is looked up
@@ -16,7 +18,7 @@ _REMEMBERED = (
 @functools.cache
 def install() -> None:
     """Once, and for the whole process, since runs overlap in threads."""
-    for module, name in _REMEMBERED:
+    for module, name in _REMEMBERED if is_tested() else ():
         if plain := vars(module).get(name):
             setattr(module, name, _remembering(plain))
 

@@ -12,8 +12,9 @@ import cloudpickle
 import dlt
 from dlt.common.data_types import type_helpers
 from dlt.common.typing import ConfigValue, SecretValue
-from dlt.extract import DltResource, Incremental
+from dlt.extract import DltResource, Incremental, SourceFactory
 from dlt.extract.source import DltResourceDict
+from dlt.extract.utils import dynstr
 
 from rivers_dlt.compat import internals
 
@@ -26,7 +27,13 @@ class Portable:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         buffer = io.BytesIO()
-        _Pickler(buffer).dump(self)  # type: ignore[no-untyped-call]
+        try:
+            _Pickler(buffer).dump(self)  # type: ignore[no-untyped-call]
+        except TypeError as error:
+            raise pickle.PicklingError(
+                f"This step cannot be sent to a worker: {error}. A source that holds a connection or a generator must "
+                "be made inside a function. Give DltSourceAssets that function, as in `lambda: sql_database(url)`."
+            ) from error
         return _loads, (buffer.getvalue(),)
 
 
@@ -53,6 +60,10 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Portable):
             return object.__reduce_ex__(value, pickle.HIGHEST_PROTOCOL)
+        if isinstance(value, DltResource | SourceFactory) and _is_dlts_own(value):
+            return _imported, (value.__module__, value.__name__)  # type: ignore[union-attr]
+        if isinstance(value, dynstr):
+            return dynstr, (str.__str__(value), value.dyn)
         # dlt pickles these two only in part, for its traces.
         if isinstance(value, dlt.Pipeline):
             return _load_pipeline, (internals.arguments_of(value), value.dataset_name)
@@ -66,6 +77,16 @@ class _Pickler(cloudpickle.Pickler):
 class _Unpickler(pickle.Unpickler):
     def persistent_load(self, pid: int | str) -> Any:
         return _SINGLETONS[pid] if isinstance(pid, int) else vars(importlib.import_module(pid))
+
+
+def _is_dlts_own(value: Any) -> bool:
+    """Such as `sql_database`. A copy would lack the classes that dlt has made for its settings."""
+    module = sys.modules.get(value.__module__) if value.__module__.startswith("dlt.") else None
+    return getattr(module, getattr(value, "__name__", ""), None) is value
+
+
+def _imported(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
 
 
 def _loads(pickled: bytes) -> Any:

@@ -1,14 +1,14 @@
 """A source's resources as outputs: names, lineage, and where each table is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import rivers as rs
-from dlt import Pipeline
 from dlt.extract import DltResource, DltSource
 
 import rivers_integration_kit as kit
 from rivers_dlt.compat import internals
+from rivers_dlt.definition.code_versions import code_version
 from rivers_dlt.definition.sources import lineage
 from rivers_dlt.definition.tables import Target, table_name
 
@@ -31,19 +31,31 @@ def output_def(resource: DltResource, **fields: Any) -> rs.AssetDef:
     return rs.AssetDef(**(defaults | fields))
 
 
-def define(source: DltSource, asset_def_fn: AssetDefFn, pipeline: Pipeline | None) -> dict[str, rs.AssetDef]:
+def define(source: DltSource, asset_def_fn: AssetDefFn, target: Target) -> dict[str, rs.AssetDef]:
     """The output of each selected resource, by the resource's name."""
     resources = source.selected_resources
     if not resources:
         raise ValueError(f"The source {source.name} has no selected resource, so there is nothing to load.")
-    outputs = {name: asset_def_fn(resource) for name, resource in resources.items()}
-    for name, output in outputs.items():
-        if not isinstance(output, rs.AssetDef):
-            raise TypeError(f"asset_def_fn must return an AssetDef, but gave {output!r} for {name}.")
+    outputs = {name: kit.define_output(asset_def_fn, each, f"the resource {name}") for name, each in resources.items()}
     kit.check_names((f"the resource {name}", output) for name, output in outputs.items())
-    target = Target.declared(pipeline, source.schema)
     for name, resource in resources.items():
         parents = [outputs[each.name].name or "" for each in lineage(resource)[1:] if each.name in outputs]
-        table = table_name(resource, target.schema)
-        kit.complete(outputs[name], metadata=target.metadata(table) if table else None, deps=parents[:1])
+        tables = _tables(resource, target, outputs[name].metadata or {})
+        kit.complete(outputs[name], metadata=tables, code_version=code_version(resource), deps=parents[:1])
     return outputs
+
+
+def _tables(resource: DltResource, target: Target, own: Mapping[str, str]) -> dict[str, str]:
+    """What the resource writes, for IO handlers and for dbt's `sources_from`. `own` is the user's metadata."""
+    dataset = own.get("table/schema") or target.dataset
+    doubt = {} if dataset else {"table/unknown": "Give its DltSourceAssets the pipeline, as pipeline=."}
+    if table := table_name(resource, target.schema):
+        nested = target.schema.naming.PATH_SEPARATOR.join([own.get("table/name", table), "*"])
+        return target.metadata(table) | {"table/pattern": f"{dataset or '*'}.{nested}"} | doubt
+    if "table/pattern" in own or "table/name" in own:
+        return {"table/schema": dataset} if dataset else {}
+    advice = (
+        f"A function chooses the tables of {resource.name}. List them in its asset_def_fn, as the metadata "
+        f"`table/pattern`: one on each line, such as `{dataset or 'raw'}.events_*`."
+    )
+    return {"table/pattern": f"{dataset or '*'}.*", "table/unknown": advice}

@@ -2,14 +2,16 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from dlt import Pipeline, Schema
 from dlt.extract import DltResource, DltSource
 from dlt.extract.extract import select_schema
 
 from rivers_dlt.compat import internals
+
+T = TypeVar("T")
 
 Data: TypeAlias = DltSource | DltResource | Sequence[DltResource]
 Source: TypeAlias = Data | Callable[[], Data]
@@ -41,6 +43,24 @@ def lineage(resource: DltResource) -> list[DltResource]:
     """The resource, its parent, and so on: all that dlt runs to get its rows."""
     parent = internals.parent_of(resource)
     return [resource, *(lineage(parent) if parent else ())]
+
+
+def families(resources: Mapping[str, DltResource], tables: Mapping[str, str | None]) -> list[list[str]]:
+    """Those that share an ancestor or a table are read together, and succeed or fail as one."""
+    return grouped(resources, lambda name: [*(each.name for each in lineage(resources[name])), (tables[name] or name,)])
+
+
+def grouped(members: Iterable[T], ties_of: Callable[[T], Iterable[object]]) -> list[list[T]]:
+    """Group those that share a tie, and keep their order."""
+    ordered = list(members)
+    groups: list[tuple[set[object], list[int]]] = []
+    for place, member in enumerate(ordered):
+        own, places = set(ties_of(member)), [place]
+        for group in [group for group in groups if not group[0].isdisjoint(own)]:
+            groups.remove(group)
+            own, places = own | group[0], group[1] + places
+        groups.append((own, sorted(places)))
+    return [[ordered[place] for place in places] for places in sorted(places for _, places in groups)]
 
 
 def iterators_of(resource: DltResource) -> list[Iterator[Any]]:

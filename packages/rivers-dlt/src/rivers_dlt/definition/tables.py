@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from dlt import Pipeline, Schema
 from dlt.common.configuration.container import Container
@@ -27,6 +27,16 @@ def is_duckdb(pipeline: Pipeline) -> bool:
     return pipeline.destination.destination_type == "dlt.destinations.duckdb"
 
 
+class Place(NamedTuple):
+    """What outputs say of where their tables are."""
+
+    database: str | None
+    dataset: str | None
+
+    def __str__(self) -> str:
+        return ".".join(filter(None, self))
+
+
 @dataclass(frozen=True)
 class Target:
     """A dataset in a destination.
@@ -34,17 +44,19 @@ class Target:
     Attributes:
         schema: dlt's schema, with the destination's naming convention.
         dataset: The dataset's name as the destination has it, if that is known.
-        duckdb: Whether the destination may be DuckDB.
         database: The name that SQL gives the database.
-        server: `host:port`, or else the destination's name.
+        engine: dlt's name for the kind of destination.
+        host: The server, or else the destination's name.
+        port: The server's port.
         file: The DuckDB file.
     """
 
     schema: Schema
     dataset: str | None = None
-    duckdb: bool = True
     database: str | None = None
-    server: str = ""
+    engine: str | None = None
+    host: str | None = None
+    port: int | None = None
     file: str | None = None
 
     @classmethod
@@ -61,15 +73,24 @@ class Target:
             apart = None if pipeline.config.use_single_dataset else pipeline.default_schema_name or schema.name
             dataset = internals.dataset_of(config, dataset, apart, schema)
         database, host, port = (getattr(config.credentials, field, None) for field in ("database", "host", "port"))
+        engine = destination.destination_type.rpartition(".")[2]
         if is_duckdb(pipeline):
             file = database if database and not database.startswith(":") else None
-            return cls(schema, dataset, True, file and Path(file).stem, file or pipeline.pipeline_name, file)
-        return cls(schema, dataset, False, database, f"{host}:{port}" if host else destination.destination_name)
+            return cls(schema, dataset, file and Path(file).stem, engine, file or pipeline.pipeline_name, None, file)
+        return cls(schema, dataset, database, engine, host or destination.destination_name, port)
+
+    @property
+    def place(self) -> Place:
+        return Place(self.database, self.dataset)
+
+    def address(self, table: str) -> kit.TableAddress:
+        return kit.TableAddress(table, self.dataset, self.database, self.engine, self.host, self.port)
 
     def metadata(self, table: str) -> dict[str, str]:
-        return kit.table_metadata(self.dataset, table, database=self.database, duckdb=self.duckdb)
+        """Without a pipeline, the destination may be DuckDB."""
+        return self.address(table).metadata(duckdb=self.engine in (None, "duckdb"))
 
-    def reading(self, log: logging.Logger) -> contextlib.AbstractContextManager[None]:
+    def reading(self, log: logging.Logger | None) -> contextlib.AbstractContextManager[None]:
         """Only DuckDB keeps readers out while another process writes."""
         return kit.locked(duckdb_files=[self.file] if self.file else [], log=log, in_process=True)
 
@@ -77,5 +98,4 @@ class Target:
         if self.file:
             return self.reading(log)
         # Pipelines of one dataset share its bookkeeping tables, and race to create them.
-        names = [f"{self.server}/{self.database or ''}/{self.dataset}.{table}" for table in ("_dlt_loads", *tables)]
-        return kit.locked(tables=names, log=log)
+        return kit.locked(tables=map(self.address, ("_dlt_loads", *tables)), log=log)

@@ -1,40 +1,41 @@
-"""Which resources go into one load package."""
+"""Which resources are read together, and which batches are loaded together."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
 
-Batch = list[str]
+T = TypeVar("T")
 
-
-def families(selected: Sequence[str], ties: Mapping[str, Iterable[object]]) -> list[Batch]:
-    """Group the resources that share a tie, such as an ancestor or a table. A family succeeds or fails as one."""
-    groups: list[tuple[set[object], Batch]] = []
-    for name in selected:
-        own, members = set(ties[name]), [name]
-        for group in [group for group in groups if not group[0].isdisjoint(own)]:
-            groups.remove(group)
-            own, members = own | group[0], group[1] + members
-        groups.append((own, members))
-    return [members for _, members in groups]
+Family = list[str]
+Turn = list[Family]
 
 
-def batches(groups: Sequence[Batch], alone: Collection[str], agree: Callable[[str, str], bool]) -> list[list[Batch]]:
-    """Pack the families into as few packages as is safe, since each costs a round of bookkeeping.
+def turns(families: Sequence[Family], sociable: Collection[str], agree: Callable[[str, str], bool]) -> list[Turn]:
+    """Give each family a turn of its own, since a failure drops all that was read in its turn.
 
     Args:
-        groups: The families.
-        alone: Resources whose family needs a package of its own.
+        families: The families.
+        sociable: Resources that gain from being read beside others, and can be read again. They share one turn.
         agree: Whether two resources stand at the same place in the ancestors that they share.
     """
-    together: list[Batch] = []
-    apart: list[list[Batch]] = []
-    for family in groups:
-        parts: list[Batch] = []
+    shared: Turn = []
+    own: list[Turn] = []
+    for family in families:
+        parts: list[Family] = []
         for name in family:
             part = next((part for part in parts if all(agree(name, other) for other in part)), None)
             if part is None:
                 parts.append(part := [])
             part.append(name)
-        if not any(name in alone for name in family):
-            together.append(parts.pop(0))
-        apart += [[part] for part in parts]
-    return [together, *apart] if together else apart
+        if len(parts) == 1 and all(name in sociable for name in family):
+            shared.append(family)
+        else:
+            own += [[part] for part in parts]
+    return [shared, *own] if shared else own
+
+
+def split(groups: Sequence[list[T]], is_suspect: Callable[[T], bool]) -> list[list[T]]:
+    """Two smaller packages for the groups of one that has failed. A group is at fault only once it fails alone."""
+    sound = [group for group in groups if not any(map(is_suspect, group))]
+    if not 0 < len(sound) < len(groups):
+        sound = list(groups[: len(groups) // 2])
+    return [[each for group in groups if (group in sound) is side for each in group] for side in (True, False)]

@@ -1,6 +1,5 @@
-"""Refuses loads that would wipe rows which they do not bring back."""
+"""Refuses loads that would wipe rows, double them, or put them in the wrong place."""
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +7,10 @@ from typing import Any
 from dlt import Schema
 from dlt.extract import DltResource
 
+import rivers_integration_kit as kit
 from rivers_dlt.compat import internals
 from rivers_dlt.definition.sources import lineage
+from rivers_dlt.definition.tables import Place
 from rivers_dlt.errors import Refused
 from rivers_dlt.plan.cursors import State, note, notes_in
 
@@ -29,13 +30,43 @@ def disposition_of_table(table: Mapping[str, Any]) -> str:
     return (table.get("x-merge-strategy") or disposition) if disposition == "merge" else disposition
 
 
-def is_named_in(key: str, *names: str | None) -> bool:
-    """Whether a table, dataset or pipeline is the partition's own."""
+def appends(resource: DltResource) -> bool:
+    """Whether its hints say that reading it twice gives each row twice. A merge without a key appends."""
+    hints = internals.hints_of(resource)
+    columns = hints.get("columns") or {}
+    has_key = hints.get("primary_key") or hints.get("merge_key") or callable(columns) or _has_key(columns)
+    disposition = disposition_of(resource)
+    return disposition == "append" or (disposition in ("merge", "delete-insert") and not has_key)
 
-    def words(text: str) -> str:
-        return "_" + re.sub(r"[\W_]+", "_", text.lower()).strip("_") + "_"
 
-    return any(words(key) in words(name) for name in names if name)
+def table_appends(table: Mapping[str, Any]) -> bool:
+    """The same, of a table in dlt's schema."""
+    disposition = disposition_of_table(table)
+    return disposition == "append" or (disposition in ("merge", "delete-insert") and not _has_key(table["columns"]))
+
+
+def blind_to_partition(resource: str, key: str) -> Refused:
+    return Refused(
+        f"{resource} cannot know that it runs for {key}, so it would append all of its rows for every partition. Pass "
+        "load() a source that is made for the partition. For a window of time, you can also give it an incremental "
+        "cursor, or have it call dlt.current.interval() before its first row.",
+        resource,
+    )
+
+
+def check_place(defined: Place, actual: Place, partition: kit.Partition | None) -> None:
+    """IO handlers and dbt read the table where its definition says that it is."""
+    if partition and kit.names_partition(partition.key, *actual):
+        return
+    if any(one and other and one != other for one, other in zip(defined, actual, strict=True)):
+        raise Refused(
+            f"The outputs were defined for the dataset {defined}, but this load would go to {actual}. Give "
+            "DltSourceAssets the pipeline that is loaded, with that dataset_name."
+        )
+
+
+def _has_key(columns: Mapping[str, Any]) -> bool:
+    return any(column.get("primary_key") or column.get("merge_key") for column in columns.values())
 
 
 @dataclass(frozen=True)
@@ -102,7 +133,7 @@ class Overwrites:
         return writers - {other for other in batch if disposition_of(self.resources[other]) == own}
 
     def _check(self, name: str, table: str, absent: Collection[str]) -> None:
-        if self.partition is not None and not is_named_in(self.partition, table, self.dataset):
+        if self.partition is not None and not kit.names_partition(self.partition, self.dataset, table):
             raise Refused(
                 f"{name} overwrites all of {table}, so a run of {self.partition} would wipe the other partitions. "
                 'Use write_disposition="merge", with a primary_key or with the partition\'s column as merge_key.',

@@ -21,9 +21,10 @@ from dlt.common.schema.utils import get_nested_tables
 from dlt.common.storages import FileStorage, LoadPackageInfo
 
 import rivers_integration_kit as kit
-from rivers_dlt.compat.internals import patched
+from rivers_dlt.compat.internals import with_capabilities
+from rivers_dlt.compat.versions import is_tested
 from rivers_dlt.definition.tables import is_duckdb
-from rivers_dlt.errors import is_interrupt
+from rivers_dlt.errors import OutOfTime, is_interrupt
 
 # Below this many bytes of JSON, the text is loaded in less time than pyarrow takes to import.
 WORTH_PARQUET = 40_000
@@ -52,7 +53,7 @@ def fastest(
         packages: Its extracted packages.
         reading: Gives the lock under which the database may be opened.
     """
-    is_open = is_duckdb(pipeline) and _USERS_CHOICE.isdisjoint(pipeline.destination.caps_params)
+    is_open = is_tested() and is_duckdb(pipeline) and _USERS_CHOICE.isdisjoint(pipeline.destination.caps_params)
     tables = _parquet_tables(packages) if is_open and importlib.util.find_spec("pyarrow") else set()
     if tables:
         with reading():
@@ -60,14 +61,15 @@ def fastest(
     if not tables or _has_parquet_settings(pipeline):
         yield False
         return
-    with _capabilities(pipeline, loader_file_format_selector=functools.partial(_select, tables)):
+    with with_capabilities(pipeline, loader_file_format_selector=functools.partial(_select, tables)):
         yield True
 
 
 def is_to_blame(error: BaseException) -> bool:
     """Whether pyarrow refused a value, as it does a decimal with too many places, which DuckDB would round."""
     # Only the text of an error comes back from dlt's worker processes, so blame is assumed unless it lies elsewhere.
-    return not (is_interrupt(error) or any(isinstance(cause, SchemaException) for cause in kit.causes(error)))
+    elsewhere = any(isinstance(cause, SchemaException | OutOfTime) for cause in kit.causes(error))
+    return not (elsewhere or is_interrupt(error))
 
 
 @contextlib.contextmanager
@@ -77,13 +79,13 @@ def frugal(pipeline: Pipeline, packages: Sequence[LoadPackageInfo], *, converted
     Several threads would hold rows back to keep their order. One reads Parquet forty times as fast as dlt writes it
     from dicts, so when we have `converted` the rows and no merge needs the threads, one is all that DuckDB gets.
     """
-    if not is_duckdb(pipeline):
+    if not (is_tested() and is_duckdb(pipeline)):
         yield
         return
     jobs = [(package, job.job_file_info) for package in packages for job in package.jobs["new_jobs"]]
     merges = any(package.schema.tables[job.table_name].get("write_disposition") == "merge" for package, job in jobs)
     # Short statements still share one transaction. dlt opens the file several times, which is quick while it is open.
-    with _capabilities(pipeline, max_query_length=_LONGEST_STATEMENT), pipeline.sql_client() as client:
+    with with_capabilities(pipeline, max_query_length=_LONGEST_STATEMENT), pipeline.sql_client() as client:
         query = "SELECT name, value FROM duckdb_settings() WHERE name IN ('threads', 'write_buffer_row_group_count')"
         settings = client.execute_sql(query) if converted and not merges else None
         before = {setting[0]: setting[1] for setting in settings or ()}
@@ -94,10 +96,6 @@ def frugal(pipeline: Pipeline, packages: Sequence[LoadPackageInfo], *, converted
         finally:
             for name, value in before.items():
                 client.execute_sql(f"SET GLOBAL {name} = {int(value)}")
-
-
-def _capabilities(pipeline: Pipeline, **defaults: Any) -> contextlib.AbstractContextManager[None]:
-    return patched(pipeline.destination, "caps_params", defaults | pipeline.destination.caps_params)
 
 
 def _select(

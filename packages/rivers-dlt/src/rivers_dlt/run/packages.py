@@ -1,29 +1,25 @@
-"""Takes a pipeline's load packages from extracted to loaded."""
+"""Takes a pipeline's load packages from extracted to loaded, or drops them."""
 
 import contextlib
-import errno
 import logging
 import shlex
-import shutil
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from dlt import Pipeline
 from dlt.common.destination.exceptions import DestinationUndefinedEntity
 from dlt.common.schema.typing import PIPELINE_STATE_TABLE_NAME
-from dlt.common.schema.utils import get_root_table
 from dlt.common.storages import LoadPackageInfo
-from dlt.common.storages.load_package import LoadJobInfo
 from dlt.pipeline.exceptions import PipelineStepFailed
 
-import rivers_integration_kit as kit
 from rivers_dlt.compat import internals
 from rivers_dlt.definition.tables import Target
-from rivers_dlt.errors import Refused, is_interrupt, reason_of
+from rivers_dlt.errors import Refused
+from rivers_dlt.plan.batches import Batch, format_of, table_in, tables_of
 from rivers_dlt.run import formats
+from rivers_dlt.run.destination import Destination, connected
 from rivers_dlt.run.progress import Progress
-from rivers_dlt.run.receipts import Receipt
 
 
 @dataclass(frozen=True)
@@ -34,26 +30,87 @@ class Packages:
     log: logging.Logger
 
     @property
+    def dataset(self) -> str | None:
+        return self.pipeline.dataset_name
+
+    @contextlib.contextmanager
+    def connected(self, schema: str = "", *, writes: bool = False, locks: bool = True) -> Iterator[Destination]:
+        """The destination, under its lock unless the caller holds that."""
+        found = self.pipeline.schemas[schema] if schema in self.pipeline.schema_names else self.target.schema
+        lock = self.target.writing([], self.log) if writes else self.target.reading(self.log)
+        with lock if locks else contextlib.nullcontext(), connected(self.pipeline, found) as destination:
+            yield destination
+
+    @property
     def abort_command(self) -> str:
         where = ["--pipelines-dir", self.pipeline.pipelines_dir, self.pipeline.pipeline_name]
         return shlex.join(["dlt", "pipeline", *where, "abort-packages"])
 
     def pending(self) -> list[str]:
-        return [*self.pipeline.list_normalized_load_packages(), *self.pipeline.list_extracted_load_packages()]
+        both = [*self.pipeline.list_normalized_load_packages(), *self.pipeline.list_extracted_load_packages()]
+        return list(dict.fromkeys(both))
 
-    def restore_state(self) -> None:
-        """Take the cursors from the destination, if it has newer ones than this machine."""
-        if self.pipeline.config.restore_from_destination and not self.pipeline.dev_mode:
-            with self.target.reading(self.log):
-                self.pipeline.sync_destination()
+    def info(self, load_id: str) -> LoadPackageInfo | None:
+        """None for a package that is gone, as one is that dlt found empty."""
+        is_there = load_id in self.pending() or load_id in self.pipeline.list_completed_load_packages()
+        return self.pipeline.get_load_package_info(load_id) if is_there else None
 
-    def check_pending(self) -> None:
+    def is_loaded(self, batch: Batch) -> bool:
+        """By this machine's account."""
+        package = self.info(batch.load_ids[-1]) if batch.load_ids else None
+        return package is not None and package.state == "loaded"
+
+    def progress_of(self, batches: Sequence[Batch]) -> tuple[bool, set[str]]:
+        """Whether dlt has prepared the destination for their package, and the tables that it has written to."""
+        package = self.info(batches[0].load_ids[0]) if batches else None
+        if package is None or package.state == "extracted":
+            return False, set()
+        # dlt empties tables before it notes that it has begun, and a refresh drops them even earlier.
+        has_begun = internals.has_begun(package) or any(batch.is_refresh for batch in batches)
+        return has_begun, {job.job_file_info.table_name for job in package.jobs["completed_jobs"]}
+
+    def failed_jobs(self, batches: Sequence[Batch]) -> dict[str, str]:
+        """The errors, by table, of the jobs that dlt was told to ignore."""
+        ids = {batch.load_ids[0] for batch in batches} & set(self.pipeline.list_completed_load_packages())
+        jobs = [job for package in self._infos(ids) for job in package.jobs["failed_jobs"]]
+        return {job.job_file_info.table_name: job.failed_message for job in jobs}
+
+    def advice_on_pending(self) -> str:
+        if not (pending := self.pending()):
+            return ""
+        advice = f"The package {pending[0]} stays pending, and the next attempt or run loads it first."
+        done = [job.job_file_info.table_name for each in self._infos(pending) for job in each.jobs["completed_jobs"]]
+        if any(table.lower() != PIPELINE_STATE_TABLE_NAME for table in done):
+            return f"{advice} Do not drop it: some of its rows have arrived, and would come again."
+        return f"{advice} To drop it and put its cursors back: {self.abort_command}"
+
+    def must_be_loaded(self, batches: Sequence[Batch]) -> bool:
+        """Whether the pending packages have rows that cannot be packed again: another program's, or ones that stay."""
+        pending = self.pending()
+        ours = [batch for batch in batches if not set(batch.load_ids).isdisjoint(pending)]
+        if not ours or any(batch.stays for batch in ours):
+            return bool(pending)
+        # A source that is not the pipeline's first has its state in a package of its own.
+        others = self._infos(set(pending).difference(*(batch.load_ids for batch in ours)))
+        return any(table.lower() != PIPELINE_STATE_TABLE_NAME for table in _tables(others))
+
+    def drop(self, batches: Sequence[Batch]) -> None:
+        """Drop the pending packages, which puts the cursors and the schema back."""
+        last = max(self.pipeline.list_completed_load_packages(), default="")
+        is_ours = any(last in batch.load_ids for batch in batches)
+        if self.pending():
+            self.pipeline.abort_packages()
+        elif is_ours and self.pipeline.get_load_package_info(last).state == "aborted":
+            self.pipeline.abort_packages(last)  # the step may have been killed before dlt had put the cursors back
+        internals.forget_schemas(self.pipeline)
+
+    def check_pending(self, batches: Sequence[Batch]) -> None:
         """Refuse to load the pending packages if they belong elsewhere, or if their rows have arrived since."""
         pending, stored = self.pending(), None
-        for receipt in Receipt.all_of(self.pipeline):
-            if receipt.load_id in pending and receipt.dataset != self.pipeline.dataset_name:
+        for batch in batches:
+            if batch.dataset != self.pipeline.dataset_name and not set(batch.load_ids).isdisjoint(pending):
                 raise Refused(
-                    f"A package for the dataset {receipt.dataset} is pending, and dlt would load it into "
+                    f"A package for the dataset {batch.dataset} is pending, and dlt would load it into "
                     f"{self.pipeline.dataset_name}. Run that one first, and use one pipeline name per dataset."
                 )
         # Another machine starts from the destination's cursors, and so reads the same rows.
@@ -64,64 +121,11 @@ class Packages:
             raise Refused(
                 f"A package is pending here, but another machine has run {self.pipeline.pipeline_name} since (load "
                 f"{stored}), so loading it could double rows. If the source gave that run the same rows, drop the "
-                "package. If not, load it with pipeline.run()."
+                f"package: {self.abort_command}. If not, load it with pipeline.run()."
             )
 
-    def deliver(self, what: str) -> None:
-        """Normalize and load every pending package, oldest first."""
-        converted = self._normalize(what)
-        packages = self._infos(self.pipeline.list_normalized_load_packages())
-        if not packages:
-            return
-        with (
-            self.target.writing({job.job_file_info.table_name for job in _new_jobs(packages)}, self.log),
-            self.progress.stage("load", what),
-            formats.frugal(self.pipeline, packages, converted=converted),
-        ):
-            self.pipeline.load()
-        # After a signal, dlt lets the running jobs end and may return as if it were done.
-        if self.pipeline.has_pending_data:
-            raise KeyboardInterrupt
-
-    def set_aside(self, error: Exception) -> Path | None:
-        """Move a package away that can never be normalized, since it would block every later run.
-
-        None of it has been loaded, and its cursors go back, so that the next run asks the source for the same rows.
-        """
-        if not isinstance(error, PipelineStepFailed) or error.step != "normalize":
-            return None
-        # A source that is not the pipeline's first has its state in a package of its own.
-        others = _new_jobs(self._infos(load_id for load_id in self.pending() if load_id != error.load_id))
-        holds_rows = any(job.job_file_info.table_name.lower() != PIPELINE_STATE_TABLE_NAME for job in others)
-        if holds_rows or not error.load_id or is_interrupt(error) or any(map(_is_of_the_machine, kit.causes(error))):
-            return None
-        kept = Path(self.pipeline.working_dir, "rejected", error.load_id)
-        shutil.copytree(self.pipeline.get_load_package_info(error.load_id).package_path, kept, dirs_exist_ok=True)
-        self.pipeline.abort_packages()
-        self.log.warning(f"A package that cannot be normalized was moved to {kept}: {reason_of(error)}")
-        return kept
-
-    def half_loaded(self, error: Exception) -> set[str]:
-        """The resources whose tables a failed load has changed: it wrote some rows, or emptied them to replace them."""
-        if not isinstance(error, PipelineStepFailed) or error.step != "load" or not error.load_id:
-            return set()
-        package = self.pipeline.get_load_package_info(error.load_id)
-        tables = package.schema.tables
-        roots = {
-            state: {str(get_root_table(tables, job.job_file_info.table_name)["name"]) for job in jobs}
-            for state, jobs in package.jobs.items()
-        }
-        changed = roots["completed_jobs"]
-        if internals.has_begun(package):
-            changed |= {
-                root for each in roots.values() for root in each if tables[root].get("write_disposition") == "replace"
-            }
-        receipts = [each for each in Receipt.all_of(self.pipeline) if each.load_id == error.load_id]
-        sharers = {name for each in receipts for name, written in each.extracted.items() if changed & written.keys()}
-        return sharers | {tables[root].get("resource") or root for root in changed}
-
-    def _normalize(self, what: str) -> bool:
-        """Returns whether rows were converted to Parquet."""
+    def normalize(self, what: str, batches: Sequence[Batch]) -> bool:
+        """Normalize every extracted package, and tell the batches. Gives whether rows were converted to Parquet."""
         packages = self._infos(self.pipeline.list_extracted_load_packages())
         if not packages:
             return False
@@ -138,23 +142,45 @@ class Packages:
             converted = False
             with self.progress.stage("normalize", f"{what}, as text, in case Parquet cannot hold a value"):
                 self.pipeline.normalize()
-        files = [job.job_file_info for job in _new_jobs(packages)]
-        imported = {file.table_name for file in files if file.file_format in ("jsonl", "csv")}
-        for receipt in Receipt.all_of(self.pipeline):
-            if any(receipt.load_id == package.load_id for package in packages):
-                # From dlt's progress, since its metrics count a CSV file's values as rows.
-                receipt.normalized = {table: n for table, n in self.progress.counts.items() if table not in imported}
-                receipt.save(self.pipeline)
+        self._count(batches)
         return converted
+
+    @contextlib.contextmanager
+    def loading(self, *, converted: bool) -> Iterator[None]:
+        """Hold the lock on the tables of the normalized packages."""
+        packages = self._infos(self.pipeline.list_normalized_load_packages())
+        with (
+            self.target.writing(_tables(packages), self.log),
+            formats.frugal(self.pipeline, packages, converted=converted),
+        ):
+            yield
+
+    def load(self, what: str) -> None:
+        """Load every normalized package, oldest first."""
+        with self.progress.stage("load", what):
+            info = self.pipeline.load()
+        for package in info.load_packages if info else ():
+            if package.state == "aborted":  # dlt can be told to abort without raising
+                reasons = [job.failed_message for job in package.jobs["failed_jobs"]]
+                raise PipelineStepFailed(self.pipeline, "load", package.load_id, Refused("\n".join(reasons)))
+        # After a signal, dlt lets the running jobs end and may return as if it were done.
+        if self.pipeline.has_pending_data:
+            raise PipelineStepFailed(self.pipeline, "load", "", KeyboardInterrupt()) from KeyboardInterrupt()
+
+    def _count(self, batches: Sequence[Batch]) -> None:
+        """From dlt's progress, since its metrics count a CSV file's values as rows."""
+        writers = Counter(root for batch in batches for rows in batch.rows.values() for root in rows if rows[root])
+        schemas = {name: self.pipeline.schemas[name] for name in {batch.schema for batch in batches}}
+        for batch in batches:
+            batch.tables = tables_of(schemas[batch.schema], {root for rows in batch.rows.values() for root in rows})
+            imported = {table_in(file) for file in batch.files if format_of(file) in ("jsonl", "csv")}
+            # After extraction, nothing tells whose a row of a shared table is.
+            own = [root for root in map(table_in, batch.files_to_load) if writers[root] < 2 and root not in imported]
+            batch.normalized |= {t["name"]: self.progress.counts[t["name"]] for root in own for t in batch.chain(root)}
 
     def _infos(self, load_ids: Iterable[str]) -> list[LoadPackageInfo]:
         return [self.pipeline.get_load_package_info(load_id) for load_id in load_ids]
 
 
-def _new_jobs(packages: Iterable[LoadPackageInfo]) -> list[LoadJobInfo]:
-    return [job for package in packages for job in package.jobs["new_jobs"]]
-
-
-def _is_of_the_machine(error: BaseException) -> bool:
-    # EOVERFLOW comes from a number that is too large for a date.
-    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno not in (None, errno.EOVERFLOW))
+def _tables(packages: Iterable[LoadPackageInfo]) -> set[str]:
+    return {job.job_file_info.table_name for package in packages for jobs in package.jobs.values() for job in jobs}

@@ -11,6 +11,7 @@ import dlt
 from dlt.extract import DltResource, DltSource
 
 from rivers_dlt.compat import internals
+from rivers_dlt.compat.versions import is_tested
 from rivers_dlt.definition.sources import lineage
 
 _MOST_ROWS = 1000
@@ -20,7 +21,7 @@ _LONGEST_WAIT = 0.2
 
 def read_by_page(source: DltSource) -> None:
     """Page each selected resource, unless a transformer, a cursor, a limit or a hint could tell the difference."""
-    selected = source.selected_resources.values()
+    selected = list(source.selected_resources.values()) if is_tested() else []
     parents = {ancestor.name for resource in selected for ancestor in lineage(resource)[1:]}
     for resource in selected:
         is_dynamic = resource.has_dynamic_table_name or resource.has_other_dynamic_hints

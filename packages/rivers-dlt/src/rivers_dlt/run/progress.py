@@ -4,15 +4,18 @@ import contextlib
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from dlt.common.runtime.collector_base import Collector
 
 import rivers_integration_kit as kit
+from rivers_dlt.errors import OutOfTime
 
 LOG_EVERY = 10.0
 _LOOK_EVERY = 0.2
+
+Block = contextlib.AbstractContextManager[None]
 
 
 class Progress(Collector):
@@ -20,15 +23,17 @@ class Progress(Collector):
 
     Attributes:
         counts: The counters of the running or last stage: rows by table, or jobs.
-        extracted: Rows by resource and table.
+        extracted: Rows of the running turn, by resource and table.
+        on_rows: Is told whenever a resource has given rows.
     """
 
-    def __init__(self, inner: Collector, log: logging.Logger) -> None:
+    def __init__(self, inner: Collector, log: logging.Logger, limit: kit.TimeLimit) -> None:
         self.counts: Counter[str] = Counter()
         self.extracted: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._inner, self._log = inner, log
+        self.on_rows: Callable[[str], None] = lambda resource: None
+        self._inner, self.log, self._limit = inner, log, limit
         self._resource: str | None = None
-        self._around: contextlib.AbstractContextManager[None] | None = None
+        self._turns: Iterator[Block] = iter(())
         self._stack = contextlib.ExitStack()
         self._stage = ""
         self._next_look = self._next_line = 0.0
@@ -36,22 +41,21 @@ class Progress(Collector):
             setattr(self, hook, getattr(inner, hook))
 
     @contextlib.contextmanager
-    def stage(
-        self, name: str, what: str, around: contextlib.AbstractContextManager[None] | None = None
-    ) -> Iterator[None]:
+    def stage(self, name: str, what: str, turns: Iterable[Block] = ()) -> Iterator[None]:
         """Log a stage.
 
         Args:
             name: extract, normalize or load.
             what: The resources that it works on.
-            around: Entered when dlt starts on the source. Only there can state be changed in step with the package.
+            turns: Each surrounds one reading of a source. Only there can state be changed in step with the package.
         """
+        self._check_time()
         started = time.monotonic()
         self.counts, self.extracted = Counter(), defaultdict(Counter)
-        self._stage, self._around, self._next_line = name, around, started + LOG_EVERY
-        self._log.info(f"{name}: started on {what}")
+        self._stage, self._turns, self._next_line = name, iter(turns), started + LOG_EVERY
+        self.log.info(f"{name}: started on {what}")
         yield
-        self._log.info(f"{name}: done in {time.monotonic() - started:.1f} s, {self._summary()}")
+        self.log.info(f"{name}: done in {time.monotonic() - started:.1f} s, {self._summary()}")
 
     def reading(self, resource: str) -> None:
         self._resource = resource
@@ -70,13 +74,16 @@ class Progress(Collector):
             self.counts[name] += inc
             if self._resource is not None:
                 self.extracted[self._resource][name] += inc
+                if inc and name != "Resources":
+                    self.on_rows(self._resource)
         if (now := time.monotonic()) > self._next_look:
             self._next_look = now + _LOOK_EVERY
             if self._stage != "load":  # a load that stops halfway leaves half-written tables
                 kit.sleep(0)
+                self._check_time()
             if now > self._next_line:
                 self._next_line = now + LOG_EVERY
-                self._log.info(f"{self._stage}: {self._summary()} so far")
+                self.log.info(f"{self._stage}: {self._summary()} so far")
 
     def __enter__(self) -> "Progress":
         self._start(self.step)
@@ -87,14 +94,20 @@ class Progress(Collector):
         self._stack.__exit__(kind, error, traceback)
 
     def _start(self, step: str) -> None:
-        around, self._around = self._around, None
-        if around:
-            self._stack.enter_context(around)
+        if turn := next(self._turns, None):
+            self.extracted.clear()
+            self._stack.enter_context(turn)
         self._inner(step).__enter__()
 
     def _stop(self) -> None:
         self._resource = None
         self._inner._stop()
+
+    def _check_time(self) -> None:
+        try:
+            self._limit.check()
+        except kit.ToolTimeout as error:
+            raise OutOfTime(str(error)) from None
 
     def _summary(self) -> str:
         if self._stage == "load":

@@ -1,6 +1,7 @@
 """Iterators can be read once. dlt takes a spent one for a source without rows, and `replace` then empties the table."""
 
 import inspect
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,13 @@ _read: dict[int, Iterator[Any]] = {}
 
 def has_one(resource: DltResource) -> bool:
     return bool(_made_from(resource) or _referred_to(resource))
+
+
+def release() -> None:
+    """Let go of those that nobody else holds, and so nobody can read again. An open file then closes."""
+    for key in list(_read):
+        if sys.getrefcount(_read.get(key)) <= 2:  # the dict, and this call
+            _read.pop(key, None)
 
 
 def check_unread(resource: DltResource) -> None:

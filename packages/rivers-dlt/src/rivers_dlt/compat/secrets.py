@@ -2,9 +2,12 @@
 
 import contextlib
 import logging
+import os
+import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from dlt.common.configuration import configspec, resolve_configuration
 from dlt.common.configuration.specs import BaseConfiguration
 from dlt.common.configuration.specs.base_configuration import (
     extract_inner_hint,
@@ -12,10 +15,11 @@ from dlt.common.configuration.specs.base_configuration import (
     is_secret_hint,
 )
 from dlt.common.configuration.utils import ResolvedValueTrace, deserialize_value, get_resolved_traces
-from dlt.common.typing import is_any_type
+from dlt.common.typing import TSecretStrValue, is_any_type
 
 import rivers_integration_kit as kit
 from rivers_dlt.compat.internals import patched
+from rivers_dlt.compat.versions import lapsed
 
 
 def resolved_so_far() -> set[str]:
@@ -39,9 +43,29 @@ def masked(masker: kit.Masker) -> Iterator[None]:
     logger.addFilter(masker)
     try:
         with patched(traces, "log", log):
+            _prove(masker)
             yield
     finally:
         logger.removeFilter(masker)
+
+
+@configspec
+class _Probe(BaseConfiguration):
+    rivers_dlt_probe: TSecretStrValue = None  # type: ignore[assignment]
+
+
+def _prove(masker: kit.Masker) -> None:
+    """Have dlt resolve a made-up secret, as it does a resource's, and see that the masker has learnt it."""
+    secret = uuid.uuid4().hex
+    section = f"probe_{uuid.uuid4().hex}"
+    name = f"{section}__rivers_dlt_probe".upper()
+    os.environ[name] = secret
+    try:
+        resolve_configuration(_Probe(), sections=(section,))
+    finally:
+        del os.environ[name]
+    if secret in masker.mask(secret) or secret not in resolved_so_far():
+        raise lapsed("mask secrets")
 
 
 def _secrets_of(trace: ResolvedValueTrace) -> Iterator[str]:
@@ -57,9 +81,15 @@ def _secrets_of(trace: ResolvedValueTrace) -> Iterator[str]:
     yield from _texts(value)
 
 
+def secrets_of(config: BaseConfiguration | None) -> Iterator[str]:
+    """Those of a configuration that was given in code, which dlt need not resolve."""
+    return _texts(config)
+
+
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, BaseConfiguration):
         fields = value.get_resolvable_fields()
+        yield from kit.secrets_in(getattr(value, "query", None))  # a connection string's `?sslpassword=`
         value = [getattr(value, name) for name, hint in fields.items() if is_secret_hint(hint)]
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:

@@ -1,0 +1,109 @@
+"""A source as one step reads it: its families, their turns, and the rules that each must pass."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from dlt import Pipeline
+from dlt.extract import DltResource, DltSource
+
+import rivers_integration_kit as kit
+from rivers_dlt.compat import internals
+from rivers_dlt.definition.sources import families, lineage
+from rivers_dlt.definition.tables import Target, table_name
+from rivers_dlt.plan.cursors import Cursors, State
+from rivers_dlt.plan.plan import Family, Turn, turns
+from rivers_dlt.plan.refusals import Overwrites, appends, blind_to_partition, disposition_of
+
+# The arguments of `pipeline.run` that are hints, each with its name in `apply_hints`.
+_HINTS = {name: name for name in ("table_name", "write_disposition", "columns", "primary_key", "table_format")} | {
+    "schema_contract": "schema_contract",
+    "loader_file_format": "file_format",
+}
+
+
+class Reading:
+    """The step's source, with the arguments of `load` applied.
+
+    Args:
+        source: A copy that is this step's own.
+        outputs: The names of all resources that have an output, selected in this run or not.
+        pipeline: The pipeline.
+        target: Where it writes.
+        partition: The step's partition.
+        options: Those of `pipeline.run` that are not about the destination.
+        knows_partition: The source was passed to `load`, or its function asked for the window.
+
+    Attributes:
+        resources: Those with an output.
+        tables: The table of each. None when its rows choose.
+        refresh: Whether the tables are dropped first.
+        extract_options: For `pipeline.extract`.
+    """
+
+    def __init__(
+        self,
+        source: DltSource,
+        outputs: Sequence[str],
+        pipeline: Pipeline,
+        target: Target,
+        partition: kit.Partition | None,
+        options: Mapping[str, Any],
+        knows_partition: bool,
+    ) -> None:
+        self.source, self.partition, self.knows_partition = source, partition, knows_partition
+        source.schema = options.get("schema") or source.schema  # now, since the source's state goes by its name
+        self.resources = {name: source.resources[name] for name in outputs if name in source.resources}
+        # dlt would give them only to what is selected when it begins.
+        if hints := {hint: options[name] for name, hint in _HINTS.items() if options.get(name) is not None}:
+            for resource in {each for selected in self.resources.values() for each in lineage(selected)}:
+                resource.apply_hints(**hints)
+        self.extract_options: dict[str, Any] = {
+            name: options.get(name) for name in ("refresh", "schema_contract", "loader_file_format")
+        }
+        self.tables = {name: table_name(resource, target.schema) for name, resource in self.resources.items()}
+        key, mode = partition.key if partition else None, options.get("refresh") or pipeline.refresh
+        self.refresh = bool(mode)
+        self.overwrites = Overwrites(self.resources, self.tables, target.dataset, key, mode)
+        # dlt reads a replacing resource from its start each time, so nobody has a place in it.
+        reads = {
+            name: [each.name for each in lineage(resource) if disposition_of(each) != "replace"]
+            for name, resource in self.resources.items()
+        }
+        self._dataset = target.dataset
+        self._has_own_pipeline = key is not None and kit.names_partition(key, pipeline.pipeline_name)
+        shares_state = partition is not None and not partition.start and not self._has_own_pipeline
+        self.cursors = Cursors(reads, key if shares_state else None)
+
+    def reads(self, family: Family) -> list[str]:
+        """The names of all that dlt runs for these resources."""
+        return list(dict.fromkeys(each.name for name in family for each in lineage(self.resources[name])))
+
+    def turns(self, selected: Sequence[str], state: State, is_read_once: Callable[[DltResource], bool]) -> list[Turn]:
+        if self.refresh and selected:  # dlt keeps only the last turn's list of tables to drop
+            return [[list(selected)]]
+        groups = families({name: self.resources[name] for name in selected}, self.tables)
+        sociable = [
+            name
+            for family in groups
+            if any(internals.is_concurrent(each) for name in family for each in lineage(self.resources[name]))
+            and not self.cursors.borrows(family, family)
+            for name in family
+            if _can_be_read_again(self.resources[name]) and not is_read_once(self.resources[name])
+        ]
+        return turns(groups, sociable, lambda one, other: self.cursors.agree(state, one, other))
+
+    def check_unbounded(self, name: str) -> str | None:
+        """For a resource that has neither a bounded cursor nor asked for the window. Gives a warning, or raises."""
+        assert self.partition
+        key = self.partition.key
+        if self.knows_partition or self._has_own_pipeline or kit.names_partition(key, self._dataset, self.tables[name]):
+            return None
+        if appends(self.resources[name]):
+            raise blind_to_partition(name, key)
+        return f"Nothing limits {name} to the partition {key}, so it is read whole."
+
+
+def _can_be_read_again(resource: DltResource) -> bool:
+    """A queue gives each row once. It takes no cursor, as `sql_database` and `rest_api` do, and replaces no table."""
+    head = lineage(resource)[-1]
+    return head.incremental is not None or disposition_of(head) == "replace"

@@ -1,0 +1,1 @@
+"""What a batch that has arrived means for each output. Pure."""

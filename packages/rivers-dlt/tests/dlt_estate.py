@@ -1,0 +1,72 @@
+"""A source with every write disposition, and a run of it that is broken at a chosen moment."""
+
+import itertools
+import os
+import signal
+import sys
+
+import dlt
+import pyarrow as pa
+from dlt.sources import incremental
+from dlt_site import Site
+
+_FILE_EVENTS = ("os.rename", "os.remove", "os.link", "os.mkdir")
+
+
+def events(newest):
+    """All that the source has had so far. A later event of an id is its newer version."""
+    return [{"id": at % 5, "at": at, "tags": [{"tag": at, "marks": [at]}]} for at in range(1, newest + 1)]
+
+
+def estate(newest, merges, tick=lambda: None):
+    def pages(found):
+        for start in range(0, len(found), 2):
+            tick()
+            yield found[start : start + 2]
+
+    def growing(name, shape=list, **hints):
+        def read(after=incremental("at", 0, range_start="open")):  # noqa: B008
+            yield from map(shape, pages([row for row in events(newest) if row["at"] > after.start_value]))
+
+        return dlt.resource(read, name=name, **hints)
+
+    def whole(name, disposition):
+        return dlt.resource(lambda: pages(events(newest)[-3:]), name=name, write_disposition=disposition)
+
+    appended = growing("appended")
+    resources = [
+        appended,
+        dlt.transformer(lambda page: [{"at": row["at"]} for row in page], name="derived", data_from=appended),
+        growing("arrow", lambda page: pa.table({"at": [row["at"] for row in page]})),
+        growing("merged", write_disposition="merge", primary_key="id", columns={"at": {"dedup_sort": "desc"}}),
+        growing("keyless", write_disposition="merge"),
+        whole("replaced", "replace"),
+    ]
+    if merges:
+        resources.append(whole("history", {"disposition": "merge", "strategy": "scd2"}))
+    return dlt.source(lambda: resources, name="estate")
+
+
+def site_of(folder, kind, url):
+    if kind == "filesystem":
+        return Site(folder, destination=dlt.destinations.filesystem(str(folder / "lake")))
+    return Site(folder, destination=dlt.destinations.postgres(url) if kind == "postgres" else None)
+
+
+def run_broken(folder, kind, url, newest, fault, moment, count):
+    """Runs in a process of its own. dlt moves a file at each of its steps, so those moves are the clock."""
+    clock = itertools.count(1)
+
+    def cut():
+        if fault == "cut" and next(clock) == moment:
+            raise ConnectionError("the source went away")
+
+    def hook(event, _):
+        if event in _FILE_EVENTS and fault != "cut":
+            count.value = now = next(clock)
+            if now == moment:
+                os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.addaudithook(hook)
+    site_of(folder, kind, url).run(estate(newest, kind != "filesystem", cut))
