@@ -223,6 +223,12 @@ def test_bytes_go_into_a_text_file_as_hexadecimal_digits(site, postgres):
     assert (site.folder / "out.csv").read_text().split() == ["b", "\\x00ff"]
 
 
+def test_types_for_every_column_do_not_swap_the_columns(site, postgres):
+    stream = {"sql": "select 1.5::numeric as a, 2 as b", "columns": {"b": "text"}}
+    assert site.run(replication({"pair": stream}, source="PG"), postgres).failed == {}
+    assert site.copied("select a, b from pair") == [(1.5, "2")]
+
+
 def test_select_takes_globs_and_new_names_as_newer_versions_of_sling_do(site, postgres):
     postgres.sql("create table wide as select 1 as a_x, 2 as a_y, time '12:00' as at, 3 as id, 4 as secret")
     select = ["id", "*", "AT as clock", "-*_y", "-secret", "-gone"]
@@ -284,6 +290,25 @@ def test_a_late_odd_value_in_a_file_arrives(target, site):
         assert table == "plain" or (last["deep__n"], last["new"]) == ("01234", "007")
     assert target.sql("select col_002 from raw.bare where col_001 = 1000") == [("01234",)]
     assert (target.type_of("plain", "long"), target.type_of("plain", "id")) == ("bigint", "bigint")
+
+
+def test_a_files_columns_keep_their_names_whatever_its_encoding_and_the_users_types(site):
+    files = {
+        "wide": ("zip,n\n01,2\n".encode("utf-16"), {}),
+        "typed": (b"zip,n\n01,2\n", {"columns": {"n": "bigint"}}),
+        "bare": (b"01,2\n", {"columns": [{"name": "zip", "type": "text"}, {"name": "n", "type": "bigint"}]}),
+        "greek": ("zip,n,\u03b1\n01,2,3\n".encode(), {}),
+        "latin": ("zip,n\n\xe9,2\n".encode("latin-1"), {}),
+    }
+    streams = {}
+    for name, (content, own) in files.items():
+        (path := site.folder / f"{name}.csv").write_bytes(content)
+        streams[f"file://{path}"] = {**own, "object": f"main.{name}", "source_options": {"header": name != "bare"}}
+    outcome = site.run(replication(streams, source="LOCAL", env={"SLING_LOADED_AT_COLUMN": "false"}))
+    assert "latin.csv is not UTF-8 text" in outcome.failed.pop("main.latin")
+    assert outcome.failed == {}
+    for name in ("wide", "typed", "bare", "greek"):
+        assert site.copied(f"select zip, n from {name}") == [("01", 2)], name
 
 
 def test_a_file_that_sling_would_misread_fails_alone_and_names_the_place(site):

@@ -110,7 +110,7 @@ def keeping_values(load: Load, columns: Sequence[SourceColumn], route: Route, *,
             types[column.name.replace(".", "_")] = reading.sling_type
         if reading.cast:
             casts[number, column_key(column.name)] = reading.cast
-    load = dataclasses.replace(load.with_types(types), casts=casts, has_stand_ins=has_stand_ins)
+    load = dataclasses.replace(load.with_types(types, len(fields)), casts=casts, has_stand_ins=has_stand_ins)
     if not is_changed:
         return load
     if query:

@@ -57,24 +57,27 @@ def csv_columns(lines: Iterable[str], delimiter: str, options: Mapping[str, Any]
             ) from None
 
     names: list[str] = []
+    newer: list[str] = []
     found = rows()
     first = next(found, [])
     if options.get("header", True):
-        names += _cleaned(first)
+        names += _cleaned(first, re.ASCII)
+        newer = _cleaned(first, re.UNICODE)  # a later Sling keeps the letters of all scripts
     else:
         width = max(len(first), options.get("fields_per_rec") or 0)
         names += [f"col_{number:03}" for number in range(1, width + 1)]
         found = itertools.chain([first], found)
     while batch := list(itertools.islice(found, _BATCH)):
-        yield from zip(names, itertools.zip_longest(*batch, fillvalue=""), strict=False)
+        columns = list(itertools.zip_longest(*batch, fillvalue=""))
+        yield from (dict(zip(newer, columns, strict=False)) | dict(zip(names, columns, strict=False))).items()
 
 
-def _cleaned(header: Sequence[str]) -> list[str]:
+def _cleaned(header: Sequence[str], letters: re.RegexFlag) -> list[str]:
     """The names that Sling makes of a header."""
     names: dict[str, None] = {}
     for field in header:
         plain = "".join(c for c in unicodedata.normalize("NFD", field.strip()) if unicodedata.category(c) != "Mn")
-        name = re.sub(r"\W", " ", plain, flags=re.ASCII).strip().replace(" ", "_") or "col"
+        name = re.sub(r"\W", " ", plain, flags=letters).strip().replace(" ", "_") or "col"
         name = f"_{name}" if name[0].isdigit() else name
         names[next(new for n in itertools.count() if (new := f"{name}{n or ''}") not in names)] = None
     return [name.lower() for name in names]

@@ -16,6 +16,7 @@ from rivers_sling.definition.tables import Table, resolve_object, table_of
 _OWN_VALUE = re.compile(r"\{stream[_.](full_name|run_id|description)\}")
 _LAST_WORD = re.compile(r'("[^"]*"|`[^`]*`|[^."`]+)$')
 _LONGEST_NAME = {"postgres": 63, "mysql": 64, "mariadb": 64, "redshift": 127, "sqlserver": 128, "azuresql": 128}
+_SLINGS_OWN_COLUMNS = 8  # at most, such as _sling_loaded_at
 
 
 def column_key(name: str) -> str:
@@ -155,13 +156,15 @@ class Load:
                 return re.split(r"[(|]", str(kind))[0].strip()
         return None
 
-    def with_types(self, types: Mapping[str, str]) -> "Load":
-        """The load with these under `columns`, where the user has given no type."""
+    def with_types(self, types: Mapping[str, str], width: int) -> "Load":
+        """The load with these under `columns`, where the user has given no type. Its source has `width` columns."""
         added = {column: kind for column, kind in types.items() if not self.type_of(column)}
         if not added:
             return self
-        # As a list, since Sling takes the columns of a file with no header in their order.
-        columns = [{"name": name, "type": kind} for name, kind in (self.own_types | added).items()]
+        given = self.own_types | added
+        # Given as many types as it has columns, Sling goes by their order and renames the columns. So give it more.
+        given |= {f"rivers_unused_{number}": "text" for number in range(len(given), width + _SLINGS_OWN_COLUMNS + 1)}
+        columns = [{"name": name, "type": kind} for name, kind in given.items()]
         options = {"source_options": {**self.source_options, "columns": columns}}
         return self.having(columns=columns, **options if "columns" in self.source_options else {})
 

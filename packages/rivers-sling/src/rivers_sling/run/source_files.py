@@ -1,5 +1,6 @@
 """Reads a stream's CSV or JSON files before Sling does, for their columns' types and for what Sling would lose."""
 
+import codecs
 import csv
 import dataclasses
 import fnmatch
@@ -53,11 +54,15 @@ def with_types(load: Load, source: Endpoint, newer_than: float, *, staged: bool)
                 delimiters.add(_add(path, text, load, profiles))
         except (OSError, EOFError) as error:
             raise ValueError(f"{path} cannot be read: {error}") from None
+        except UnicodeError:
+            raise ValueError(f"{path} is not UTF-8 text. Save it as that, or tell Sling its encoding.") from None
         except (ValueError, csv.Error) as error:
             raise ValueError(f"{path}: {error}") from None
     if len(delimiters) == 1 and (delimiter := delimiters.pop()):  # Sling's own guess can differ from ours
         load = load.having(source_options={**options, "delimiter": delimiter})
     types = {name: kind for name, profile in profiles.items() if (kind := profile.sling_type)}
+    if not options.get("header", True) and len(load.own_types) == len(profiles):
+        return load  # the user's `columns` name the columns in their order, and type them all
     if staged:
         if lost := next((name for name, profile in profiles.items() if profile.has_text_like_null), None):
             raise ValueError(
@@ -68,16 +73,16 @@ def with_types(load: Load, source: Endpoint, newer_than: float, *, staged: bool)
         zoned = [name for name, kind in types.items() if kind == "timestampz" and not load.type_of(name)]
         types |= dict.fromkeys(zoned, "string")
         load = dataclasses.replace(load, casts={(None, column_key(name)): "timestamptz" for name in zoned})
-    return load.with_types(types)
+    return load.with_types(types, len(profiles))
 
 
 def _as_text(file: "io.BufferedReader[Any]", options: Mapping[str, Any]) -> TextIO:
     encoding = str(options.get("encoding") or "utf8").replace("windows", "cp").removesuffix("_bom")
     buffered: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    if buffered.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        encoding = "utf-16"
     try:
-        return io.TextIOWrapper(
-            buffered, "utf-8-sig" if encoding == "utf8" else encoding, "surrogateescape", newline=""
-        )
+        return io.TextIOWrapper(buffered, "utf-8-sig" if encoding == "utf8" else encoding, newline="")
     except LookupError:
         raise Unreadable(f"its encoding is {options['encoding']}") from None
 
