@@ -111,6 +111,22 @@ def test_outputs_say_where_their_table_is(server, airbyte, destination, fields, 
     assert ("duckdb/table" in output.metadata) == ("duck" in destination[0])
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings", "stream", "pattern"),
+    [
+        ("postgres", {"schema": "raw"}, "Boat Trips", None),
+        ("postgres", {"schema": "raw"}, "b" * 64, f"raw.{'b' * 20}*"),
+        ("teradata", {"schema": "raw"}, "boat_trips", None),
+        ("teradata", {"schema": "raw"}, "1 Båt-Trips", "raw.*1*B*t*Trips"),
+        ("teradata", {}, "boats", "*.boats"),
+    ],
+)
+def test_an_output_says_when_its_table_may_have_another_name(server, airbyte, kind, settings, stream, pattern):
+    key = server.add_connection(streams=[stream], destinationId=server.add_destination(kind, **settings))
+    [output] = airbyte.connection_asset(airbyte.get_connection(key)).output_defs
+    assert (output.metadata.get("table/pattern"), "table/unknown" in output.metadata) == (pattern, bool(pattern))
+
+
 def test_asset_def_fn_and_a_runs_overrides_hold(server, airbyte, make_airbyte):
     def define(connection, stream):
         return connection.output_def(stream, name=f"in_{stream.name}", metadata={"table/name": "mine"})
@@ -182,12 +198,11 @@ def test_without_the_configuration_api_there_is_less_metadata(server, airbyte, s
     assert outcome.log.count("less detail") == 1
 
 
-def test_rejected_records_are_shown(server, airbyte):
-    key = server.add_connection()
+def test_rejected_records_fail_their_output_with_no_retry(server, airbyte):
     server.rejected = 2
-    outcome = materialize([table_assets(key, ["boats"])], {"airbyte": airbyte})
-    assert values(outcome.materialized["boats"])["airbyte/records_rejected"] == 2
-    assert "rejected 2 records" in outcome.log
+    asset = table_assets(server.add_connection(), ["boats"], retry=rs.RetryPolicy(max_retries=1))
+    assert "rejected 2 records of boats" in materialize([asset], {"airbyte": airbyte}).failed["boats"]
+    assert len(server.jobs) == 1
 
 
 @pytest.mark.parametrize(("mode", "jobs"), [("incremental_append", 2), ("full_refresh_append", 1)])

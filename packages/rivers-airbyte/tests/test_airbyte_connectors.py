@@ -28,6 +28,7 @@ EXAMPLE = Path(__file__).parents[3] / "docs/examples/airbyte_connectors.py"
 KEY = "sk/Live@" + "4242"
 
 
+@pytest.mark.slow
 def test_the_example_loads_both_real_connectors(tmp_path):
     env = os.environ | {"SOURCE_FAKER": str(installed("faker")), "SOURCE_FILE": str(installed("file"))}
     done = subprocess.run([sys.executable, EXAMPLE], cwd=tmp_path, env=env, capture_output=True, text=True)

@@ -141,7 +141,12 @@ def test_a_snapshot_serves_when_airbyte_is_down_and_only_then(server, airbyte, t
 def test_a_login_that_may_not_read_destinations_still_loads(server, airbyte, caplog):
     key = server.add_connection()
     server.fail("destinations", 403, times=2)
-    assert airbyte.workspace_assets()[0].output_defs[0].metadata == {"table/name": "boats"}
+    metadata = airbyte.workspace_assets()[0].output_defs[0].metadata
+    assert (metadata["table/name"], metadata.get("table/schema"), metadata["table/pattern"]) == (
+        "boats",
+        None,
+        "*.boats",
+    )
     assert airbyte.get_connection(key).destination is None
     assert "may lack table/schema" in caplog.text
 

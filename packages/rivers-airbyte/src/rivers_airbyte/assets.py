@@ -93,7 +93,7 @@ def connection_assets(
 
 def connection_asset(connection: AirbyteConnection, *, resource_key: str = "airbyte", **options: Any) -> rs.MultiAsset:
     # Async, so that the wait holds no worker.
-    async def body(context: kit.Context, resource: Any) -> AsyncIterator[rs.Materialization]:
+    async def body(context: kit.Context, resource: Any) -> AsyncIterator[kit.Result]:
         async for result in resource.sync_outputs(context):
             yield result
 

@@ -90,7 +90,7 @@ class AirbyteResource(Settings):
         async with contextlib.aclosing(aiter(kit.Iteration(once()))) as jobs:  # type: ignore[type-var]
             return await anext(jobs)
 
-    def sync_outputs(self, context: kit.Context) -> kit.Iteration[rs.Materialization]:
+    def sync_outputs(self, context: kit.Context) -> kit.Iteration[kit.Result]:
         """In a body under `connection_assets`, sync the connection and give a result for each selected output.
 
         Use it with `yield from` or `async for`.

@@ -10,7 +10,7 @@ import rivers as rs
 import rivers_integration_kit as kit
 from rivers_airbyte.definition.columns import columns_of
 from rivers_airbyte.definition.connection import AirbyteConnection, AirbyteStream
-from rivers_airbyte.definition.tables import table_of
+from rivers_airbyte.definition.tables import doubts_about, table_of
 
 MEMORY_KEY = "airbyte"
 
@@ -59,7 +59,10 @@ def define_outputs(
             known.add(table or key)
             output.name = output.name and name_prefix + output.name
             version = kit.code_version(connection.connection_id, stream.model_dump(), table)
-            kit.complete(output, metadata=table_of(connection, stream, table).metadata(), code_version=version)
+            address = table_of(connection, stream, table)
+            is_corrected = {"table/schema", "table/name"} & set(output.metadata or ())
+            doubts = {} if is_corrected else doubts_about(connection, address)
+            kit.complete(output, metadata=address.metadata() | doubts, code_version=version)
             outputs.append((output, OutputTable(stream, table is not None, _columns(columns.get(table or key)))))
     if unknown := sorted({*derived, *columns} - known):
         raise ValueError(f"normalization_tables or columns name {', '.join(unknown)}, which is not a stream or table.")

@@ -1,5 +1,6 @@
 """The table that a stream lands in, by the naming rules in the source of Airbyte's destinations."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Callable
@@ -39,6 +40,8 @@ _TABLE_RULES: dict[str, Rule] = {
 }
 # BigQuery hides a dataset that starts with `_`.
 _SCHEMA_RULES = _TABLE_RULES | {"bigquery": lambda name: re.sub("^_", "n_", _ascii(name))}
+_LONGEST_NAME = {"postgres": 63, "mysql": 64, "redshift": 127}
+_NEVER_CUT = 20
 
 
 def table_of(connection: AirbyteConnection, stream: AirbyteStream, derived: str | None = None) -> kit.TableAddress:
@@ -50,6 +53,23 @@ def table_of(connection: AirbyteConnection, stream: AirbyteStream, derived: str 
         return kit.TableAddress(table, destination.default_schema, destination.database, kind)
     schema = _namespace(connection, stream) or destination.default_schema or ""
     return kit.TableAddress(table, _SCHEMA_RULES.get(kind, str)(schema), destination.database, kind)
+
+
+def doubts_about(connection: AirbyteConnection, table: kit.TableAddress) -> dict[str, str]:
+    """Metadata for what else the table may be called. A dbt source of such a name is an error, not unlinked."""
+    kind = connection.destination.destination_type if connection.destination else ""
+    name = table.name
+    if kind not in _TABLE_RULES:
+        name = re.sub(r"^(?=\d)|[^a-zA-Z0-9_]+", "*", name)
+    elif len(table.name) > _LONGEST_NAME.get(kind, math.inf):
+        name = f"{name[:_NEVER_CUT]}*"
+    if not table.schema:
+        return {
+            "table/pattern": f"*.{name}",
+            "table/unknown": "Its schema is not known: set `table/schema`, or schema=.",
+        }
+    advice = "The destination may change this table's name: set `table/name` in asset_def_fn."
+    return {} if name == table.name else {"table/pattern": f"{table.schema}.{name}", "table/unknown": advice}
 
 
 def _namespace(connection: AirbyteConnection, stream: AirbyteStream) -> str | None:

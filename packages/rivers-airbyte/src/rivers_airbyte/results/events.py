@@ -1,6 +1,7 @@
 """What Airbyte says about a job."""
 
 import collections
+import functools
 from dataclasses import dataclass
 
 from pydantic import AliasPath, Field
@@ -84,6 +85,12 @@ class JobDetails(Reply):
         totals = {each.stream.key: each.records_committed or 0 for each in self.counts or ()}
         return of_attempts | collections.Counter(totals)
 
+    @functools.cached_property
+    def silent(self) -> set[StreamKey]:
+        """The streams that are said to have sent no record."""
+        counts = self.counts or ()
+        return {each.stream.key for each in counts if each.records_emitted == 0 and not each.records_committed}
+
     @property
     def reasons(self) -> list[str]:
         """Why its attempts failed, the latest first."""
@@ -99,9 +106,19 @@ class SyncReport:
         details: None without the configuration API.
         joined: Someone else started the job.
         link: The job's page.
+        previous: The id of the connection's job before this one, if that is known.
     """
 
     job: AirbyteJob
     details: JobDetails | None
     joined: bool
     link: str
+    previous: int | None = None
+
+    def sent_nothing(self, stream: AirbyteStream) -> bool:
+        """Certainly so. A full refresh that sends nothing empties its table, and a failed attempt may not count all."""
+        if not (
+            self.details and len(self.details.attempts) == 1 and (stream.sync_mode or "").startswith("incremental")
+        ):
+            return False
+        return stream.key in self.details.silent

@@ -33,5 +33,4 @@ def of_stream(
     return described | {
         "airbyte/records_committed": counts.records_committed,
         "airbyte/bytes_committed": None if size is None else rs.MetadataValue.bytes(size),
-        "airbyte/records_rejected": counts.records_rejected or None,
     }

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import rivers as rs
-
 import rivers_integration_kit as kit
 from rivers_airbyte.definition.connection import APPENDS_ALL, AirbyteConnection, AirbyteStream, StreamKey, labels
 from rivers_airbyte.definition.outputs import Definition
@@ -12,19 +10,20 @@ from rivers_airbyte.plan import Plan
 from rivers_airbyte.results import metadata
 from rivers_airbyte.results.events import JobDetails, SyncReport
 
+_LAST_JOB = "airbyte/job"
+
 
 @dataclass(frozen=True)
 class Verdicts:
-    """`live` is the connection as it was just before the sync."""
+    """`live` is the connection as it was just before the sync. The journal has each output's last recorded job."""
 
     ledger: kit.Ledger
+    journal: kit.Journal
     definition: Definition
     live: AirbyteConnection
     plan: Plan
 
-    def succeeded(
-        self, report: SyncReport, columns: Mapping[StreamKey, Sequence[kit.Column]]
-    ) -> Iterator[rs.Materialization]:
+    def succeeded(self, report: SyncReport, columns: Mapping[StreamKey, Sequence[kit.Column]]) -> Iterator[kit.Result]:
         ledger, details = self.ledger, report.details
         # The job's own list counts: it may have started before the connection was last edited.
         synced = {stream.key for stream in (details and details.streams) or self.live.streams}
@@ -47,10 +46,17 @@ class Verdicts:
             # Airbyte counts and describes only a stream's own table.
             own = None if table.derived else counts.get(stream.key)
             schema = table.columns or (() if table.derived else columns.get(stream.key, ()))
-            if own and own.records_rejected:
-                ledger.log.warning(f"{output}: the destination rejected {own.records_rejected:,} records.")
+            if stream.key in counts and (rejected := counts[stream.key].records_rejected):
+                reason = f"the destination rejected {rejected:,} records of {stream.label}. See {report.link}"
+                ledger.failed(output, reason, retry=False)  # another sync would succeed, and still lack them
+                continue
             facts = metadata.of_stream(stream, own, schema, ledger.masker) | shared
-            yield ledger.written(output, facts, rows_written=own.records_committed if own else None)
+            # Any job in between may have changed the table: a scheduled one, a reset, or one for other outputs.
+            same = report.sent_nothing(stream) and self.journal.read(output, _LAST_JOB) == (report.previous or -1)
+            rows = own.records_committed if own else None
+            result = ledger.written(output, facts, rows_written=rows, changed=not same)
+            self.journal.write(output, _LAST_JOB, report.job.job_id)
+            yield result
 
     def failed(self, details: JobDetails | None) -> None:
         """A job has failed, or nobody knows how it ended."""

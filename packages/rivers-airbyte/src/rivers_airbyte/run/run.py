@@ -5,8 +5,6 @@ import functools
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
-import rivers as rs
-
 import rivers_integration_kit as kit
 from rivers_airbyte.definition.connection import AirbyteConnection, labels
 from rivers_airbyte.definition.outputs import Definition
@@ -42,7 +40,7 @@ class Run:
     context: kit.Context
     definition: Definition
 
-    def results(self) -> Generator[rs.Materialization, None, None]:
+    def results(self) -> Generator[kit.Result, None, None]:
         title = f"The Airbyte connection {self.definition.connection.name!r} did not write these outputs:"
         with (
             kit.Ledger(self.context, self.context.output_selection, title=title, error=AirbyteError) as ledger,
@@ -56,14 +54,14 @@ class Run:
                 ledger.unreported = "no sync succeeded"
                 ledger.problem(str(error), error)
 
-    def _sync(self, api: Api, ledger: kit.Ledger) -> Iterator[rs.Materialization]:
+    def _sync(self, api: Api, ledger: kit.Ledger) -> Iterator[kit.Result]:
         connection_id = self.definition.connection.connection_id
         live = fetch_connection(api, connection_id)
         if live.status != "active":
             raise AirbyteError(f"The connection is {live.status}, and Airbyte syncs only active ones.")
         planned = plan(self.definition, ledger.pending, live)
         for output, reason in planned.refused.items():
-            ledger.failed(output, reason)
+            ledger.failed(output, reason, changed=bool(planned.streams))
         if not planned.streams:
             return
         if planned.unknown:
@@ -71,7 +69,7 @@ class Run:
         if planned.others:
             ledger.log.info(f"{planned.note} It also writes: {labels(planned.others)}")
 
-        verdicts = Verdicts(ledger, self.definition, live, planned)
+        verdicts = Verdicts(ledger, kit.Journal(self.context), self.definition, live, planned)
         link = functools.partial(api.server.job_link, live.workspace_id, connection_id)
         check = functools.partial(_refuse_after_half_an_append, api, live)
         sync = Sync(api, self.settings, connection_id, join=not self.definition.has_deps, check_last=check)
@@ -81,7 +79,7 @@ class Run:
             if sync.job or sync.unconfirmed:
                 verdicts.failed(sync.details)
             raise
-        report = SyncReport(job, sync.details, sync.joined, link(job.job_id))
+        report = SyncReport(job, sync.details, sync.joined, link(job.job_id), sync.previous)
         yield from verdicts.succeeded(report, fetch_columns(api, connection_id) or {})
 
 

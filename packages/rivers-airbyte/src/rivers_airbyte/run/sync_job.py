@@ -31,6 +31,7 @@ class Sync:
         job: The job, once there is one.
         details: What the configuration API says about it, once it has ended.
         joined: Someone else started the job.
+        previous: The id of the job before it, if it is ours and the jobs could be listed.
         unconfirmed: A request to start a job got no clear answer, so it may have started one.
     """
 
@@ -47,6 +48,7 @@ class Sync:
         self.job: AirbyteJob | None = None
         self.details: JobDetails | None = None
         self.joined = self.unconfirmed = False
+        self.previous: int | None = None
         self._api, self._settings, self._connection_id = api, settings, connection_id
         self._limit = "timeout" if api.limit.remaining < _or_never(settings.poll_timeout) else "poll_timeout"
         self._deadline = time.monotonic() + min(api.limit.remaining, _or_never(settings.poll_timeout))
@@ -115,6 +117,8 @@ class Sync:
                 maybe_theirs = theirs or (jobs is None and started.status == "queued")
                 self._own(None if maybe_theirs else OwnJob(server, connection_id, started.job_id))
                 self.unconfirmed = False
+                # After a failure, the list may be too old to tell.
+                self.previous = before if jobs and not (theirs or failures) else None
                 return started, theirs
             # A job that appears from now on could be a scheduled one, so it is never cancelled.
             self._own(None)
