@@ -2,11 +2,13 @@
 
 Cold is a whole process, up to the end of its first run, on a project that `dbt parse` has seen and with no cache of
 ours. Warm is its second run. Ours is one step, unless the row names `model_assets()`. The peers are always one step.
-The rows `patches` run only when they are named.
+The rows `patches` and `project` (the one in `BENCH_DBT_PROJECT`) run only when they are named.
 """
 
+import compileall
 import contextlib
 import functools
+import importlib.util
 import os
 import re
 import shutil
@@ -41,6 +43,8 @@ def check_fairness():
         raise SystemExit(f"We have dbt-core {ours[0]}, and the peers {peers[0]}. Install the same for both.")
     if "False" in (ours[1], peers[1]):
         raise SystemExit("dbt has no bytecode, which flatters a warm server. Run compileall on both environments.")
+    for package in ("rivers_dbt", "rivers_integration_kit"):  # as an installer does, but not for an editable package
+        compileall.compile_dir(importlib.util.find_spec(package).submodule_search_locations[0], quiet=1)
 
 
 @functools.cache
@@ -200,6 +204,13 @@ def slow_warehouse():
         yield from race(title, project, "all", (None,), ["bundled"], empty, each=(None,))
 
 
+def project():
+    """Any project with its packages installed, and a `profiles.yml` for a DuckDB file inside it."""
+    with copy_of(Path(os.environ["BENCH_DBT_PROJECT"])) as folder:
+        measure([DBT, "parse"], cwd=folder)
+        yield from race(os.environ["BENCH_DBT_PROJECT"], folder, "all", (None,), ["bundled"], each=(None,))
+
+
 def patches():
     peers = ["ours without patches"]
     yield from race("10 models", parsed(10), "all", (None, None), peers)
@@ -212,4 +223,4 @@ if __name__ == "__main__":
     with SCRATCH:
         check_fairness()
         rows = [small, medium, one_of_many, large, deep, selections, memory, shapes, postgres, slow_warehouse]
-        report([*rows, patches] if sys.argv[1:] else rows)
+        report([*rows, patches, project] if sys.argv[1:] else rows)

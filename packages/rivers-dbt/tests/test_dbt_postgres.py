@@ -2,8 +2,12 @@
 
 import concurrent.futures
 import contextlib
+import signal
+import subprocess
+import sys
 from datetime import datetime
 
+import psutil
 import pytest
 import rivers as rs
 from dbt_projects import HAS_FUNCTIONS, ONE, TABLE, profiles, settings, step, unparsed, with_tests, write
@@ -11,7 +15,7 @@ from dbt_runs import errors, run, value
 from rivers.testing import memory_storage
 
 from rivers_dbt import DbtResource
-from rivers_integration_kit.testing import wait_until
+from rivers_integration_kit.testing import still_running, wait_until
 
 
 def on_postgres(folder, postgres, files, **changes):
@@ -147,6 +151,26 @@ def test_leaving_the_loop_cancels_the_query_on_the_server(tmp_path, postgres):
 
     assert set(run(project, models).materialized) == {"first"}
     wait_until(lambda: not sleepers(), 8)
+
+
+def test_ctrl_c_during_a_later_shared_command_cancels_its_query(tmp_path, postgres):
+    endless = TABLE + "select 1 as id from {{ ref('first') }}, pg_sleep(600)"
+    on_postgres(tmp_path, postgres, {"models/first.sql": ONE, "models/endless.sql": endless})
+    program = (
+        "import rivers as rs; from rivers_dbt import DbtProject, DbtResource; project = DbtProject('.')\n"
+        "rs.CodeRepository(project.model_assets(), resources={'dbt': DbtResource(project)}).materialize()"
+    )
+    sleepers = "select pid from pg_stat_activity where wait_event = 'PgSleep' and datname = current_database()"
+    with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_until(lambda: postgres.sql(sleepers))
+            family = psutil.Process(process.pid).children(recursive=True)
+            process.send_signal(signal.SIGINT)
+            wait_until(lambda: not postgres.sql(sleepers), 15)
+            process.wait(15)
+            wait_until(lambda: not still_running(family), 15)
+        finally:
+            process.kill()
 
 
 def test_a_wrong_password_is_not_shown(tmp_path, postgres):

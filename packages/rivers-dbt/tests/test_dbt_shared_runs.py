@@ -75,6 +75,40 @@ def test_a_run_parses_the_project_once_and_the_next_run_parses_it_again(project)
         assert ["Found 6 models" in found[name] for name in ("rye", "toast", "crumbs")] == [True, False, False]
 
 
+def test_a_python_asset_between_two_commands_can_write_the_database(project):
+    @rs.Asset(deps=[rs.AssetDef.dep("rye")])
+    def butter():
+        query(project, "update toast set id = 5")
+        return rs.Materialization()
+
+    changed(project, {"models/crumbs.sql": TABLE + "{{ config(meta={'rivers': {'deps': 'butter'}}) }} from toast"})
+    query(project, "create table toast as select 1 as id")
+    outcome = run(project, [*project.model_assets(select="rye crumbs"), butter], executor=PARALLEL)
+    assert query(project, "from crumbs") == [(5,)], errors(outcome)
+    assert "Found 6 models" not in logs(outcome)["crumbs"]
+
+
+def test_each_command_compiles_its_tests_and_ephemeral_models_afresh(project):
+    reads = TABLE + "from {{ ref('stamp') }} -- "
+    files = {
+        "models/stamp.sql": "{{ config(materialized='ephemeral') }} select '{{ invocation_id }}' as id",
+        "models/rye.sql": reads,
+        "models/toast.sql": reads + "{{ ref('rye') }}",
+        "models/properties.yml": with_tests(stamp=["unique"]),
+    }
+    outcome = run(project, changed(project, files).model_assets(select="+toast"), executor=PARALLEL)
+    assert outcome.log.count("PASS unique_stamp_id") == 2, errors(outcome)
+    for name in ("rye", "toast"):
+        assert query(project, f"from {name}") == [(value(outcome.materialized[name], "dbt/invocation_id"),)]
+
+
+def test_a_process_that_ran_a_python_model_runs_no_further_command(project):
+    spy = "import os\ndef model(dbt, session):\n {}\n return session.sql(f'select {{os.getpid()}} as id')"
+    files = {"models/first.py": spy.format("pass"), "models/second.py": spy.format("dbt.ref('first')")}
+    assert run(project, changed(project, files).model_assets(select="+second"), executor=PARALLEL).success
+    assert query(project, "from first") != query(project, "from second")
+
+
 FAULTS = {
     "query": {"models/spelt.sql": BROKEN},
     "compilation": {"models/spelt.sql": "{{ exceptions.raise_compiler_error('no_such_table') if execute }} select 1"},

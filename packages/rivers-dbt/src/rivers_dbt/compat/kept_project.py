@@ -2,17 +2,17 @@
 
 import functools
 import pkgutil
-from collections.abc import Callable
+import sys
 from typing import Any
 
-# In a fork of the process that has parsed the project.
 manifest: Any = None
 
 
-def keep(fork: Callable[[], None]) -> None:
-    """Call `fork` when the graph is linked. dbt has by then selected nothing, and has no thread and no connection."""
+def keep() -> None:
+    """Call this before the first command."""
     compiler_class = pkgutil.resolve_name("dbt.compilation:Compiler")
-    plain = compiler_class.compile
+    config_class = pkgutil.resolve_name("dbt.config.runtime:RuntimeConfig")
+    plain_compile, plain_load = compiler_class.compile, config_class.load_dependencies
     graphs: list[Any] = []
     packages: dict[str, Any] = {}
 
@@ -21,9 +21,8 @@ def keep(fork: Callable[[], None]) -> None:
         if parsed is manifest:
             compiler.initialize()
         else:
-            manifest, graphs[:] = parsed, [plain(compiler, parsed, *rest, **more)]
+            manifest, graphs[:] = parsed, [plain_compile(compiler, parsed, *rest, **more)]
             packages.update(compiler.config.load_dependencies())
-            fork()
         return graphs[0]
 
     def load_dependencies(config: Any, *rest: object, **more: object) -> Any:
@@ -31,8 +30,19 @@ def keep(fork: Callable[[], None]) -> None:
             config.dependencies = packages | {config.project_name: config}
         return plain_load(config, *rest, **more)
 
-    config_class = pkgutil.resolve_name("dbt.config.runtime:RuntimeConfig")
-    plain_load, config_class.load_dependencies = config_class.load_dependencies, load_dependencies
-    compiler_class.compile = compile_graph
+    compiler_class.compile, config_class.load_dependencies = compile_graph, load_dependencies
     plugins = pkgutil.resolve_name("dbt.plugins.manager:PluginManager")
     plugins.get_prefixed_modules = staticmethod(functools.cache(plugins.get_prefixed_modules))  # it lists all packages
+
+
+def reset() -> bool:
+    """Undo what a command has left. False if that cannot be known, because it ran a user's Python."""
+    if manifest is None:
+        return False
+    nodes = (*manifest.nodes.values(), *getattr(manifest, "functions", {}).values())
+    compiled = [node for node in nodes if getattr(node, "compiled", False)]
+    for node in compiled:  # dbt would not put an ephemeral model into a test or a hook a second time
+        node.compiled, node.compiled_code, node.extra_ctes_injected, node.extra_ctes = False, None, False, []
+    if duckdb := sys.modules.get("dbt.adapters.duckdb.connections"):  # it keeps its file open until Python exits
+        duckdb.DuckDBConnectionManager.close_all_connections()
+    return all(node.language == "sql" for node in compiled)

@@ -251,6 +251,20 @@ def schemas_listed_once() -> None:
         return _plain["get_cache_schemas"](adapter, nodes)
 
 
+def relations_matched_by_name_first() -> None:
+    """To find a model's table, dbt compares each part of its name with every relation of the schema, in two ways."""
+    matches = pkgutil.resolve_name("dbt.adapters.base.relation:BaseRelation.matches")
+
+    @_replaces("dbt.adapters.base.impl:BaseAdapter._make_match")
+    def make_match(adapter: Any, relations_list: list[Any], database: str, schema: str, identifier: str) -> Any:
+        relations = relations_list
+        if isinstance(identifier, str) and relations and type(relations[0]).matches is matches:
+            name = identifier.lower().strip(relations[0].quote_character)
+            if name.isascii():  # an adapter may change its case first, which keeps only these letters as they are
+                relations = [each for each in relations if name in str(each.path.identifier).lower()]
+        return _plain["make_match"](adapter, relations, database, schema, identifier)
+
+
 def secrets_found_quickly() -> None:
     """Each `adapter.dispatch` raises and catches errors, and each error decodes the whole environment to mask it."""
     prefix = os.fsencode(pkgutil.resolve_name("dbt_common.constants:SECRET_ENV_PREFIX"))
@@ -364,6 +378,7 @@ PATCHES = (
     subset_cut_first,
     schemas_listed_once,
     fqn_indexed,
+    relations_matched_by_name_first,
     secrets_found_quickly,
     callers_named_quickly,
     date_grammar_built_once,

@@ -65,6 +65,14 @@ class Reporter:
 
     def finish(self, outcome: Any) -> int:
         """Take `dbtRunner`'s result, and return the exit code."""
+        try:
+            return self._exit_code(outcome)
+        finally:
+            with self._sending:
+                self._silent = True
+                self._pipe.close()
+
+    def _exit_code(self, outcome: Any) -> int:
         if outcome.exception is not None:
             self._send("", {}, "error", str(outcome.exception) or type(outcome.exception).__name__)
             return 2

@@ -1,24 +1,26 @@
-"""Starts each run as a fork of a server that has already imported dbt, or has even parsed the project.
+"""Starts each command in a fork of a server that has already imported dbt, or in one that has parsed the project.
 
-`worker/server.py` is the other side.
+`worker/server.py` and `worker/child.py` are the other side.
 """
 
 import atexit
 import contextlib
+import functools
 import json
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 import rivers_integration_kit as kit
-from rivers_dbt.worker.server import REQUEST_SIZE
+from rivers_dbt.worker.child import REQUEST_SIZE, STAYS
 
 WORKER = (sys.executable, "-P", "-u", str(Path(__file__).parents[1] / "worker" / "boot.py"))
 _IDLE = "RIVERS_DBT_SERVER_IDLE"
@@ -44,9 +46,8 @@ def idle_seconds(env: Mapping[str, str]) -> float:
 
 
 def has_parsed(project: str | None) -> bool:
-    """Whether a server is likely to hold this project. If it does not after all, dbt only has more to parse."""
-    server = _projects.get(project or "")
-    return bool(server and server.has_forked)
+    """Whether a process holds this project. If it ends just now, dbt only has more to parse."""
+    return (server := _projects.get(project or "")) is not None and server.is_waiting()
 
 
 def spawn(adapter: str, project: str | None, process: kit.Process) -> kit.Child:
@@ -60,8 +61,11 @@ def spawn(adapter: str, project: str | None, process: kit.Process) -> kit.Child:
     deadline = time.monotonic() + limit
     for _ in range(_ATTEMPTS):
         with contextlib.ExitStack() as unless_started:
-            run = _Run(unless_started)
-            server, for_project = _choose(env, project)
+            server, keeper = _choose(env, project)
+            run = _Run(unless_started, functools.partial(_put_aside, project, keeper))
+            for_project = [keeper.theirs] if keeper and keeper is not server else []
+            if keeper:
+                unless_started.callback(keeper.close)
             with contextlib.suppress(ConnectionError):  # the server has just ended, being idle
                 run.request(server, adapter, [unless_started.enter_context(each) for each in for_project])
                 while (hello := run.receive(_TICK)) is None:
@@ -108,6 +112,14 @@ class _Server:
         same = self._setting == _setting() and all(env.get(name) == self._env.get(name) for name in names)
         return same and self.socket.fileno() >= 0
 
+    def is_waiting(self) -> bool:
+        """Nothing is ever sent this way, so the socket is readable only once the other side has ended."""
+        with self._sending, contextlib.suppress(ValueError):
+            watched = select.poll()
+            watched.register(self.socket, select.POLLIN)
+            return not watched.poll(0)
+        return False
+
     def send(self, adapter: str, descriptors: list[int]) -> None:
         with self._sending:
             if self.socket.fileno() < 0:
@@ -130,9 +142,10 @@ class _Server:
 
 
 class _Run:
-    """A child of the server, as the kit's `Child`."""
+    """A child of the server, as the kit's `Child`. `on_end` is told whether its process stays for another command."""
 
-    def __init__(self, closing: contextlib.ExitStack) -> None:
+    def __init__(self, closing: contextlib.ExitStack, on_end: Callable[[bool], None]) -> None:
+        self._on_end = on_end
         self.pid = 0
         self._code: int | None = None
         self._received = b""
@@ -169,38 +182,42 @@ class _Run:
     def poll(self) -> int | None:
         if self._code is None:
             try:
-                self._code = self.receive(0)
-            except ConnectionError:  # the server was killed, and now the kit kills the run
-                self._code = -signal.SIGKILL
-            if self._code is not None:
+                said = self.receive(0)
+            except ConnectionError:  # the server or the process was killed, and now the kit kills what is left
+                said = -signal.SIGKILL
+            if said is not None:
+                self._code = 0 if said == STAYS else said
                 self._socket.close()
+                self._on_end(said == STAYS)
         return self._code
 
 
 _server: _Server | None = None
-_projects: dict[str, _Server] = {}  # the newest is last
+_projects: dict[str, _Server] = {}  # the processes that wait for a command; the newest is last
 _choosing = threading.Lock()
 
 
-def _choose(env: Mapping[str, str], project: str | None) -> tuple[_Server, list[socket.socket]]:
-    """The server to ask, and the socket on which its child is to serve the project, if nothing does yet."""
+def _choose(env: Mapping[str, str], project: str | None) -> tuple[_Server, _Server | None]:
+    """The server to ask, and where the process that runs the command will wait for the project's next one."""
     global _server
     with _choosing:
         if project and (kept := _projects.pop(project, None)):
             if kept.agrees(env):
-                _projects[project] = kept
-                return kept, []
+                return kept, kept
             kept.close()
         if _server and not _server.agrees(env):
             _server.close()
             _server = None
         _server = _server or _Server(env).start()
-        if not project:
-            return _server, []
-        _projects[project] = _Server(env)
+        return _server, _Server(env) if project else None
+
+
+def _put_aside(project: str | None, keeper: _Server | None, stays: bool) -> None:
+    with _choosing:
+        if project and keeper and (not stays or _projects.setdefault(project, keeper) is not keeper):
+            keeper.close()
         if len(_projects) > _KEPT_PROJECTS:
             _projects.pop(next(iter(_projects))).close()
-        return _server, [_projects[project].theirs]
 
 
 def _setting() -> object:

@@ -1,4 +1,4 @@
-"""Runs one dbt command in this process, and ends the process."""
+"""Runs a dbt command in this process."""
 
 import atexit
 import gc
@@ -28,25 +28,32 @@ _SWITCH_INTERVAL = 0.05
 
 
 def main(job_file: Path) -> NoReturn:
-    """Run the job that `launch` wrote, and exit with the code that the `dbt` command would give."""
+    code = run(job_file)
+    wind_down()
+    os._exit(code)
+
+
+def run(job_file: Path) -> int:
+    """Run the job that `launch` wrote, and return the code that the `dbt` command would exit with."""
     job = json.loads(job_file.read_bytes())
     sys.argv = ["dbt", *job["args"]]  # dbt reads it for `invocation_args_dict`
     report = ReportOptions(**job["report"])
     reporter = Reporter(report, Path(job["target_path"]))
+    patches.DEBUG_EVENTS_HEARD.clear()
     if not report.debug:
         patches.DEBUG_EVENTS_HEARD[reporter] = _DEBUG_EVENTS_REPORTED
     manifest = patches.manifest_for_listing(Path(job["manifest"])) if job.get("manifest") else kept_project.manifest
-    gc.freeze()
-    gc.set_threshold(*_GC_THRESHOLDS)
-    gc.enable()
+    if not gc.isenabled():
+        gc.freeze()
+        gc.set_threshold(*_GC_THRESHOLDS)
+        gc.enable()
     sys.setswitchinterval(_SWITCH_INTERVAL)
-    _exit(reporter.finish(dbtRunner(manifest, callbacks=[reporter]).invoke(job["args"])))
+    return reporter.finish(dbtRunner(manifest, callbacks=[reporter]).invoke(job["args"]))
 
 
-def _exit(code: int) -> NoReturn:
-    """End as Python does, but without freeing each object, which takes a second in a large project."""
+def wind_down() -> None:
+    """What Python does at its end, except to free each object, which takes a second in a large project."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(code)

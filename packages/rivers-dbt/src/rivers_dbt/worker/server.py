@@ -6,42 +6,35 @@ connect to, and the socket closes when the parent dies. `run/warm_server.py` is 
 A request is the name of an adapter, with five descriptors: a socket for this run, and both ends of its two pipes. On
 that socket the child says its pid and reads its job, and later the server says the exit code.
 
-A sixth descriptor asks for a project's server: once the child has parsed the project, a copy of it serves there.
+A sixth descriptor is a socket on which the child may take further requests itself: see `child.py`.
 """
 
 import contextlib
-import contextvars
 import gc
-import importlib
-import json
 import os
 import select
 import signal
 import socket
-import stat
-import threading
-import traceback
 from collections.abc import ItemsView, Iterable, Iterator
-from pathlib import Path
 from typing import NoReturn
 
-from ..compat import cache_warming, kept_project
+from ..compat import cache_warming
 from ..compat.imports import preload
-from ..compat.versions import patches_apply
+from . import child
+from .child import REQUEST_SIZE
 
-REQUEST_SIZE = 64
 _MOST_DESCRIPTORS = 6
 
 
 def serve(idle_seconds: float) -> NoReturn:
-    _Server(socket.socket(fileno=os.dup(0)), idle_seconds, set()).serve()
+    _Server(socket.socket(fileno=os.dup(0)), idle_seconds).serve()
 
 
 class _Server:
     """Forks a child for each request. It ends after an idle time, or when the parent and the children are gone."""
 
-    def __init__(self, parent: socket.socket, idle_seconds: float, variables: set[str]) -> None:
-        self._parent, self._idle_seconds, self._variables = parent, idle_seconds, variables
+    def __init__(self, parent: socket.socket, idle_seconds: float) -> None:
+        self._parent, self._idle_seconds, self._variables = parent, idle_seconds, set[str]()
         self._calls, self._callers = socket.socketpair(type=socket.SOCK_DGRAM)
         self._runs: dict[int, socket.socket] = {}
 
@@ -68,74 +61,18 @@ class _Server:
         os._exit(0)
 
     def _fork(self, adapter: str, descriptors: list[int], own: Iterable[socket.socket]) -> None:
-        if kept_project.manifest is None:
-            _preload(adapter, self._variables)
+        _preload(adapter, self._variables)
         gc.freeze()  # a collection in a child would write to every page that it shares with the server
-        run, pipes, for_project = socket.socket(fileno=descriptors[0]), descriptors[1:5], descriptors[5:]
+        run = socket.socket(fileno=descriptors[0])
         if not (pid := os.fork()):
             signal.set_wakeup_fd(-1)
             for other in (self._parent, self._calls, *own, *self._runs.values()):
                 other.close()
             cache_warming.send_to(self._callers)
-            # A project's server waits in the middle of a dbt command, whose context variables are set.
-            contextvars.Context().run(self._become_child, run, pipes, for_project)
+            child.live(run, descriptors[1:], self._variables, self._idle_seconds)
         self._runs[pid] = run
         for descriptor in descriptors[1:]:
             os.close(descriptor)
-
-    def _become_child(self, run: socket.socket, pipes: list[int], for_project: list[int]) -> NoReturn:
-        try:
-            os.setsid()
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            # The read ends stay open too: if the step is killed, dbt can still log, and so cancel its queries.
-            stdout, stderr, *_ = pipes
-            for descriptor, standard in ((os.open(os.devnull, os.O_RDONLY), 0), (stdout, 1), (stderr, 2)):
-                os.dup2(descriptor, standard)
-                os.close(descriptor)
-            with run, run.makefile("rb") as lines:
-                run.sendall(json.dumps({"pid": os.getpid(), "variables": sorted(self._variables)}).encode() + b"\n")
-                order = json.loads(lines.readline())
-            os.environ.clear()
-            os.environ.update(order["env"])
-            os.chdir(order["cwd"])
-            main = importlib.import_module(".main", __package__).main
-            for descriptor in for_project:
-                if patches_apply():
-                    kept_project.keep(_Server(socket.socket(fileno=descriptor), self._idle_seconds, set()).split_off)
-                else:
-                    os.close(descriptor)
-            main(Path(order["job"]))
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(2)
-
-    def split_off(self) -> None:
-        """Serve from a copy of this command's process, as it is now. Stopping the command does not reach the copy."""
-        # A plugin's thread could hold a lock, which the copy would never see freed.
-        if threading.active_count() == 1:
-            if not (pid := os.fork()):
-                try:
-                    os.setsid()
-                    _let_go_of_pipes()
-                    if not os.fork():
-                        self.serve()
-                finally:
-                    os._exit(0)
-            os.waitpid(pid, 0)
-            cache_warming.send_to(self._callers)
-        self._parent.close()
-        self._calls.close()
-
-
-def _let_go_of_pipes() -> None:
-    """The step reads a command's pipes until every writer has closed them."""
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):  # the listing's own is closed by now
-            if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
-                os.dup2(nowhere, descriptor)
 
 
 def _preload(adapter: str, variables: set[str]) -> None:
