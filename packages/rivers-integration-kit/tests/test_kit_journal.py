@@ -68,6 +68,23 @@ def test_bad_data_stops_the_readers_of_later_runs_until_it_is_good(run, mended_b
     assert set(run("b").materialized) == {"b"}
 
 
+@pytest.mark.parametrize(("end", "is_bad"), [("written", False), ("untouched", False), ("broke off", True)])
+def test_a_table_that_is_written_in_place_is_bad_until_the_write_ends(end, is_bad):
+    def body(context):
+        with kit.Ledger(context, "a", title="") as ledger:
+            ledger.overwriting("a", "half replaced")
+            assert ledger.bad_outputs() == {"a"}
+            if end == "written":
+                yield ledger.written("a")
+            elif end == "untouched":
+                ledger.failed("a", "no connection", changed=False)
+
+    assets = [kit.multi_asset(body, [rs.AssetDef("a")]), step("b", reads="a")]
+    first = materialize(assets, selection=["a"], storage=materialize([step("a")]).repo.storage)
+    assert (first.staleness["a"] == "Missing", "AssertionError" in first.everything) == (is_bad, False)
+    assert ("half replaced" in materialize(assets, selection=["b"], storage=first.repo.storage).everything) == is_bad
+
+
 def test_a_clean_failure_leaves_no_mark(run):
     run("ab")
     assert run("a", "failed").staleness == {"a": "UpToDate", "b": "UpToDate"}

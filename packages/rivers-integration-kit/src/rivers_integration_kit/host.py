@@ -343,7 +343,8 @@ def _stop(plain: Callable[[], T], stopped: object, /, *_: Any, **__: Any) -> T:
     try:
         return plain()
     finally:
-        _end(id(stopped))
+        for token in [id(stopped), *(token for token, each in list(_running.items()) if each is stopped)]:
+            _end(token)
         for name in [name for name, owner in _owners.items() if owner is stopped]:
             del _owners[name]
 

@@ -1,7 +1,7 @@
 """Keeps the gate's marks and the data versions in step with one ledger's verdicts."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from rivers_integration_kit import host
@@ -20,6 +20,7 @@ class History:
         self._partitions = gate.partitions_of(self._context) if self._context else []
         self._keeps_marks = keeps_marks
         self._drafts: dict[str, data_versions.Draft] = {}
+        self._overwriting: set[str] = set()
 
     def enter_plain_asset(self, log: logging.Logger) -> None:
         """Do what a step of the kit has done before its body runs."""
@@ -36,17 +37,26 @@ class History:
 
     def written(self, output: str, *, changed: bool, version: str | None) -> str | None:
         """The data version to record."""
+        self._overwriting.discard(output)
         return self._call(_written, output, self._partitions, self._drafts.pop(output, None), changed, version)
 
     def observed(self, output: str) -> str | None:
         """The data version that leaves the output as it is."""
         return self._call(data_versions.if_unchanged, output, self._drafts.pop(output, None))
 
-    def not_written(self, outputs: Iterable[str]) -> None:
-        if drafts := {output: self._drafts[output] for output in outputs if output in self._drafts}:
+    def overwriting(self, output: str, reason: str) -> None:
+        if self._keeps_marks and output not in self.bad_outputs():
+            self._call(gate.mark, output, self._partitions, reason)
+            self._overwriting.add(output)
+
+    def close(self, not_written: Collection[str]) -> None:
+        if drafts := {output: self._drafts[output] for output in not_written if output in self._drafts}:
             self._call(data_versions.withdraw, drafts)
+        for output in self._overwriting:
+            (self.good if output in not_written else self.untrue)(output)
 
     def bad(self, output: str, reason: str) -> None:
+        self._overwriting.discard(output)
         self._call(_bad, output, self._partitions, reason if self._keeps_marks else None)
 
     def good(self, output: str) -> None:

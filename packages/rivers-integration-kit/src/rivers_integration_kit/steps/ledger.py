@@ -134,6 +134,13 @@ class Ledger:
             self._account.of(output).left_alone(output, result)
         return result
 
+    def overwriting(self, output: str, reason: str) -> None:
+        """The tool is about to write this output in place, so a kill would leave it half written.
+
+        It counts as bad data, for `reason`, until it is `written`, or `failed` with `changed=False`.
+        """
+        self._history.overwriting(output, self._brief(reason, _SHORTEST_ERROR))
+
     def passed(self, output: str) -> None:
         """All of this output's tests passed, which opens the gate for it. It still needs a verdict."""
         self._history.good(output)
@@ -199,7 +206,7 @@ class Ledger:
             was_cut_short = isinstance(error, GeneratorExit | Stopped)
             for output in self._pending:
                 self._account.of(output).failed(output, retry=not was_cut_short)
-        self._history.not_written(self._failures.keys() - self._maybe_changed)
+        self._history.close(not_written=self._failures.keys() - self._maybe_changed)
         if isinstance(error, ToolTimeout):
             self.problem(str(error), error)
             self.unreported = "not finished in time"

@@ -25,7 +25,7 @@ from rivers_integration_kit.steps.options import StepOptions
 Command = Callable[[host.Context, Any], Iterable[Any]]
 
 # How long to wait for another step of the level. A pool, the executor or a failure upstream may keep it away.
-_QUIET = 0.15
+_QUIET, _LONGEST_WAIT = 0.1, 2.0
 
 
 def shared_steps(
@@ -134,12 +134,21 @@ class Family:
             host.on_run(member.context, _same_level, member.outputs[0], self._names) if member.context.run_id else set()
         )
 
+    def _gather(self, queue: "_Queue") -> None:
+        """Wait while steps keep coming, or while this process is so busy that rivers may still be starting them."""
+        last_arrival = time.monotonic()
+        while not queue.is_complete:
+            count, cpu_time = len(queue.members), time.process_time()
+            self._changed.wait(_QUIET)
+            if len(queue.members) > count:
+                last_arrival = time.monotonic()
+            elif time.process_time() - cpu_time < _QUIET / 4 or time.monotonic() - last_arrival > _LONGEST_WAIT:
+                return
+
     def _serve(self, run_id: str | None, queue: "_Queue") -> None:
         while True:
             with self._changed:
-                queue.last_change = time.monotonic()
-                while not queue.is_complete and (left := queue.last_change + _QUIET - time.monotonic()) > 0:
-                    self._changed.wait(left)
+                self._gather(queue)
                 members = queue.take()
                 batch = _Batch(members) if members else None
             if batch:
@@ -157,7 +166,6 @@ def _same_level(run: host.Run, name: str, family: Collection[str]) -> set[str]:
 class _Queue:
     def __init__(self, expected: set[str]) -> None:
         self.members: list[Member] = []
-        self.last_change = time.monotonic()
         self._expected = expected
         self._has_retries = False
 
@@ -170,7 +178,6 @@ class _Queue:
         self.members.append(member)
         self._expected.difference_update(member.outputs)
         self._has_retries |= getattr(member.context, "kit_failures", 0) > 0
-        self.last_change = time.monotonic()
 
     def take(self) -> list[Member]:
         waiting = [member for member in self.members if member.is_waiting]
