@@ -33,11 +33,7 @@ def library():
 
 pipeline = dlt.pipeline("library", destination=dlt.destinations.duckdb(WAREHOUSE), dataset_name="desk")
 library_assets = DltSourceAssets(library, pipeline=pipeline)
-
-
-@library_assets.assets(io_handler=DuckDBIOHandler(resource=DuckDBResource(database=WAREHOUSE)))
-def desk(context: rs.AssetExecutionContext):
-    yield from library_assets.load(context, pipeline)
+desk = library_assets.resource_assets(io_handler=DuckDBIOHandler(resource=DuckDBResource(database=WAREHOUSE)))
 
 
 @rs.Asset
@@ -47,7 +43,7 @@ def owed(library_fines: pa.Table) -> rs.Materialization:
     return rs.Materialization(metadata={"cents": cents})
 
 
-repo = rs.CodeRepository(assets=[desk, owed])
+repo = rs.CodeRepository(assets=[*desk, owed])
 
 if __name__ == "__main__":
     repo.materialize()

@@ -25,15 +25,9 @@ def weather():
 
 
 pipeline = dlt.pipeline("bikes", destination=dlt.destinations.duckdb(WAREHOUSE), dataset_name="weather")
-weather_assets = DltSourceAssets(weather, pipeline=pipeline)
+skies = DltSourceAssets(weather, pipeline=pipeline).resource_assets()
 
-
-@weather_assets.assets()
-def skies(context: rs.AssetExecutionContext):
-    yield from weather_assets.load(context, pipeline)
-
-
-project = DbtProject(HERE, profiles_dir=HERE, source_asset_fn=sources_from(*rides, skies))
+project = DbtProject(HERE, profiles_dir=HERE, source_asset_fn=sources_from(rides, skies))
 project.prepare(if_stale=True)
 models = project.model_assets(io_handler=DuckDBIOHandler(resource=DuckDBResource(database=WAREHOUSE)))
 
@@ -47,7 +41,7 @@ def report(rides_by_sky: pa.Table) -> rs.Materialization:
 
 sling = SlingResource(connections=[SlingConnection(name="CITY", type="duckdb", instance=WAREHOUSE)])
 repo = rs.CodeRepository(
-    assets=[*rides, skies, *models, report], resources={"sling": sling, "dbt": DbtResource(project_dir=project)}
+    assets=[*rides, *skies, *models, report], resources={"sling": sling, "dbt": DbtResource(project_dir=project)}
 )
 
 if __name__ == "__main__":

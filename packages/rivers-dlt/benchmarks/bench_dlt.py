@@ -5,6 +5,8 @@ import tempfile
 
 from harness import OURS, PEERS, REPEATS, measure, report, side_by_side
 
+# dlt imports SQLAlchemy wherever it is installed, which takes a while, and only the tests' environment has it.
+SAME_IMPORTS = "import sys; sys.modules['sqlalchemy'] = None"
 # The same program runs on both. It checks the table, in a connection that costs both the same.
 PROGRAM = """
 import sys
@@ -102,7 +104,7 @@ with duckdb.connect("meters.duckdb") as database:
 def load(who, shape, count, memory=None, program=PROGRAM):
     env = {"RUNTIME__DLTHUB_TELEMETRY": "false", "RIVERS_INTEGRATIONS_DISABLE": "" if who == "ours" else "*"}
     with tempfile.TemporaryDirectory() as folder:
-        command = [OURS if who == "ours" else PEERS, "-c", program, shape, str(count), who]
+        command = [OURS if who == "ours" else PEERS, "-c", SAME_IMPORTS + program, shape, str(count), who]
         return measure(command, env=env, cwd=folder, memory=memory)
 
 

@@ -1,5 +1,6 @@
 """A folder with a DuckDB file, and ways to run sources into it."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -10,6 +11,7 @@ from typing import Any
 
 import dlt
 import duckdb
+import pytest
 import rivers as rs
 
 from rivers_dlt import DltSourceAssets
@@ -81,3 +83,23 @@ def plain(metadata):
 
 def rows(*ids, **fields):
     return [{"id": number, **fields} for number in ids]
+
+
+class Killed(BaseException):
+    """Nothing catches it, so nothing cleans up."""
+
+
+@contextlib.contextmanager
+def killed_before(owner, method, call=1):
+    calls, plain = [], getattr(owner, method)
+
+    def die(*arguments, **keywords):
+        calls.append(1)
+        if len(calls) == call:
+            raise Killed
+        return plain(*arguments, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
+        patch.setattr(owner, method, die)
+        yield
+    assert len(calls) == call

@@ -1,6 +1,5 @@
 """After a load that broke off, each row arrives once, whether or not the pipeline's folder is still there."""
 
-import contextlib
 import subprocess
 import sys
 from datetime import timedelta
@@ -11,7 +10,7 @@ import pytest
 from dlt.load import Load
 from dlt.sources import incremental
 from dlt_farm import FIRST
-from dlt_site import Site, plain, rows
+from dlt_site import Site, killed_before, plain, rows
 
 from rivers_dlt.run import recovery
 from rivers_dlt.run.destination import NOTES
@@ -34,26 +33,6 @@ class Shop:
             yield rows(*range(1, self.newest + 1), amount=self.amount)
 
         self.source = dlt.source(lambda: [orders, refunds], name="shop")
-
-
-class Killed(BaseException):
-    """Nothing catches it, so nothing cleans up."""
-
-
-@contextlib.contextmanager
-def killed_before(owner, method, call=1):
-    calls, plain = [], getattr(owner, method)
-
-    def die(*arguments, **keywords):
-        calls.append(1)
-        if len(calls) == call:
-            raise Killed
-        return plain(*arguments, **keywords)
-
-    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
-        patch.setattr(owner, method, die)
-        yield
-    assert len(calls) == call
 
 
 def before_the_cursors(call=1):

@@ -1,12 +1,14 @@
 """Data versions, code versions and the gate, from one run to the next."""
 
+import contextlib
 import importlib
 import sys
 
 import dlt
 import pytest
 import rivers as rs
-from dlt_site import rows
+from dlt.load import Load
+from dlt_site import killed_before, rows
 from rivers.testing import memory_storage
 
 import rivers_integration_kit as kit
@@ -43,7 +45,8 @@ def test_only_a_load_that_may_have_changed_a_row_gets_a_new_data_version(site, s
     assert site.column("emptied") == []
 
 
-def test_a_table_that_a_failed_load_emptied_stops_its_readers_until_it_is_loaded(site, storage):
+@pytest.mark.parametrize("is_killed", [False, True], ids=["refused", "killed"])
+def test_a_table_that_a_broken_load_emptied_stops_its_readers_until_it_is_loaded(site, storage, is_killed):
     amount, pipeline = [1], site.pipeline()
 
     @dlt.resource(write_disposition="replace", columns={"id": {"data_type": "bigint", "precision": 16}})
@@ -58,7 +61,9 @@ def test_a_table_that_a_failed_load_emptied_stops_its_readers_until_it_is_loaded
     assets = [*DltSourceAssets(stock, pipeline=pipeline).resource_assets(), report]
     assert materialize(assets, storage=storage).success
     amount[0] = 99_999
-    assert not materialize(assets, selection=["stock"], storage=storage).success
+    with killed_before(Load, "start_new_jobs") if is_killed else contextlib.nullcontext():
+        materialize(assets, selection=["stock"], storage=storage)
+    assert site.column("stock") == []
     assert "stock" in materialize(assets, selection=["report"], storage=storage).failed["report"]
     amount[0] = 2
     assert materialize(assets, storage=storage).success

@@ -12,7 +12,7 @@ from dlt.common.schema.typing import TAnySchemaColumns, TSchemaContract, TTableF
 from dlt.common.typing import TColumnNames, TLoaderFileFormat, TRefreshMode
 
 import rivers_integration_kit as kit
-from rivers_dlt.compat import internals, memos, secrets
+from rivers_dlt.compat import idle_wait, internals, memos, secrets
 from rivers_dlt.compat.cursor_bounds import Window
 from rivers_dlt.definition import sources
 from rivers_dlt.definition.tables import Place, Target
@@ -106,6 +106,7 @@ class Load:
     def _prepared(self, ledger: kit.Ledger) -> Iterator[Progress]:
         pipeline = self.pipeline
         memos.install()
+        idle_wait.install()
         with (
             secrets.masked(ledger.masker),
             # Runs of one pipeline share a folder, where each would take the other's packages for its own.

@@ -3,7 +3,9 @@
 import ast
 import functools
 import inspect
+import linecache
 import textwrap
+import tokenize
 from collections.abc import Mapping
 from types import CodeType
 from typing import Any
@@ -41,12 +43,16 @@ def _described(value: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _text(code: CodeType, _file: str) -> str:
+def _text(code: CodeType, file: str) -> str:
     """Without comments and layout. Remembered, since the file may be edited while this code goes on running."""
-    try:
-        text = textwrap.dedent(inspect.getsource(code))
-    except OSError:  # typed in, or passed with `python -c`
+    # Not `inspect.getsource`, which first looks through every module that is loaded.
+    linecache.checkcache(file)
+    if not (lines := linecache.getlines(file)[code.co_firstlineno - 1 :]):  # typed in, or passed with `python -c`
         return code.co_name
+    try:
+        text = textwrap.dedent("".join(inspect.getblock(lines)))
+    except tokenize.TokenError:
+        return lines[0]
     try:
         return ast.unparse(ast.parse(text))
     except SyntaxError:  # the lines of a lambda, from the middle of a statement

@@ -61,7 +61,7 @@ class BatchStore:
         column = next((name for name in columns if name.lower() == "_dlt_load_id"), None)
         if not column or format_of(file) != "parquet":
             return None
-        from dlt.common.libs.pyarrow import pyarrow
+        from dlt.common.libs.pyarrow import pyarrow  # type: ignore[attr-defined]
 
         with pyarrow.parquet.ParquetFile(self.folder_of(batch) / file) as rows:
             first = next(rows.iter_batches(1), None)
@@ -114,7 +114,7 @@ def _link(source: str, target: str) -> None:
 
 
 def _copy_with(source: Path, target: Path, column: str, value: str) -> None:
-    from dlt.common.libs.pyarrow import pyarrow
+    from dlt.common.libs.pyarrow import pyarrow  # type: ignore[attr-defined]
 
     with pyarrow.parquet.ParquetFile(source) as old, pyarrow.parquet.ParquetWriter(target, old.schema_arrow) as new:
         field = old.schema_arrow.field(column)

@@ -100,6 +100,8 @@ class Delivery:
         if packages.pending():
             with packages.loading(converted=converted), packages.connected(batches[0].schema, locks=False) as there:
                 notes = recovery.announce(there, self._store, fresh)
+                for batch in fresh:
+                    self._verdicts.loading(batch)
                 recovery.empty(there, superseded)
                 packages.load(what)
                 taken_back = recovery.conclude(there, concluded, notes)

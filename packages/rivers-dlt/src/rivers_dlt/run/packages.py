@@ -148,6 +148,7 @@ class Packages:
     @contextlib.contextmanager
     def loading(self, *, converted: bool) -> Iterator[None]:
         """Hold the lock on the tables of the normalized packages."""
+        self.progress.check_time()
         packages = self._infos(self.pipeline.list_normalized_load_packages())
         with (
             self.target.writing(_tables(packages), self.log),

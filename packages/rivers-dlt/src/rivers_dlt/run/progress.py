@@ -49,7 +49,8 @@ class Progress(Collector):
             what: The resources that it works on.
             turns: Each surrounds one reading of a source. Only there can state be changed in step with the package.
         """
-        self._check_time()
+        if name != "load":  # that was asked before the destination was told of the load
+            self.check_time()
         started = time.monotonic()
         self.counts, self.extracted = Counter(), defaultdict(Counter)
         self._stage, self._turns, self._next_line = name, iter(turns), started + LOG_EVERY
@@ -80,7 +81,7 @@ class Progress(Collector):
             self._next_look = now + _LOOK_EVERY
             if self._stage != "load":  # a load that stops halfway leaves half-written tables
                 kit.sleep(0)
-                self._check_time()
+                self.check_time()
             if now > self._next_line:
                 self._next_line = now + LOG_EVERY
                 self.log.info(f"{self._stage}: {self._summary()} so far")
@@ -103,7 +104,7 @@ class Progress(Collector):
         self._resource = None
         self._inner._stop()
 
-    def _check_time(self) -> None:
+    def check_time(self) -> None:
         try:
             self._limit.check()
         except kit.ToolTimeout as error:
