@@ -85,6 +85,9 @@ def fill(folder, files):
         (folder / name).write_text(text)
 
 
+_opened = []
+
+
 @dataclass(frozen=True)
 class Ftp:
     """The download of a file named in `broken` ends half way. One in `stalled` hangs, and its name is taken out."""
@@ -98,7 +101,9 @@ class Ftp:
     def connection(self, **changes):
         from onetl.connection import FTP
 
-        return FTP(**{"host": "127.0.0.1", "port": self.port, "user": "tester", "password": self.password} | changes)
+        login = {"host": "127.0.0.1", "port": self.port, "user": "tester", "password": self.password}
+        _opened.append(FTP(**login | changes))
+        return _opened[-1]
 
 
 @contextlib.contextmanager
@@ -137,6 +142,8 @@ def ftp_server(root):
     try:
         yield Ftp(server.address[1], root, broken, stalled)
     finally:
+        while _opened:
+            _opened.pop().close()
         done.set()
         thread.join()
 

@@ -19,6 +19,7 @@ from rivers.testing import memory_storage
 from rivers_integration_kit.testing import wait_until
 from rivers_onetl import OnetlError, OnetlResource
 from rivers_onetl.compat import spark_jobs
+from rivers_onetl.compat.versions import SPARK
 from rivers_onetl.state.append_notes import Note
 from rivers_onetl.state.marks import Mark
 
@@ -119,7 +120,8 @@ def test_a_commit_whose_answer_is_lost_is_a_doubt(shop, tmp_path):
 
 def test_no_run_follows_a_task_that_outlived_its_timeout(postgres, tmp_path, monkeypatch):
     # As in Spark 3, where a cancelled task is not interrupted.
-    shop = Shop(postgres, resource(tmp_path, timeout=600, config={"spark.sql.execution.interruptOnCancel": False}))
+    config = {} if SPARK.installed.startswith("3.") else {"spark.sql.execution.interruptOnCancel": False}
+    shop = Shop(postgres, resource(tmp_path, timeout=600, config=config))
     tracker, writing = shop.onetl.spark.sparkContext.statusTracker(), []
 
     def remaining(limit):

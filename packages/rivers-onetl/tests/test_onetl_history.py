@@ -1,8 +1,11 @@
 """What one run leaves for the next: the gate, data versions, and the address that is locked."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import rivers as rs
 from etl_entities.hwm import FileListHWM
+from onetl.db import DBWriter
 from onetl.file import FileDownloader
 from onetl.strategy import IncrementalStrategy
 from onetl_site import as_asset, connect, fill, needs_jdbc
@@ -68,6 +71,39 @@ def test_a_half_written_target_stops_the_plain_assets_of_later_runs(onetl, ftp, 
     assert ("b.csv" in held, (tmp_path / "out").exists()) == (gate is None, gate == "never")
     ftp.broken.clear()
     assert (run("copy").success, run("report").success) == (True, True)
+
+
+def test_a_target_is_bad_data_while_it_is_replaced_so_that_a_kill_leaves_the_gate_closed(shop, onetl, monkeypatch):
+    def copy(context):
+        return onetl.transfer(context, shop.reader(None), shop.writer("replace_entire_table"))
+
+    def report(context):
+        kit.check_gate(context)
+        return rs.Materialization()
+
+    run, write, meanwhile = pipeline(onetl, copy, report), DBWriter.run, []
+    with ThreadPoolExecutor() as other:
+        monkeypatch.setattr(
+            DBWriter, "run", lambda *given: meanwhile.append(other.submit(run, "report").result()) or write(*given)
+        )
+        assert run("copy").success
+    assert "is being written, or was left half written" in meanwhile[0].failed["report"]
+    assert run("report").success
+
+
+def test_a_folder_that_an_empty_source_left_alone_is_no_bad_data(onetl, ftp, tmp_path):
+    fill(tmp_path / "in", {"old.csv": "1"})
+
+    def copy(context, onetl):
+        places = {"source_path": "/", "local_path": tmp_path / "in"}
+        download = FileDownloader(
+            connection=ftp.connection(), **places, options={"if_exists": "replace_entire_directory"}
+        )
+        yield onetl.transfer_files(context, download, output="copy")
+
+    report = as_asset(fetch(onetl, ftp, "/", tmp_path / "out"), "report", deps=[rs.AssetDef.dep("copy")])
+    outcome = materialize([kit.multi_asset(copy, [rs.AssetDef("copy")]), report], {"onetl": onetl})
+    assert (outcome.failed, list(outcome.observed)) == ({}, ["copy"])
 
 
 def test_a_table_is_locked_under_the_address_that_the_other_plugins_use(postgres, onetl):

@@ -18,6 +18,7 @@ from rivers_integration_kit.testing import free_port, still_running, wait_until
 pytestmark = needs_jdbc
 
 
+@pytest.mark.slow
 def test_after_a_kill_at_any_point_of_an_incremental_run_each_row_arrives_once(postgres, onetl, tmp_path):
     postgres.sql("""
         CREATE TABLE sales AS SELECT generate_series(1, 6) AS id;

@@ -234,6 +234,8 @@ def test_a_writer_whose_tasks_report_no_rows_is_counted_too(shop, onetl, tmp_pat
     assert facts(shop.run(writer=writer))["onetl/rows_written"] == 6
     assert "leaves an existing target alone" in shop.run(writer=writer).failed["copy"]
     assert onetl.spark.table("store.sales").count() == 6
+    back = shop.reader(connection=hive, source="store.sales")
+    assert facts(shop.run(IncrementalStrategy(), back))["onetl/rows_written"] == 6
 
 
 def test_a_timeout_cancels_the_job(postgres, tmp_path):

@@ -116,9 +116,12 @@ class RowCounter:
 
 
 def failed_in_commit(error: BaseException) -> bool:
-    """A commit whose answer was lost may have worked. So may a write that Python was interrupted in."""
+    """A commit whose answer was lost may have worked. So may a write that Python was interrupted in.
+
+    In Spark 3, the error of the rollback that follows takes the place of the commit's.
+    """
     frames = "".join(map(str, kit.causes(error)))
-    return not isinstance(error, Exception) or bool(re.search(r"\.commit(Job\w*)?\(", frames))
+    return not isinstance(error, Exception) or bool(re.search(r"\.(commit|commitJob\w*|rollback)\(", frames))
 
 
 def _drain(context: Any) -> None:

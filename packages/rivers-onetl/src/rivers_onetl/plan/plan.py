@@ -30,7 +30,7 @@ class Plan:
     Attributes:
         limits: What `partition_column` makes of the run's partitions.
         filters: Those of the limits that are not in the reader's query.
-        null_reader: Reads the rows that the strategy would miss, because the mark's expression is NULL there.
+        null_filter: A `where` for the rows that the strategy would miss, because the mark's expression is NULL there.
         read_version: Equal for two transfers that read the same source in the same way.
     """
 
@@ -41,7 +41,7 @@ class Plan:
     partitions: list[kit.Partition]
     limits: list[Limit]
     filters: list[Limit]
-    null_reader: DBReader | None
+    null_filter: str | None
     read_version: str
 
     @functools.cached_property
@@ -132,7 +132,7 @@ def plan(
         # onETL would move the mark up to `stop`, past rows that have yet to arrive. Now it finds the last row itself.
         own_reader = within(own_reader, Window(own_reader.hwm.expression, stop_at=Edge(own_strategy.stop)))
         own_strategy.stop = None
-    nulls = _null_reader(own_reader, own_strategy)
+    nulls = _null_filter(own_reader, own_strategy)
     read = kit.code_version(_sources(reader, files), str(getattr(reader, "where", None)))
     found = Plan(own_reader, writer, own_strategy, files, kit.partitions_of(context), limits, left, nulls, read)
     if objection := _objection(found):
@@ -140,17 +140,11 @@ def plan(
     return found
 
 
-def _null_reader(reader: Any, strategy: Any) -> DBReader | None:
+def _null_filter(reader: Any, strategy: Any) -> str | None:
     has_bounds = any(getattr(strategy, bound, None) is not None for bound in ("start", "stop"))
     if has_bounds or not getattr(reader, "hwm", None) or not isinstance(reader.connection, JDBCConnection | Hive):
         return None
-    where = " AND ".join(f"({each}\n)" for each in (reader.where, f"({reader.hwm.expression}) IS NULL") if each)
-    options = reader.options
-    if getattr(options, "partition_column", None):  # onETL would first ask for that column's range
-        options = options.model_copy(update={"partition_column": None, "num_partitions": 1})
-        options = options.model_copy(update={"lower_bound": None, "upper_bound": None})
-    nulls: DBReader = reader.model_copy(update={"hwm": None, "where": where, "options": options})
-    return nulls
+    return " AND ".join(f"({each}\n)" for each in (reader.where, f"({reader.hwm.expression}) IS NULL") if each)
 
 
 def _objection(plan: Plan) -> str | None:

@@ -5,17 +5,21 @@ from datetime import datetime
 from typing import Any
 
 from onetl.connection.db_connection.jdbc_connection import JDBCConnection
+from onetl.hwm import Window
 
-from rivers_onetl.compat import spark_context, strategies
+from rivers_onetl.compat import spark_context
 from rivers_onetl.errors import OnetlError
 from rivers_onetl.plan.plan import Plan
 
 
 def check_nulls(plan: Plan) -> None:
     """No window of a mark holds a row whose value is NULL."""
-    with strategies.in_force(None, None):
-        found = plan.null_reader is not None and plan.null_reader.has_data()
-    if found:
+    reader = plan.reader
+    options = {"options": reader.options} if isinstance(reader.connection, JDBCConnection) else {}
+    found, _ = reader.connection.get_min_max_values(
+        reader.source, Window("1"), reader.hint, plan.null_filter, **options
+    )
+    if found is not None:
         expression = plan.reader.hwm.expression
         raise OnetlError(
             f"Nothing was written: {plan.reader.source} has rows whose {expression} is NULL, and "

@@ -49,6 +49,8 @@ class RowTransfer:
                         destination.check_overlap(plan, batch)
                     if append:
                         batch = append.prepare(source, batch)
+                if number == 1 and (plan.replaces_all or (plan.batched and not plan.incremental)):
+                    ledger.overwriting(run.output, f"{plan.target} is being written, or was left half written")
                 before = run.progress
                 counts.append(self._write(writer, batch))
                 if plan.may_skip and not counts[0]:
@@ -117,7 +119,7 @@ class RowTransfer:
         plan = self._plan
         # Beside onETL's own query for the mark's range, since each may scan the source.
         with ThreadPoolExecutor(1) as beside:
-            nulls = beside.submit(self._check_nulls) if first and plan.null_reader else None
+            nulls = beside.submit(self._check_nulls) if first and plan.null_filter else None
             with strategies.in_force(plan.strategy, start):
                 frame: DataFrame = plan.reader.run() if plan.files is None else plan.reader.run(plan.files)
         if nulls:
