@@ -54,6 +54,7 @@ def test_the_definition_pickles(site):
     assert set(pickle.loads(pickle.dumps(loader)).resources) == {"weighings"}
 
 
+@pytest.mark.slow
 def test_a_script_sends_dlts_own_sources_to_the_workers(site):
     sqlite3.connect(site.folder / "in.sqlite").executescript("CREATE TABLE jars (id int); INSERT INTO jars VALUES (1)")
     (site.folder / "kinds.json").write_text('[{"id": 2}]')

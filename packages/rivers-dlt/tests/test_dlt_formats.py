@@ -86,6 +86,7 @@ def test_the_property_covers_every_data_type():
     assert set(VALUES) == set(DATA_TYPES)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_is_large")
 @settings(
     derandomize=True,
@@ -134,6 +135,7 @@ def test_a_table_that_parquet_would_change_goes_as_text_and_no_other_does(tmp_pa
     assert ours.formats("money") == ours.formats("no_zero") == ours.formats("document") == {"parquet"}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_is_large")
 @pytest.mark.parametrize(
     ("value", "hint"),

@@ -118,6 +118,7 @@ def test_each_partition_that_is_not_of_time_has_a_cursor_of_its_own(site):
     assert site.column("sales") == [1, 2, 3, 4, 10, 11, 12, 13]
 
 
+@pytest.mark.slow
 def test_two_partitions_at_once_with_one_pipeline_name_both_arrive_whole(site):
     program = (
         "import sys, pathlib, dlt_farm, dlt_site; print(flush=True); input();"

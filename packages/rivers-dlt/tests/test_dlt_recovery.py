@@ -39,6 +39,7 @@ def before_the_cursors(call=1):
     return killed_before(Load, "complete_package", call)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_arrow", [False, True], ids=["dicts", "arrow"])
 @pytest.mark.parametrize("cure", ["lose the folder", "follow the advice", "abort the packages"])
 def test_a_refused_table_holds_up_no_other_and_doubles_nothing(site, cure, as_arrow):
@@ -140,6 +141,7 @@ def days(as_arrow=False):
     return visits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_lost", [False, True], ids=["folder kept", "folder lost"])
 @pytest.mark.parametrize(
     ("moment", "as_arrow"),
@@ -172,6 +174,7 @@ def during_the_load(monkeypatch, action):
     monkeypatch.setattr(Load, "complete_package", meanwhile)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other_day", [1, 2])
 def test_another_machine_takes_back_a_running_load_only_of_its_own_rows_and_that_is_noticed(
     tmp_path, postgres, monkeypatch, other_day
@@ -190,6 +193,7 @@ def test_another_machine_takes_back_a_running_load_only_of_its_own_rows_and_that
     assert outcome.success if other_day == 2 else "took the load" in outcome.failed["visits"]
 
 
+@pytest.mark.slow
 def test_a_destination_that_cannot_take_rows_back_finishes_its_package_and_records_it_for_its_own_day(tmp_path):
     received, is_up = [], False
 
