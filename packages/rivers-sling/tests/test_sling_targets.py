@@ -1,10 +1,12 @@
 """What PostgreSQL and MariaDB need as targets."""
 
 import rivers as rs
-from sling_site import processes, replication, rows_written, step, value
+from rivers.testing import memory_storage
+from sling_site import BREAKS_OFF, processes, replication, rows_written, step, value
 
 from rivers_integration_kit.testing import materialize
 from rivers_sling import SlingConnection, SlingReplication
+from rivers_sling.run.run import Run
 
 
 def test_a_full_refresh_goes_under_a_view_and_names_the_view_that_it_cannot_keep(site, postgres):
@@ -58,6 +60,27 @@ def test_a_mariadb_stream_reads_what_an_earlier_one_wrote_through_another_databa
     ends = [SlingConnection(name="FROM", url=mariadb.url), SlingConnection(name="TO", url=other.url)]
     assert site.run(config, resource=site.resource(None, *ends)).failed == {}
     assert other.sql("select count(*) from fin") == [("5000",)]
+
+
+def test_a_mariadb_table_is_bad_data_after_a_stop_while_it_is_replaced_but_not_after_a_clean_failure(
+    site, postgres, mariadb, monkeypatch
+):
+    storage, resource = memory_storage(), site.resource(postgres, SlingConnection(name="MY", url=mariadb.url))
+    reader = SlingReplication(replication("main.books")).stream_assets(deps=[rs.AssetDef.dep("half")])
+
+    def refusal_after(stream):
+        config = replication({"half": stream}, "MY", "PG", {"object": f"{mariadb.database}.half"})
+        assets = [step(SlingReplication(config)), *reader]
+        assert not materialize(assets, {"sling": resource}, selection=["half"], storage=storage).success
+        later = materialize(assets, {"sling": resource}, selection=["main.books"], storage=storage)
+        return later.failed.get("main.books")
+
+    def crash(run, message, *_, **__):
+        assert message.text != "streaming data", "the step ends here, with no verdict"
+
+    assert refusal_after(BREAKS_OFF) is None
+    monkeypatch.setattr(Run, "_show", crash)
+    assert "Sling began to overwrite it" in refusal_after({"sql": "select 1 as id"})
 
 
 def test_a_mariadb_table_of_62_characters_loads(site, mariadb):

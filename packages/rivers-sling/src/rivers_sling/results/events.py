@@ -128,9 +128,9 @@ class LogReader:
         return self._current.name
 
     @property
-    def has_failed_while_writing(self) -> bool:
-        """Of the stream that is running, or has just ended."""
-        return self._current.streamed and self._current.parts_ended > self._current.parts_succeeded
+    def is_writing(self) -> bool:
+        """Whether that stream has begun to write."""
+        return self._current.streamed
 
     def read(self, message: Message, now: float) -> Outcome | None:
         """Take in one message. Returns a stream's outcome once nothing can change it."""

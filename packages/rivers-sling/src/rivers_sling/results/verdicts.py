@@ -40,6 +40,7 @@ class Verdicts:
     ) -> None:
         self._ledger, self._outputs, self._wildcards, self._plan = ledger, outputs, wildcards, plan
         self._target = plan.route.target
+        self._keeps_half = self._target.is_files or self._target.type in KEEP_HALF
         self._loads = {load.name: load for load in loads}
         self._expected = collections.Counter(load.stream for load in loads)
         self._outcomes: dict[str, list[Outcome]] = collections.defaultdict(list)
@@ -64,6 +65,13 @@ class Verdicts:
         else:
             yield self._ledger.untouched(output, str(outcomes[0].skipped), {"sling/stream": stream})
 
+    def writing(self, name: str) -> None:
+        """Sling has begun to write this load straight into the target. After a kill, nobody could give a verdict."""
+        load, target = self._loads[name], self._target
+        is_in_place = target.is_files or load.replaces or (load.merges and target.type in KEEP_HALF)
+        if is_in_place and target.type not in _ROLL_BACK:
+            self._ledger.overwriting(self._outputs[load.stream], "Sling began to overwrite it, and has not finished")
+
     def abandon(self) -> None:
         """Fail the wildcards that were cut short, since a part of them may be written."""
         for stream, outcomes in self._outcomes.items():
@@ -73,7 +81,8 @@ class Verdicts:
         load = self._loads[outcome.name]
         if outcome.skipped and not outcome.error:
             return False
-        if outcome.touched or outcome.in_doubt or outcome.emptied or (outcome.error and outcome.streamed):
+        got_far = outcome.streamed if self._keeps_half else outcome.reached_table
+        if outcome.touched or outcome.in_doubt or outcome.emptied or (outcome.error and got_far):
             return True
         runs_code = load.runs_own_code or load.compares_ends or bool(self._plan.config.get("hooks"))
         if outcome.error:
@@ -85,8 +94,7 @@ class Verdicts:
         reasons = [
             f"{one.name}: {one.error}" if one.name != self._outputs[stream] else str(one.error) for one in failures
         ]
-        keeps_half = self._target.is_files or self._target.type in KEEP_HALF
-        halves = [self._loads[one.name] for one in failures if keeps_half and one.broke_off]
+        halves = [self._loads[one.name] for one in failures if self._keeps_half and one.broke_off]
         written = [self._loads[one.name] for one in outcomes if one.touched or one.in_doubt]
         has_gap = self._target.is_database and any(load.resumes for load in halves)
         self._ledger.failed(

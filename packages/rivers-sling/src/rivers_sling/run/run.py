@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 
 import rivers_integration_kit as kit
+from rivers_sling.compat import wordings
 from rivers_sling.errors import SlingError
 from rivers_sling.plan import duckdb, order, refusals
 from rivers_sling.plan.loads import Load
@@ -69,7 +70,7 @@ class Run:
             self.command.default("SLING_ALLOW_EMPTY", "true")
         if self._can_stage(loads):
             self._staged = {load.name for load in loads if duckdb.can_stage(load, route)}
-        verdicts = Verdicts(self.ledger, self.outputs, loads, expanded, plan)
+        self._verdicts = Verdicts(self.ledger, self.outputs, loads, expanded, plan)
         self._owners = {load.name: self.outputs[load.stream] for load in loads}
         try:
             with (
@@ -78,11 +79,11 @@ class Run:
             ):
                 for outcome in outcomes:
                     self._gaps.settle(outcome)
-                    yield from verdicts.add(outcome)
+                    yield from self._verdicts.add(outcome)
             if self._late and not self.is_shared:
                 raise self._late
         except kit.ToolTimeout:
-            verdicts.abandon()
+            self._verdicts.abandon()
             raise
 
     def _without(self, refused: Mapping[str, str], selected: set[str]) -> set[str]:
@@ -220,8 +221,8 @@ class Run:
             for line in lines:
                 reader, message = readers[line.process], message_of(line.raw)
                 outcome = reader.read(message, time.monotonic())
-                if reader.has_failed_while_writing and reader.stream not in self._staged:
-                    self._gaps.suspect(reader.stream)
+                if reader.stream and reader.is_writing and reader.stream not in self._staged:
+                    self._note_danger(reader.stream, message)
                 self._show(message, reader.stream, is_labelled=len(readers) > 1)
                 if outcome:
                     yield outcome
@@ -235,6 +236,13 @@ class Run:
             elif reader.problem and not late:
                 self.ledger.problem(reader.problem)
             yield from outcomes
+
+    def _note_danger(self, stream: str, message: Message) -> None:
+        """Leave word for the next run now, in case this one is killed."""
+        if message.text.startswith(wordings.STREAMING):
+            self._verdicts.writing(stream)
+        elif message.text.startswith(wordings.FAILED):
+            self._gaps.suspect(stream)
 
     def _show(self, message: Message, stream: str, *, is_labelled: bool) -> None:
         if message.text:
