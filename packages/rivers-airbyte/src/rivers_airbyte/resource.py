@@ -9,8 +9,7 @@ from typing import Any, Unpack
 import rivers as rs
 
 import rivers_integration_kit as kit
-from rivers_airbyte import assets
-from rivers_airbyte.definition import workspace
+from rivers_airbyte.definition import step, workspace
 from rivers_airbyte.definition.connection import AirbyteConnection, AirbyteStream, check_id
 from rivers_airbyte.definition.outputs import MEMORY_KEY, AssetDefFn
 from rivers_airbyte.doctor import check_server
@@ -107,7 +106,7 @@ class AirbyteResource(Settings):
         name: str | None = None,
         asset_def_fn: AssetDefFn | None = None,
         resource_key: str = "airbyte",
-        **options: Unpack[assets.ConnectionOptions],
+        **options: Unpack[step.ConnectionOptions],
     ) -> rs.MultiAsset:
         """A step that syncs the connection, with an output for each stream.
 
@@ -118,7 +117,7 @@ class AirbyteResource(Settings):
             resource_key: A run uses the repository's resource of this name, not this instance.
             options: Those of `connection_assets`.
         """
-        return assets.connection_asset(
+        return step.connection_asset(
             connection, name=name, asset_def_fn=asset_def_fn, resource_key=resource_key, **options
         )
 
@@ -137,7 +136,7 @@ class AirbyteResource(Settings):
         snapshot: str | Path | None = None,
         refresh: bool = True,
         resource_key: str = "airbyte",
-        **options: Unpack[assets.Options],
+        **options: Unpack[step.Options],
     ) -> list[rs.MultiAsset]:
         """A step for each connection of a workspace that has streams.
 
@@ -166,7 +165,7 @@ class AirbyteResource(Settings):
             "automation_condition": automation_condition_fn,
             "normalization_tables": normalization_tables_fn,
         }
-        return assets.workspace_assets(
+        return step.workspace_assets(
             connections,
             connection_filter,
             name_prefix,
