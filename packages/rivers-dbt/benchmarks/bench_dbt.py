@@ -124,7 +124,7 @@ def one_of_many():
 
 
 def large():
-    """Once each, since it takes a minute. Sampling the memory slows both alike."""
+    """Once each, since it takes minutes. Sampling the memory slows both alike."""
 
     def build(who):
         with copy_of(parsed(2000)) as folder:

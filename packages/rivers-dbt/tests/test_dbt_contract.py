@@ -122,6 +122,7 @@ def test_an_async_body_builds_without_blocking_the_event_loop(project, executor)
     assert not {"rivers/schema", "dbt/compiled_sql", "dbt/row_count"} & set(outcome.materialized["loaves"])
 
 
+@pytest.mark.slow
 def test_another_executable_gives_the_same_results_whatever_the_log_flags(project, monkeypatch):
     monkeypatch.setenv("DBT_QUIET", "true")
     write(project.project_dir, {"models/prices_v1.sql": BROKEN, "models/newer.sql": "select 1 as id"})

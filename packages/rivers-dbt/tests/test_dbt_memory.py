@@ -1,5 +1,6 @@
 """What a run remembers for the next: bad data, data versions, and which code ran."""
 
+import concurrent.futures
 import os
 import shutil
 from datetime import datetime
@@ -10,6 +11,7 @@ from dbt_projects import APPEND, BROKEN, DBT, ONE, TABLE, query, settings, step,
 from dbt_runs import errors, run, tables, value
 from rivers.testing import memory_storage
 
+import rivers_integration_kit as kit
 from rivers_dbt import DbtResource
 
 FILES = {
@@ -99,6 +101,25 @@ def test_a_narrowed_command_does_not_build_on_a_bad_output_of_its_own_step(proje
     assert "loaves" not in tables(project)
 
 
+def test_a_model_does_not_read_what_another_run_spoiled_while_it_waited_for_its_lock(
+    project, bakery, form, monkeypatch
+):
+    bakery("dough", "shelf")
+    locked, waits = kit.locked, [lambda: (spoil(project), bakery("dough"))]
+
+    def after_another_run(**names):
+        if waits:
+            with concurrent.futures.ThreadPoolExecutor() as pool:
+                pool.submit(waits.pop()).result()
+        return locked(**names)
+
+    monkeypatch.setattr(kit, "locked", after_another_run)
+    outcome = bakery("sales", "rolls", form=form)
+    assert "bad data in dough" in outcome.failed["sales"]
+    assert "sales" not in tables(project)
+    assert ("rolls" in outcome.materialized) == (form == "model_assets")
+
+
 def test_a_subset_does_not_build_on_a_source_that_fails_its_test(project, bakery, form):
     source = {"name": "mill", "schema": "main", "tables": with_tests(sacks=["unique"])["models"]}
     files = {"models/mill.yml": {"sources": [source]}, "models/dough.sql": TABLE + "from {{ source('mill', 'sacks') }}"}
@@ -125,7 +146,7 @@ def test_a_command_that_writes_nothing_leaves_each_asset_as_fresh_as_it_was(proj
     for args in (["test"], ["compile"], ["build", "--select", "state:modified+", "--state", "production"]):
         for form in ("model_assets", "assets") if args == ["test"] else ("model_assets",):
             outcome = bakery(args=args, form=form)
-            assert (outcome.success, outcome.materialized, outcome.staleness) == (True, {}, FRESH), args
+            assert (outcome.success, outcome.materialized, outcome.staleness) == (True, {}, FRESH), errors(outcome)
 
 
 def test_a_table_that_a_trial_has_emptied_is_not_up_to_date(project, bakery):

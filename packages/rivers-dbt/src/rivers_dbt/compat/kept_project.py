@@ -40,7 +40,7 @@ def reset() -> bool:
     if manifest is None:
         return False
     nodes = (*manifest.nodes.values(), *getattr(manifest, "functions", {}).values())
-    compiled = [node for node in nodes if getattr(node, "compiled", False)]
+    compiled = [node for node in nodes if getattr(node, "compiled", False) and node.resource_type != "seed"]
     for node in compiled:  # dbt would not put an ephemeral model into a test or a hook a second time
         node.compiled, node.compiled_code, node.extra_ctes_injected, node.extra_ctes = False, None, False, []
     if duckdb := sys.modules.get("dbt.adapters.duckdb.connections"):  # it keeps its file open until Python exits

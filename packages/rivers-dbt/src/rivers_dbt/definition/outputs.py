@@ -52,6 +52,7 @@ class Outputs:
         self._checks, self._waits = assign_checks(manifest, self._reads, self._selected)
         self.defs: dict[str, rs.AssetDef] = {}
         self._runs: dict[str, Output] = {}
+        self._views: list[str] = []
         every = dict(self._define(asset_def_fn))
         kit.check_names(every.items())
         self._names = {key: output.name or "" for key, output in every.items()}
@@ -86,6 +87,8 @@ class Outputs:
             if not entry.is_table:
                 continue
             props = entry.props
+            if props["config"]["materialized"] == "view":
+                self._views.append(key)
             version = versions.of(props) if key in self._reads else None
             node = node_of(props, version)
             output = kit.define_output(asset_def_fn, node, key)
@@ -101,8 +104,15 @@ class Outputs:
         sources = {key: node_of(entry.props) for key, entry in read.items() if entry.resource_type == "source"}
         assets = {key: [name] for key, name in self._names.items()}
         assets |= {key: source_assets(source) for key, source in sources.items()}
+
+        def inputs(key: str) -> tuple[str, ...]:
+            entries = self._reads.get(key) or self._manifest.reads(key)
+            return tuple(name for entry in entries for name in assets.get(entry.unique_id, ()))
+
         for key, output in self.defs.items():
-            kit.complete(output, deps=[name for entry in self._reads[key] for name in assets.get(entry.unique_id, ())])
+            self._runs[key] = self._runs[key]._replace(inputs=inputs(key))
+            kit.complete(output, deps=self._runs[key].inputs)
+        self._base = dataclasses.replace(self._base, views={self._names[key]: inputs(key) for key in self._views})
 
     def _run(self, entry: Entry, props: Mapping[str, Any], code_version: str) -> Output:
         manifest, reads, config = self._manifest, self._reads[entry.unique_id], props["config"]
@@ -120,7 +130,6 @@ class Outputs:
             appends=may_append(config, manifest.adapter),
             fails_late=any(config.get(key) for key in ("post-hook", "grants", "persist_docs")),
             only_adds=only_adds(config),
-            is_view=config["materialized"] == "view",
             is_empty=entry.resource_type == "model" and not props.get("raw_code", "").strip(),
             reads=tuple(each.unique_id for each in reads),
             sources=tuple(source_pattern(each.fqn) for each in reads if each.resource_type == "source"),

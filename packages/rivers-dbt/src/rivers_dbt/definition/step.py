@@ -1,7 +1,7 @@
 """What a step takes from its definition to its runs. It can be pickled for a worker, so it is small."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ class Output(NamedTuple):
         fails_late: It has hooks, grants or comments, which can fail after its rows were committed.
         only_adds: If its main statement touches no row, the table is as it was.
         is_empty: Its file holds no code, so dbt passes over it.
+        inputs: The names of the assets that it reads.
         reads: The unique ids of the tables, sources, ephemeral models and functions that it reads.
         sources: The sources among those.
         needs: The functions among those that it must create.
@@ -52,8 +53,8 @@ class Output(NamedTuple):
     appends: bool = False
     fails_late: bool = False
     only_adds: bool = False
-    is_view: bool = False
     is_empty: bool = False
+    inputs: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()
     sources: tuple[str, ...] = ()
     needs: Mapping[str, str] = {}
@@ -85,6 +86,7 @@ class Definition:
         target_dir: Holds the manifest that they come from.
         inputs: The project's, which the code versions cover.
         has_hooks: The project has `on-run-start` or `on-run-end` hooks.
+        views: For each view of the project, by name, the assets that it reads.
         exclude: The definition's own, for tests that are newer than the manifest.
         whole: Arguments that select all the outputs at once, which dbt evaluates far faster than a list of them.
         shared: Each output is a step of its own, and a command serves those that are ready.
@@ -95,6 +97,7 @@ class Definition:
     inputs: Inputs
     origin: Origin
     has_hooks: bool = False
+    views: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     exclude: str = ""
     whole: tuple[str, ...] = ()
     shared: bool = False

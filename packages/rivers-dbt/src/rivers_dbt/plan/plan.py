@@ -1,6 +1,6 @@
 """Decides what dbt is asked to run: a step's outputs, as arguments."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence, Set
+from collections.abc import Container, Iterable, Sequence, Set
 
 from rivers_dbt.definition.selection import option
 from rivers_dbt.definition.step import Definition, Output
@@ -94,15 +94,18 @@ def select_steps(
     return _select(args.plus("--no-fail-fast"), definition, chosen, left_out, "buildable" if edited else "cautious")
 
 
-def bad_inputs(outputs: Mapping[str, Output], built: Set[str], bad: Set[str]) -> list[str]:
-    """The `bad` outputs that are read, also through views, by those that are `built`, and are not built themselves."""
-    names = {output.unique_id: name for name, output in outputs.items()}
-    read, stack = set[str](), list(built)
-    while stack:
-        fresh = {names[key] for key in outputs[stack.pop()].reads if key in names} - read
-        read |= fresh
-        stack += [name for name in fresh if outputs[name].is_view]
-    return sorted((read & bad) - built)
+def bad_inputs(definition: Definition, names: Iterable[str], bad: Set[str]) -> dict[str, set[str]]:
+    """For each of these outputs that reads `bad` assets, also through views, the names of those."""
+    found = {}
+    for name in names:
+        read, stack = set[str](), list(definition.outputs[name].inputs)
+        while stack:
+            if (each := stack.pop()) not in read:
+                read.add(each)
+                stack += definition.views.get(each, ())
+        if not read.isdisjoint(bad):
+            found[name] = read & bad
+    return found
 
 
 def listing_words(args: Args) -> list[str]:

@@ -135,6 +135,11 @@ class Verdicts:
     def fail(self, name: str, reason: str) -> None:
         self._fail(self._outputs[name].unique_id, reason)
 
+    def refuse(self, name: str, reason: str) -> None:
+        """The command will not build this output after all."""
+        self._fail(self._outputs[name].unique_id, reason, retry=False)
+        self.forget({name})
+
     def standings(self) -> dict[str, Standing]:
         """By name, for a command that broke off."""
         running = self._started - self.results.keys()

@@ -37,6 +37,10 @@ class Step(NamedTuple):
     earlier: Earlier
 
 
+def _is_error(event: object) -> bool:
+    return isinstance(event, DbtResult) and event.status == "error"
+
+
 class Execution:
     """Runs a command. Outside a step of ours there are no outputs, and it only succeeds or fails.
 
@@ -63,13 +67,14 @@ class Execution:
 
     def run(self) -> Generator[kit.Result, None, None]:
         command, ledger, verdicts, step = self._command, self._ledger, self.verdicts, self._step
-        self._refuse_bad_input()
-        requests = self._requests()
-        if not (request := next(requests, None)):
-            yield from self._account(code=0, completed=True)
-            return
+        known_bad = ledger.bad_outputs() if step and command.writes else set()
         try:
             with command.locks(self._outputs.values(), ledger.log, hooks=bool(step and step.definition.has_hooks)):
+                self._mind_the_gate(known_bad)
+                requests = self._requests()
+                if not (request := next(requests, None)):
+                    yield from self._account(code=0, completed=True)
+                    return
                 transcript = yield from self._follow(request, requests)
         except kit.ToolTimeout as timeout:
             ledger.unreported = "not finished in time"
@@ -92,23 +97,32 @@ class Execution:
                 FailedTests(step.context).note(verdicts.spoilers, rebuilt=self._rebuilt(step))
                 step.earlier.remember(command, verdicts)
 
-    def _refuse_bad_input(self) -> None:
-        """The gate expects a step to rebuild its own outputs, but this command may leave a bad one as it is."""
+    def _mind_the_gate(self, known_bad: set[str]) -> None:
+        """Refuse the bad data that the check at the step's start could not know of.
+
+        Another run may have spoiled an input during the wait for the locks. And that check expects a step to rebuild
+        its own outputs, but this command may leave a bad one as it is.
+        """
         command, step = self._command, self._step
-        if not (step and self._edits and command.writes) or self._shared or command.args.command == "retry":
+        if not (step and self._edits and command.writes) or command.args.command == "retry":
             return
-        if not (bad := self._ledger.bad_outputs() & step.earlier.outputs.keys()):
+        own = set() if self._shared else step.earlier.outputs.keys()
+        if not (bad := self._ledger.bad_outputs() - (known_bad - own)):
             return
         built = {name for name, output in self._outputs.items() if output.kind in plan.WRITES[command.does]}
         if plan.is_narrowed(command.args):
             listed = listed_for(command, command.parse_key(step.context.run_id, self._edits.files))
             built = {name for name in built if self._outputs[name].unique_id in listed}
-        if found := plan.bad_inputs(step.earlier.outputs, built, bad):
-            raise kit.BadInput(
-                f"dbt {command.does} did not run, because it would read the bad data in {', '.join(found)} and not "
-                "rebuild it. Build that too, or let it pass the tests that it failed. To run this step all the same, "
-                'give it gate="never".'
-            )
+        found = plan.bad_inputs(step.definition, built, bad - built)
+        advice = (
+            'Rebuild it, or let it pass the tests that it failed. To run this step all the same, give it gate="never".'
+        )
+        if found and not self._shared:
+            names = ", ".join(sorted(set().union(*found.values())))
+            raise kit.BadInput(f"dbt {command.does} did not run, because it would read bad data in {names}. {advice}")
+        for name, inputs in found.items():
+            self.verdicts.refuse(name, f"not built, because it reads bad data in {', '.join(sorted(inputs))}. {advice}")
+            del self._outputs[name]
 
     def _requests(self) -> Iterator[Request]:
         """The definition's own selection is the quickest. If it has grown since, name each output instead."""
@@ -145,6 +159,8 @@ class Execution:
                     if isinstance(event, Strays):
                         strays = event.unique_ids
                         continue
+                    if self._shared and transcript.is_overdue and _is_error(event):
+                        continue  # the stop has cancelled its query, so it counts as still running
                     if isinstance(event, Planned):
                         self._note_edits(look_again=True)
                     elif isinstance(event, DbtResult) and event.resource_type == "seed" and self._edits:

@@ -2,7 +2,9 @@
 
 import collections
 import logging
+import math
 import re
+import time
 from collections.abc import Callable, Generator, Iterator
 
 import rivers_integration_kit as kit
@@ -38,12 +40,14 @@ class Transcript:
 
     Attributes:
         errors: dbt's last error messages.
+        is_overdue: A time limit has run out, or is about to.
     """
 
     def __init__(
         self, request: Request, ledger: kit.Ledger, level: int, log_of: Callable[[str], list[logging.Logger]]
     ) -> None:
         self.returncode: int | None = None
+        self.is_overdue = False
         self.invocation_id = self.version = ""
         self.errors: collections.deque[str] = collections.deque(maxlen=_KEPT)
         self._request, self._ledger, self._level, self._log_of = request, ledger, level, log_of
@@ -52,8 +56,13 @@ class Transcript:
 
     def events(self) -> Generator[Progress | Strays, None, None]:
         with launch(self._request, self._ledger.masker) as process:
+            started = heard = time.monotonic()
+            timeout, idle_timeout = process.timeout or math.inf, process.idle_timeout or math.inf
             try:
                 for line in process:
+                    now = time.monotonic()
+                    self.is_overdue |= now - started > timeout or now - heard > idle_timeout
+                    heard = now
                     for event in decode(line.raw):
                         if isinstance(event, Log):
                             self._log(event)
