@@ -19,7 +19,7 @@ from rivers_integration_kit.steps.journal import Journal
 from rivers_integration_kit.steps.ledger import Ledger
 from rivers_integration_kit.steps.metadata import Result
 from rivers_integration_kit.steps.multi_asset import asset_per_output, multi_asset, taking
-from rivers_integration_kit.steps.options import NamedStepOptions, StepOptions
+from rivers_integration_kit.steps.options import Gate, NamedStepOptions, StepOptions
 from rivers_integration_kit.steps.outputs import asset_name, check_names, code_version, complete, define_output
 from rivers_integration_kit.steps.resources import ToolResource
 from rivers_integration_kit.steps.shared_runs import shared_steps
@@ -34,6 +34,7 @@ __all__ = [
     "Column",
     "Context",
     "Finding",
+    "Gate",
     "Iteration",
     "Journal",
     "Ledger",

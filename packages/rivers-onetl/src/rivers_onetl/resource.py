@@ -12,7 +12,6 @@ from pydantic import Field, PositiveFloat, SecretStr, field_validator
 from pydantic_settings import SettingsConfigDict
 
 import rivers_integration_kit as kit
-from rivers_integration_kit.steps.options import Gate
 from rivers_onetl.compat import strategies
 from rivers_onetl.errors import OnetlError, reason
 from rivers_onetl.run import secrets, session
@@ -93,7 +92,7 @@ class OnetlResource(kit.ToolResource):
         partition_column: str | Mapping[str, str] | None = None,
         files: Files | None = None,
         output: str | None = None,
-        gate: Gate = "bad_data",
+        gate: kit.Gate = "bad_data",
     ) -> kit.Result:
         """Read rows, transform them and write them. Return or yield the result.
 
@@ -132,7 +131,7 @@ class OnetlResource(kit.ToolResource):
         strategy: BaseStrategy | None = None,
         files: Files | None = None,
         output: str | None = None,
-        gate: Gate = "bad_data",
+        gate: kit.Gate = "bad_data",
     ) -> kit.Result:
         """Download, upload or move files. It needs neither Spark nor Java. Return or yield the Materialization.
 
@@ -197,7 +196,7 @@ class OnetlResource(kit.ToolResource):
         """
         self._store().clear_appends(mark_name(name, partition), _log)
 
-    def _run(self, context: kit.Context, output: str | None, gate: Gate) -> Run:
+    def _run(self, context: kit.Context, output: str | None, gate: kit.Gate) -> Run:
         secrets.install()
         strategies.install()
         return Run(context, output_of(context, output), self._store, self.timeout, gate)

@@ -8,7 +8,6 @@ from typing import Any
 from etl_entities.hwm import HWM
 
 import rivers_integration_kit as kit
-from rivers_integration_kit.steps.options import Gate
 from rivers_onetl.compat.internals import without_process
 from rivers_onetl.errors import OnetlError, reason
 from rivers_onetl.results import metadata
@@ -31,7 +30,7 @@ class Run:
     output: str
     store: Callable[[], MarkStore]
     timeout: float | None
-    gate: Gate
+    gate: kit.Gate
     progress: Progress = field(default_factory=Progress)
     can_resume: bool = False
     refused: bool = False
