@@ -1,6 +1,5 @@
 """Reads a dbt command line the way dbt does, without importing dbt."""
 
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -27,7 +26,7 @@ def words_of(args: Iterable[object]) -> list[str]:
         raise TypeError('args must be a list of words, such as ["build", "--full-refresh"], not one string.')
     words = list(args)
     for word in words:
-        if not isinstance(word, str | os.PathLike | int | float | date):
+        if not (isinstance(word, str | int | float | date) or hasattr(word, "__fspath__")):
             raise TypeError(f"args must hold words, not a {type(word).__name__}. Give --vars a json.dumps(...).")
     return [str(word) for word in words]
 
