@@ -142,7 +142,7 @@ class Ledger:
         self._history.overwriting(output, self._brief(reason, _SHORTEST_ERROR))
 
     def passed(self, output: str) -> None:
-        """All of this output's tests passed, which opens the gate for it. It still needs a verdict."""
+        """The tests that failed for this output have passed, which opens the gate for it. It still needs a verdict."""
         self._history.good(output)
 
     def failed(
