@@ -124,3 +124,15 @@ def test_each_call_sends_the_token_that_the_call_before_it_got_also_in_a_worker(
             assert 0 < before < len(sent)
             assert "single-use" not in outcome.everything + caplog.text
     assert stored.read_text() == f"single-use-{len(sent)}"
+
+
+def test_a_stream_without_a_key_gets_the_records_of_its_last_day_once(site, cdk, heard):
+    rows = [{"id": 1, "day": "2026-02-01"}, {"id": 2, "day": "2026-02-02"}]
+    with api(lambda path, fields: (200, [row for row in rows if row["day"] >= fields["day"]])) as url:
+        cursor = daily("2026-02-01", "2026-02-28") | {"step": "P1Y"}
+        source = connector_source(cdk, config(stream("calls", retriever(url, "calls"), [], incremental_sync=cursor)))
+        site.pipeline.run(source)
+        rows += [rows[-1], {"id": 3, "day": "2026-02-02"}]
+        site.pipeline.run(source)
+    assert len(heard('"RECORD"')) == 5
+    assert site.sql("SELECT id FROM raw.calls ORDER BY id") == [(1,), (2,), (2,), (3,)]

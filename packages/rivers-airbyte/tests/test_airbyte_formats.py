@@ -22,6 +22,17 @@ def test_a_connector_resumes_from_its_stored_state(site):
         yield {"id": 1}
 
     site.pipeline.run(dlt.source(lambda: boats, name="port")())
-    site.run(site.source([described("boats")]), record("boats", id=2), state("boats", 2), status("boats"))
+    source = site.source([described("boats", default_cursor_field=["id"])])
+    site.run(source, record("boats", id=2), state("boats", 2), status("boats"))
     assert site.last_call["state"] == [message]
     assert site.sql("SELECT id FROM raw.boats ORDER BY id") == [(1,), (2,)]
+
+
+def test_a_state_that_remembers_records_has_version_2_and_a_later_one_is_refused(site, monkeypatch):
+    source = site.source([described("boats", default_cursor_field=["id"]), described("crew")])
+    site.run(source, record("boats", id=2), state("boats", 2), state("crew", 1))
+    stored = {name: each["airbyte"] for name, each in site.pipeline.state["sources"]["port"]["resources"].items()}
+    assert (stored["boats"]["version"], stored["crew"]["version"]) == (2, 1)
+    assert stored["boats"]["loaded"] == {"hashes": [[2, "jO5exzdBFV0="]], "forgotten": []}
+    monkeypatch.setattr("rivers_airbyte.connectors.source._STATE_VERSION", 1)
+    site.fails("The state of boats was written by a newer rivers-airbyte", source)

@@ -1,15 +1,13 @@
 """Decides which record of a key wins in a merged stream: the highest cursor, and of equal ones the last."""
 
-import contextlib
 import hashlib
 import json
-import re
 import sqlite3
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from rivers_airbyte.connectors.config import Json
+from rivers_airbyte.connectors.cursors import cursor_of, rank
 from rivers_airbyte.connectors.streams import Chosen
 
 # dlt keeps the record with the highest of these.
@@ -18,8 +16,6 @@ POSITION = "_airbyte_position"
 KEY = "_airbyte_key"
 DELETED = "_ab_cdc_deleted_at"
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_DATE, _NUMBER = re.compile(r"\d{4}-\d\d-\d\d"), re.compile(r"-?\d+(\.\d+)?")
 _UPSERT = """
     INSERT INTO highest VALUES (?, ?, ?)
     ON CONFLICT (resource, key) DO UPDATE SET cursor = excluded.cursor WHERE excluded.cursor >= cursor
@@ -41,12 +37,10 @@ class Deduplicator:
     def admit(self, chosen: Chosen, row: Json) -> bool:
         """Give the record its position, unless its key has had a higher cursor."""
         if path := chosen.stream.cursor_field:
-            cursor: Any = row
-            for name in path:
-                cursor = cursor.get(name) if isinstance(cursor, dict) else None
+            cursor = cursor_of(row, path)
             # The record of a deletion may hold no more than the key.
             if cursor is not None or not row.get(DELETED):
-                values = chosen.resource, key_of(row, chosen.key_fields), _rank(cursor)
+                values = chosen.resource, key_of(row, chosen.key_fields), rank(cursor)
                 if not self._seen.execute(_UPSERT, values).rowcount:
                     return False
         self._position += 1
@@ -65,21 +59,7 @@ def key_of(row: Json, fields: Sequence[tuple[str, str]]) -> str:
 
 def _canonical(value: Any, kind: str) -> str | None:
     if kind in ("timestamp", "timestamptz") and isinstance(value, str):
-        value = _rank(value)
+        value = rank(value)
     elif isinstance(value, float) and value.is_integer() and kind != "text":
         value = int(value)
     return None if value is None else str(value)
-
-
-def _rank(cursor: Any) -> int | float | str:
-    """A value that sorts as the cursor does: times by their instant, digits by their number, and null first."""
-    if cursor is None:
-        return float("-inf")
-    text = str(cursor)
-    if _DATE.match(text):
-        with contextlib.suppress(ValueError):
-            moment = datetime.fromisoformat(text)
-            return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
-    if isinstance(cursor, float) or _NUMBER.fullmatch(text):
-        return int(text) if text.isdecimal() and len(text) < 20 and int(text) < 2**63 else float(text)
-    return text

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rivers_airbyte.connectors.config import Json
 from rivers_airbyte.connectors.deduplication import Deduplicator
 from rivers_airbyte.connectors.protocol import Call, Connector
+from rivers_airbyte.connectors.repeats import Repeats
 from rivers_airbyte.connectors.streams import Chosen
 from rivers_airbyte.definition.connection import StreamKey
 from rivers_airbyte.errors import AirbyteError
@@ -21,17 +22,26 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class State:
+    """The connector's last state message, and for an append what `Repeats` remembers."""
+
+    message: Json
+    loaded: Json | None = None
+
+
+@dataclass(frozen=True)
 class Done:
     """The connector has ended well. Both fields are by the name of the resource."""
 
     counts: Mapping[str, int]
-    states: Mapping[str, Json]
+    states: Mapping[str, State]
 
 
 def read(
-    connector: Connector, every: Sequence[Chosen], selected: Sequence[Chosen], saved: Mapping[str, Json]
+    connector: Connector, every: Sequence[Chosen], selected: Sequence[Chosen], stored: Mapping[str, State]
 ) -> Generator[Rows | Done, None, None]:
-    """Read the selected streams in one process. `saved` has the last state message of each resource."""
+    """Read the selected streams in one process. `stored` is by the name of the resource."""
+    saved = {resource: state.message for resource, state in stored.items()}
     by_key = {each.stream.key: each for each in selected}
     resuming = [each for each in selected if each.incremental]
     left_out = [each.stream.label for each in every if each.incremental and each.stream.key not in by_key]
@@ -42,20 +52,29 @@ def read(
 
     counts = dict.fromkeys((each.resource for each in selected), 0)
     merged = {each.resource for each in selected if each.disposition == "merge"}
-    states: dict[str, Json] = {}
+    states = {each.resource: saved[each.resource] for each in resuming if each.resource in saved}
     statuses: dict[StreamKey, str] = {}
     heard: set[StreamKey] = set()
     batches: dict[str, list[Json]] = {}
     held = 0
-    with contextlib.closing(call.messages()) as messages, contextlib.closing(Deduplicator()) as newest:
-        for message in messages:
+    with contextlib.ExitStack() as opened:
+        newest = opened.enter_context(contextlib.closing(Deduplicator()))
+        repeats: dict[str, Repeats] = {}
+        for each in resuming:
+            if each.disposition == "append" and each.stream.cursor_field:
+                earlier = stored[each.resource].loaded if each.resource in stored else None
+                repeats[each.resource] = opened.enter_context(contextlib.closing(Repeats(each, earlier)))
+        for message in opened.enter_context(contextlib.closing(call.messages())):
             if message["type"] == "RECORD":
                 record = message["record"]
                 key = record.get("namespace") or None, record["stream"]
                 if chosen := _find(key, by_key):
-                    counts[chosen.resource] += 1
+                    heard.add(chosen.stream.key)
                     if chosen.resource in merged and not newest.admit(chosen, record["data"]):
                         continue
+                    if chosen.resource in repeats and not repeats[chosen.resource].admit(record["data"]):
+                        continue
+                    counts[chosen.resource] += 1
                     batches.setdefault(chosen.resource, []).append(record["data"])
                     if (held := held + 1) == _BATCH:
                         yield from (Rows(*batch) for batch in batches.items())
@@ -76,14 +95,14 @@ def read(
                 # A rate limit says RUNNING, also when a child stream reads its finished parent again.
                 if status["status"] in ("COMPLETE", "INCOMPLETE") or key not in statuses:
                     statuses[key] = status["status"]
+        loaded = {name: repeats[name].remembered(states[name]) for name in repeats.keys() & states.keys()}
     yield from (Rows(*batch) for batch in batches.items())
 
     # Exit code 0 is not a connector's word for a stream. An old one sends no statuses, so its records and states are.
-    heard |= {key for key, each in by_key.items() if counts[each.resource]}
     complete = {key for key, status in statuses.items() if status == "COMPLETE"} if statuses else heard
     if unfinished := [each.stream.label for key, each in by_key.items() if key not in complete]:
         raise call.failure(f"did not say that it completed {', '.join(unfinished)}")
-    yield Done(counts, states)
+    yield Done(counts, {name: State(message, loaded.get(name)) for name, message in states.items()})
 
 
 def _find(key: StreamKey, streams: Mapping[StreamKey, Chosen]) -> Chosen | None:

@@ -12,11 +12,11 @@ from rivers_airbyte.connectors.column_types import RELOAD, check_rows, retyped
 from rivers_airbyte.connectors.config import Json
 from rivers_airbyte.connectors.deduplication import DELETED, KEY, POSITION, key_of
 from rivers_airbyte.connectors.protocol import Connector
-from rivers_airbyte.connectors.reading import Done, Rows, read
+from rivers_airbyte.connectors.reading import Done, Rows, State, read
 from rivers_airbyte.connectors.streams import Chosen
 from rivers_airbyte.errors import AirbyteError
 
-_STATE_KEY, _STATE_VERSION = "airbyte", 1
+_STATE_KEY, _STATE_VERSION = "airbyte", 2
 _HINTS: dict[str, Json] = {
     "boolean": {"data_type": "bool"},
     "timestamptz": {"data_type": "timestamp"},
@@ -66,7 +66,7 @@ def _resource(chosen: Chosen, parent: DltResource, schema: dlt.Schema) -> DltRes
         set_types(dlt.current.source().resources[name], kept[name])
         # dlt stores state in the package that holds the rows, and drops both if the extraction fails.
         if name in item.states:
-            dlt.current.resource_state(name)[_STATE_KEY] = {"version": _STATE_VERSION, "message": item.states[name]}
+            dlt.current.resource_state(name)[_STATE_KEY] = _stored(item.states[name])
 
     fields = chosen.columns
     _check_distinct(f"fields of {name}", [field.name for field in fields], schema)
@@ -102,12 +102,18 @@ def _check_keys(chosen: Chosen, resource: DltResource, rows: Sequence[Json]) -> 
             raise AirbyteError(f"A record of {resource.name} has no {field}, which is in its table's key. {fix}.")
 
 
-def _saved_state(resource: str) -> Json | None:
+def _stored(state: State) -> Json:
+    """Version 2 adds `loaded`. A release that would ignore it, and so repeat rows, refuses the state."""
+    if state.loaded is None:
+        return {"version": 1, "message": state.message}
+    return {"version": _STATE_VERSION, "message": state.message, "loaded": state.loaded}
+
+
+def _saved_state(resource: str) -> State | None:
     saved = dlt.current.source_state().get("resources", {}).get(resource, {}).get(_STATE_KEY)
     if saved and saved["version"] > _STATE_VERSION:
         raise AirbyteError(f"The state of {resource} was written by a newer rivers-airbyte. Upgrade it.")
-    message: Json | None = saved and saved["message"]
-    return message
+    return State(saved["message"], saved.get("loaded")) if saved else None
 
 
 def _check_distinct(what: str, names: Iterable[str], schema: dlt.Schema) -> None:
