@@ -194,10 +194,28 @@ def test_a_mark_that_onetl_names_after_the_host_is_found_from_another_host(onetl
     counts = []
     for host in ("pod-1", "pod-2"):
         monkeypatch.setattr("socket.getfqdn", lambda *_, host=host: host)
-        operation = downloader(ftp, tmp_path / host, hwm_type="file_list")
+        operation = downloader(ftp, tmp_path / "in", hwm_type="file_list")
         assert operation.hwm.name.endswith(host)
         counts.append(facts(fetch_new(onetl, operation))["onetl/files_transferred"])
     assert counts == [10, 0]
+
+
+def test_a_new_target_is_refused_until_the_user_says_what_it_should_get(onetl, ftp, tmp_path):
+    def fetch(folder, **options):
+        operation = downloader(ftp, tmp_path / folder, hwm=FileListHWM(name="drop"))
+        outcome = run(onetl, lambda c: onetl.transfer_files(c, operation, strategy=IncrementalStrategy(), **options))
+        return outcome.failed.get("copy") or sorted(contents(tmp_path / folder))
+
+    fill(ftp.root, {"a": "1"})
+    assert fetch("first") == ["a"]
+    fill(ftp.root, {"b": "2"})
+    assert f"{tmp_path / 'rolled'} would lack that" in fetch("rolled")
+    assert fetch("rolled", rolling_target=True) == ["b"]
+    fill(ftp.root, {"c": "3"})
+    onetl.set_mark(onetl.read_mark("drop"))
+    assert fetch("moved") == ["c"]
+    onetl.reset_mark("drop")
+    assert fetch("filled") == ["a", "b", "c"]
 
 
 def test_a_second_asset_cannot_use_the_mark_of_the_first(onetl, ftp, tmp_path):

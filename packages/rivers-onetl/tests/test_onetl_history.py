@@ -7,7 +7,7 @@ import rivers as rs
 from etl_entities.hwm import FileListHWM
 from onetl.db import DBWriter
 from onetl.file import FileDownloader
-from onetl.strategy import IncrementalStrategy
+from onetl.strategy import IncrementalBatchStrategy, IncrementalStrategy
 from onetl_site import as_asset, connect, fill, needs_jdbc
 from rivers.testing import memory_storage
 
@@ -73,22 +73,50 @@ def test_a_half_written_target_stops_the_plain_assets_of_later_runs(onetl, ftp, 
     assert (run("copy").success, run("report").success) == (True, True)
 
 
-def test_a_target_is_bad_data_while_it_is_replaced_so_that_a_kill_leaves_the_gate_closed(shop, onetl, monkeypatch):
-    def copy(context):
-        return onetl.transfer(context, shop.reader(None), shop.writer("replace_entire_table"))
+def gated(context):
+    kit.check_gate(context)
+    return rs.Materialization()
 
-    def report(context):
-        kit.check_gate(context)
-        return rs.Materialization()
 
-    run, write, meanwhile = pipeline(onetl, copy, report), DBWriter.run, []
+@pytest.mark.parametrize("mode", ["replace_entire_table", "append", "ignore", "download"])
+def test_a_target_is_bad_data_while_it_is_written_so_that_a_kill_leaves_the_gate_closed(
+    request, onetl, tmp_path, monkeypatch, mode
+):
+    if mode == "download":
+        ftp, tool = request.getfixturevalue("ftp"), FileDownloader
+        fill(ftp.root, {"a.csv": "1"})
+        copy = fetch(onetl, ftp, "/", tmp_path / "in")
+    else:
+        shop, tool = request.getfixturevalue("shop"), DBWriter
+
+        def copy(context):
+            return onetl.transfer(context, shop.reader(None), shop.writer(mode, "public.new"))
+
+    run, write, meanwhile = pipeline(onetl, copy, gated), tool.run, []
     with ThreadPoolExecutor() as other:
         monkeypatch.setattr(
-            DBWriter, "run", lambda *given: meanwhile.append(other.submit(run, "report").result()) or write(*given)
+            tool, "run", lambda *given: meanwhile.append(other.submit(run, "report").result()) or write(*given)
         )
         assert run("copy").success
     assert "is being written, or was left half written" in meanwhile[0].failed["report"]
     assert run("report").success
+
+
+def test_a_failure_after_whole_batches_leaves_the_gate_open(shop, onetl):
+    batches = IncrementalBatchStrategy(step=3)
+    run = pipeline(onetl, lambda c: onetl.transfer(c, shop.reader(), shop.writer(), strategy=batches), gated)
+    shop.refuse(6)
+    assert (run("copy").success, shop.copied(), run("report").success) == (False, [1, 2, 3, 4], True)
+
+
+def test_a_table_that_is_left_alone_stays_fresh(shop, onetl):
+    def copy(context, onetl):
+        yield onetl.transfer(context, shop.reader(None), shop.writer("ignore", "public.new"), output="copy")
+
+    assets = [kit.multi_asset(copy, [rs.AssetDef("copy")]), as_asset(gated, "report", deps=[rs.AssetDef.dep("copy")])]
+    storage = memory_storage()
+    *_, last = (materialize(assets, {"onetl": onetl}, storage=storage) for _ in range(2))
+    assert (last.failed, list(last.observed), last.staleness["copy"]) == ({}, ["copy"], "UpToDate")
 
 
 def test_a_folder_that_an_empty_source_left_alone_is_no_bad_data(onetl, ftp, tmp_path):

@@ -45,7 +45,9 @@ def test_marks_that_the_first_release_stored_open_and_go_on(tmp_path):
     assert onetl.read_mark("gone") is None
     with onetl._store().open("sales", LOG) as mark:
         assert mark.saved.owner == Owner("sales_copy", "db.example.com:5432/shop/public.copy")
-        mark.check(number(None), Owner("sales_copy", "elsewhere", source="postgres://db.example.com:5432/shop"))
+        mark.check(number(None), Owner("sales_copy", mark.saved.owner.target, source="postgres://127.0.0.1:5432/shop"))
+        with pytest.raises(OnetlError, match="so elsewhere would lack that"):
+            mark.check(number(None), Owner("sales_copy", "elsewhere"))
         mark.advance(number(1300), OWNER)
     assert onetl.read_mark("sales").value == 1300
 

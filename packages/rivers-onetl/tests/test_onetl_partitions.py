@@ -2,7 +2,7 @@ from datetime import datetime
 
 import pytest
 import rivers as rs
-from onetl.connection import Hive, SparkLocalFS
+from onetl.connection import Hive, Iceberg, SparkLocalFS
 from onetl.db import DBReader, DBWriter
 from onetl.file import FileDFReader, FileDFWriter
 from onetl.file.format import CSV, Parquet
@@ -10,6 +10,7 @@ from onetl.strategy import IncrementalStrategy
 from onetl_site import connect, facts, fill, ids, needs_jdbc, run
 
 from rivers_onetl import OnetlError
+from rivers_onetl.plan.plan import plan
 
 pytestmark = needs_jdbc
 
@@ -147,3 +148,18 @@ def test_an_hour_does_not_replace_its_day_but_a_day_replaces_itself(db, onetl, t
         write(hourly, "2024-03-01T23:00")
     assert write(hourly, "2024-03-02T00:00") == [1, 3]
     assert write(DAILY, "2024-03-01") == [1, 2, 3]
+
+
+def test_a_partition_replaces_partitions_in_iceberg_only_in_a_table_of_its_own(onetl):
+    # Iceberg's jar is not installed, so its connection is only declared. The refusal comes before any use of it.
+    lake = Iceberg.model_construct(catalog_name="lake")
+    reader = DBReader(connection=Hive(cluster="lab", spark=onetl.spark), source="raw.visits")
+    options = Iceberg.WriteOptions(if_exists="replace_overlapping_partitions")
+    shared, own = (
+        DBWriter.model_construct(connection=lake, target=t, options=options) for t in ("a.t", "a.t_20240301")
+    )
+    day = context_of(DAILY, "2024-03-01")
+    with pytest.raises(ValueError, match="in Iceberg it cannot be told"):
+        onetl.transfer(day, reader, shared)
+    assert plan(day, reader, own, None, None, None).replaces
+    assert plan(rs.AssetExecutionContext("copy"), reader, shared, None, None, None).replaces

@@ -93,6 +93,7 @@ class OnetlResource(kit.ToolResource):
         files: Files | None = None,
         output: str | None = None,
         gate: kit.Gate = "bad_data",
+        rolling_target: bool = False,
     ) -> kit.Result:
         """Read rows, transform them and write them. Return or yield the result.
 
@@ -107,6 +108,7 @@ class OnetlResource(kit.ToolResource):
             files: The files for a `FileDFReader`, instead of its whole `source_path`.
             output: In a multi-asset, the output that this writes.
             gate: In a plain asset, `"never"` neither minds bad data in what it reads, nor marks its own as bad.
+            rolling_target: Go on from the mark when the target changes, so that each target gets only what is new.
 
         Returns:
             The Materialization. In a multi-asset, an Observation when `if_exists` left the target alone.
@@ -121,7 +123,7 @@ class OnetlResource(kit.ToolResource):
         from rivers_onetl.run.row_transfer import RowTransfer
 
         planned = plan(context, reader, writer, strategy, partition_column, _listed(files))
-        return RowTransfer(self._run(context, output, gate), planned, transform).run()
+        return RowTransfer(self._run(context, output, gate, rolling_target), planned, transform).run()
 
     def transfer_files(
         self,
@@ -132,6 +134,7 @@ class OnetlResource(kit.ToolResource):
         files: Files | None = None,
         output: str | None = None,
         gate: kit.Gate = "bad_data",
+        rolling_target: bool = False,
     ) -> kit.Result:
         """Download, upload or move files. It needs neither Spark nor Java. Return or yield the Materialization.
 
@@ -142,6 +145,7 @@ class OnetlResource(kit.ToolResource):
             files: The files to transfer, instead of the operation's whole source folder.
             output: In a multi-asset, the output that this writes.
             gate: In a plain asset, `"never"` neither minds bad data in what it reads, nor marks its own as bad.
+            rolling_target: Go on from the mark when the target changes, so that each target gets only what is new.
 
         Raises:
             ValueError: The combination would destroy or skip files. Nothing was written.
@@ -149,7 +153,7 @@ class OnetlResource(kit.ToolResource):
         """
         from rivers_onetl.run.file_transfer import FileTransfer
 
-        return FileTransfer(self._run(context, output, gate), operation, strategy, _listed(files)).run()
+        return FileTransfer(self._run(context, output, gate, rolling_target), operation, strategy, _listed(files)).run()
 
     def check(self, *connections: BaseConnection) -> list[kit.Finding]:
         """Try every connection, or with none the store of marks. A failure does not raise, and is masked."""
@@ -196,10 +200,10 @@ class OnetlResource(kit.ToolResource):
         """
         self._store().clear_appends(mark_name(name, partition), _log)
 
-    def _run(self, context: kit.Context, output: str | None, gate: kit.Gate) -> Run:
+    def _run(self, context: kit.Context, output: str | None, gate: kit.Gate, rolling_target: bool) -> Run:
         secrets.install()
         strategies.install()
-        return Run(context, output_of(context, output), self._store, self.timeout, gate)
+        return Run(context, output_of(context, output), self._store, self.timeout, gate, rolling_target)
 
     def _store(self) -> MarkStore:
         if self.hwm_store_url is None and "KUBERNETES_SERVICE_HOST" in os.environ:

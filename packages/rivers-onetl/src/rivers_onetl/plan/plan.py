@@ -70,6 +70,11 @@ class Plan:
         return [columns] if isinstance(columns, str) else list(columns)
 
     @property
+    def shows_partitions(self) -> bool:
+        """Which of the target's partitions a row goes to can be told before the write. Iceberg hides that."""
+        return isinstance(self.writer, FileDFWriter) or isinstance(self.writer.connection, Hive)
+
+    @property
     def reader_has_hwm(self) -> bool:
         return bool(getattr(self.reader, "hwm", None))
 
@@ -159,7 +164,14 @@ def _objection(plan: Plan) -> str | None:
         return "each partition has its own mark, so backfill them with rs.BackfillStrategy.multi_run()."
     unpartitioned = plan.replaces and isinstance(plan.writer, FileDFWriter) and not plan.partition_by
     keys = [limit.partition.key for limit in limits] or [partition.key for partition in plan.partitions]
-    if (replaces_all or unpartitioned) and not all(kit.names_partition(key, plan.target_name) for key in keys):
+    is_shared = not all(kit.names_partition(key, plan.target_name) for key in keys)
+    if is_shared and plan.mode == "replace_overlapping_partitions" and not plan.shows_partitions:
+        return (
+            f"this run is of one partition, and in {type(plan.writer.connection).__name__} it cannot be told whether "
+            f"{mode} would delete rows of the others. Use 'append' with partition_column=, or put the partition's key "
+            "into the target's name."
+        )
+    if is_shared and (replaces_all or unpartitioned):
         return (
             f"this run is of one partition, and {mode} would delete the others. Put the partition's key into the "
             "target's name, or use 'append', or 'replace_overlapping_partitions' with a partition_by that no two "

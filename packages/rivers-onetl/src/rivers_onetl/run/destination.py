@@ -6,7 +6,6 @@ import re
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from onetl.connection import Hive
 from onetl.db import DBReader
 from onetl.file import FileDFReader, FileDFWriter
 
@@ -82,7 +81,7 @@ def check_overlap(plan: Plan, batch: "DataFrame") -> None:
     from pyspark.sql import functions as sql
 
     is_files = isinstance(plan.writer, FileDFWriter)
-    if not (is_files or isinstance(plan.writer.connection, Hive)) or (there := _target(plan, batch)) is None:
+    if not plan.shows_partitions or (there := _target(plan, batch)) is None:
         return
     names = plan.partition_by if is_files else _hive_partition_columns(plan.writer)
     pieces = [sql.concat_ws("=", sql.lit(name), _column(name).cast("string")) for name in names]
@@ -106,8 +105,22 @@ def _hive_partition_columns(writer: Any) -> list[str]:
     return [column.name for column in writer.connection.spark.catalog.listColumns(writer.target) if column.isPartition]
 
 
+def exists(plan: Plan, like: "DataFrame") -> bool:
+    """False also when the target cannot be read, as by a login that may only write."""
+    try:
+        return _open(plan, like) is not None
+    except Exception:
+        return False
+
+
 def _target(plan: Plan, like: "DataFrame") -> "DataFrame | None":
     """The target's rows, with the columns and types of `like`. None if it does not exist."""
+    if (frame := _open(plan, like)) is None:
+        return None
+    return frame.select(*(_column(field.name).cast(field.dataType).alias(field.name) for field in like.schema.fields))
+
+
+def _open(plan: Plan, like: "DataFrame") -> "DataFrame | None":
     writer = plan.writer
     if isinstance(plan.writer, FileDFWriter):
         place = {"connection": writer.connection, "format": writer.format, "source_path": writer.target_path}
@@ -121,7 +134,7 @@ def _target(plan: Plan, like: "DataFrame") -> "DataFrame | None":
         if _ABSENT.search(reason(error)):
             return None
         raise
-    return frame.select(*(_column(field.name).cast(field.dataType).alias(field.name) for field in like.schema.fields))
+    return frame
 
 
 def _has(frame: "DataFrame", name: str) -> bool:

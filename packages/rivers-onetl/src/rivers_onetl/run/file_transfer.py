@@ -82,9 +82,9 @@ class FileTransfer:
         run = self._run
         owner = Owner(run.output, self._target, source=self._operation.connection.instance_url)
         with run.holding(run.mark_name(self._hwm), self._hwm, owner) as start, self._staged() as operation:
-            # With no files, onETL leaves the folder alone.
-            if self._replaces_all and (operation.view_files() if self._files is None else self._files):
-                ledger.overwriting(run.output, f"{self._target} is being written, or was left half written")
+            # With no files, onETL does not replace the folder, which then stays as fresh as it was.
+            if not self._replaces_all or (operation.view_files() if self._files is None else self._files):
+                run.writing(ledger, self._target)
             try:
                 with strategies.in_force(self._strategy, start):
                     result = operation.run(self._files)

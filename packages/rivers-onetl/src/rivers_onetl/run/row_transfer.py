@@ -49,8 +49,8 @@ class RowTransfer:
                         destination.check_overlap(plan, batch)
                     if append:
                         batch = append.prepare(source, batch)
-                if number == 1 and (plan.replaces_all or (plan.batched and not plan.incremental)):
-                    ledger.overwriting(run.output, f"{plan.target} is being written, or was left half written")
+                    if number == 1 and not (plan.may_skip and destination.exists(plan, batch)):
+                        run.writing(ledger, plan.target)
                 before = run.progress
                 counts.append(self._write(writer, batch))
                 if plan.may_skip and not counts[0]:

@@ -22,6 +22,7 @@ class Run:
 
     Attributes:
         store: Opens the store of marks.
+        rolling_target: Each run may write another target, and go on from the same mark.
         can_resume: A later attempt may be able to tell which rows of this one have arrived.
         refused: No attempt will write until the user has acted.
     """
@@ -31,11 +32,13 @@ class Run:
     store: Callable[[], MarkStore]
     timeout: float | None
     gate: kit.Gate
+    rolling_target: bool
     progress: Progress = field(default_factory=Progress)
     can_resume: bool = False
     refused: bool = False
     mark: Mark | None = None
     limit: kit.TimeLimit = field(init=False)
+    _closed_gate: bool = field(default=False, init=False)
 
     def run(
         self, target: str, address: kit.TableAddress | str, models: list[Any], work: Callable[[kit.Ledger], kit.Result]
@@ -50,10 +53,22 @@ class Run:
             except Exception as error:
                 secrets.teach(ledger.masker)  # those of the store, and of connections that a transform made
                 done = self.progress
+                if not done.bad_data:
+                    self._reopen_gate(ledger)
                 retry = not self.refused and (self.can_resume or not done.unmarked)
                 ledger.failed(self.output, reason(error), bad_data=done.bad_data, retry=retry, changed=done.changed)
                 ledger.problem(" ".join([*done.told(target), *self._mark_told()]), error)
         raise AssertionError("the ledger raises on a failure")
+
+    def writing(self, ledger: kit.Ledger, target: str) -> None:
+        """Close the gate before the first write, since a kill could leave a part of it and tell nobody."""
+        self._closed_gate = self.output not in ledger.bad_outputs()
+        ledger.overwriting(self.output, f"{target} is being written, or was left half written")
+
+    def _reopen_gate(self, ledger: kit.Ledger) -> None:
+        """This transfer left no part behind. What an earlier one has left is still bad data."""
+        if self._closed_gate:
+            ledger.passed(self.output)
 
     def mark_name(self, hwm: HWM[Any] | None, partition: str | None = None) -> str | None:
         """The name in the store, by which any machine finds the mark."""
@@ -69,7 +84,7 @@ class Run:
             yield None
             return
         with self.store().open(name, self.context.log) as mark:
-            mark.check(hwm, owner)
+            mark.check(hwm, owner, rolling_target=self.rolling_target)
             self.mark = mark
             yield mark.saved.hwm
 
@@ -80,6 +95,7 @@ class Run:
     def not_written(self, ledger: kit.Ledger, why: str) -> kit.Result:
         """The result when onETL has left the target alone."""
         self.progress = Progress()
+        self._reopen_gate(ledger)
         if self.context.is_multi_asset:
             return ledger.untouched(self.output, why, self._mark_metadata())
         # rivers' workers crash on an Observation from a plain asset, and record any other result as written.

@@ -172,12 +172,20 @@ class Mark:
     number: int
     saved: Saved
 
-    def check(self, wanted: HWM[Any], owner: Owner) -> None:
-        """Refuse a mark that was made by reading something else: to go on from it would skip data."""
+    def check(self, wanted: HWM[Any], owner: Owner, *, rolling_target: bool = False) -> None:
+        """Refuse a mark that was made by reading something else, or for another target. Either would skip data."""
         if difference := self._difference(wanted, owner):
             raise OnetlError(
                 f"The mark {self.name} {difference}, so going on from it could skip data. Give this transfer's hwm "
                 f"another name, or start again with reset_mark({self.name!r})."
+            )
+        previous = self.saved.owner
+        if self.saved.hwm and previous and previous.target != owner.target and not rolling_target:
+            raise OnetlError(
+                f"The mark {self.name} covers what was written to {previous.target}, so {owner.target} would lack "
+                f"that. To fill it from the start, call reset_mark({self.name!r}). If the data has moved there, call "
+                f"set_mark(read_mark({self.name!r})). If each target is meant to get only what is new, as with a "
+                "folder for each day, pass rolling_target=True."
             )
 
     def advance(self, hwm: HWM[Any] | None, owner: Owner) -> None:
@@ -215,7 +223,7 @@ class Mark:
                 f"is of {previous.source}, not of {owner.source} (if that has only moved, keep the mark with "
                 f"set_mark(read_mark({self.name!r})))"
             )
-        # Either may change alone: an asset is renamed, or a download goes to a folder for each day.
+        # An asset may be renamed, and a rolling target changes too, but not both at once.
         if previous and previous.asset != owner.asset and previous.target != owner.target:
             return f"belongs to the asset {previous.asset}, which writes {previous.target}"
         if previous and previous.partition != owner.partition and previous.filter != owner.filter:
