@@ -1,3 +1,7 @@
+import contextlib
+import threading
+
+import psutil
 import pytest
 from sling_servers import mariadb_server, program, s3_server
 from sling_site import Site
@@ -23,6 +27,28 @@ def sling_surroundings(tmp_path_factory):
 def keep_sling_on_this_machine(sling_surroundings, monkeypatch):
     for name, value in sling_surroundings.items():
         monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(autouse=True)
+def end_a_sling_that_hangs():
+    """Some tests must run without a `timeout`. After three minutes, each replication that a test starts is killed."""
+    done, killed = threading.Event(), []
+
+    def watch():
+        done.wait(180)
+        while not done.wait(1):
+            for process in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    if process.cmdline()[1:3] == ["run", "-r"]:
+                        process.kill()
+                        killed.append(process.pid)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    yield
+    done.set()
+    watcher.join()
+    assert not killed, "Sling hung, and was killed"
 
 
 @pytest.fixture

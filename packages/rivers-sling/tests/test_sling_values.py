@@ -288,8 +288,67 @@ def test_a_late_odd_value_in_a_file_arrives(target, site):
         last = target.rows(table)[-1]
         assert {name: plain(last[name]) for name in ODD} == expected, table
         assert table == "plain" or (last["deep__n"], last["new"]) == ("01234", "007")
+        assert last.keys() - {"deep__n", "new"} == {"id", *ODD, "_sling_loaded_at"}
     assert target.sql("select col_002 from raw.bare where col_001 = 1000") == [("01234",)]
     assert (target.type_of("plain", "long"), target.type_of("plain", "id")) == ("bigint", "bigint")
+
+
+def test_a_folders_table_gets_no_column_that_its_files_lack_and_has_one_format(site):
+    folders = {
+        "records": {"a.json": '[{"id": 1, "zip": "01"}]', "b.jsonl": '{"zip": "02", "id": 2}', "_SUCCESS": ""},
+        "mixed": {"a.csv": "id,zip\n1,a\n", "b.json": '[{"id": 2, "zip": "b"}]'},
+    }
+    for folder, files in folders.items():
+        (site.folder / folder).mkdir()
+        for name, content in files.items():
+            (site.folder / folder / name).write_text(content)
+    streams = {f"file://{site.folder}/{name}/": {"object": f"main.{name}"} for name in folders}
+    config = replication(streams, "COPY", "LOCAL", {"source_options": {"flatten": True}})
+    outcome = site.run(config | {"env": {"SLING_LOADED_AT_COLUMN": "false"}})
+    assert site.copied("select * from records order by id") == [(1, "01"), (2, "02")]
+    assert "CSV files among JSON or XML files" in outcome.failed["main.mixed"]
+    assert (set(outcome.materialized), site.copied_tables()) == ({"main.records"}, {"records"})
+
+
+TEXTS = {"price": "1.50", "code": "12E3", "day": "01-02-2021", "at": "2024-01-02T03:04:05Z", "flag": "TRUE"}
+
+
+def files_of_text(site, schema):
+    """Streams into the tables of `tables_of_text`, whose values look like other types."""
+    (site.folder / "a.csv").write_text(f"id,{','.join(TEXTS).upper()}\n1,{','.join(TEXTS.values())}\n")
+    (site.folder / "a.json").write_text(json.dumps([{"id": 1, **TEXTS}]))
+    return {
+        f"file://{site.folder}/a.csv": {"object": f"{schema}.old_csv", "mode": "incremental", "primary_key": "id"},
+        f"file://{site.folder}/a.json": {
+            "object": f"{schema}.old_json",
+            "mode": "truncate",
+            "source_options": {"flatten": True},
+        },
+    }
+
+
+def tables_of_text(schema):
+    fields = ", ".join(f'"{name}" text' for name in TEXTS)
+    return "".join(f"create table {schema}.old_{kind} (id bigint, {fields});" for kind in ("csv", "json"))
+
+
+def test_a_files_values_go_into_a_text_column_as_they_are_written(target, site):
+    target.sql(f"create schema raw; {tables_of_text('raw')}")
+    assert target.run(files_of_text(site, "raw"), "LOCAL").failed == {}
+    for table in ("old_csv", "old_json"):
+        assert {name: target.rows(table)[0][name] for name in TEXTS} == TEXTS
+
+
+@pytest.mark.slow
+def test_they_do_so_in_mariadb_and_sqlite_too(site, mariadb):
+    resource = site.resource(None, SlingConnection(name="MY", url=mariadb.url))
+    mariadb.sql(tables_of_text(mariadb.database).replace('"', "`"))
+    for statement in tables_of_text("main").split(";"):
+        site.copied(statement)
+    for name, schema, ask in (("MY", mariadb.database, mariadb.sql), ("COPY", "main", site.copied)):
+        assert site.run(replication(files_of_text(site, schema), name, "LOCAL"), resource=resource).failed == {}
+        both = " union all ".join(f"select {', '.join(TEXTS)} from old_{kind}" for kind in ("csv", "json"))
+        assert ask(both) == [tuple(TEXTS.values())] * 2
 
 
 def test_a_files_columns_keep_their_names_whatever_its_encoding_and_the_users_types(site):
@@ -361,16 +420,22 @@ def test_a_numeric_update_key_loads_each_row_once(target, postgres):
 def test_a_table_from_an_earlier_load_never_rounds_a_value(target, site):
     target.sql(
         "create schema raw; create table raw.prices (id bigint, price bigint);"
-        "create table raw.days (id bigint, day date)"
+        "create table raw.days (id bigint, day date); create table raw.flags (id bigint, flag boolean);"
+        "create table raw.zips (id bigint, zip double precision)"
     )
     (site.folder / "prices.csv").write_text("id,price\n1,19.99\n")
     (site.folder / "days.csv").write_text("id,day\n1,2024-01-01 10:00:00\n")
-    streams = {f"file://{site.folder}/{name}.csv": {"object": f"raw.{name}"} for name in ("prices", "days")}
+    (site.folder / "flags.csv").write_text("id,flag\n1,7\n")
+    (site.folder / "zips.csv").write_text("id,zip\n1,01234\n")
+    names = ("prices", "days", "flags", "zips")
+    streams = {f"file://{site.folder}/{name}.csv": {"object": f"raw.{name}"} for name in names}
     outcome = target.run(streams, "LOCAL", defaults={"mode": "incremental", "primary_key": "id"})
     assert outcome.materialized == {}
     assert "The column price of" in outcome.failed["raw.prices"]
     assert "The column day of" in outcome.failed["raw.days"]
-    assert target.rows("prices") == target.rows("days") == []
+    assert "The column zip of" in outcome.failed["raw.zips"]
+    assert "flag" in outcome.failed["raw.flags"].replace("flags", "")
+    assert not any(map(target.rows, names))
 
 
 @pytest.mark.slow

@@ -1,18 +1,21 @@
 """Queries to the catalog of a source or a target, and what their answers mean."""
 
 import collections
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rivers_sling.definition.connections import Endpoint
 from rivers_sling.definition.tables import Table, table_of
+from rivers_sling.definition.variables import VARIABLE
 from rivers_sling.plan import sql
 from rivers_sling.plan.columns import SourceColumn
-from rivers_sling.plan.loads import Load, Route
+from rivers_sling.plan.loads import Load, Route, column_key
 
 Rows = Sequence[Mapping[str, Any]]
 
 ENFORCE_FOREIGN_KEYS = ("postgres", "mysql", "mariadb", "sqlserver", "azuresql")
+LIST_TEXT_COLUMNS = ("postgres", "mysql", "mariadb", "duckdb", "sqlite")
 _IGNORE_FOREIGN_KEYS = ("snowflake", "bigquery", "redshift", "clickhouse", "file", "s3", "gs", "azure", "r2")
 
 _POSTGRES_COLUMNS = """
@@ -28,6 +31,12 @@ select {} as stream, ordinal_position as place, convert(column_name, char) as co
     convert(data_type, char) as type_name, cast(numeric_precision as signed) as digits,
     cast(numeric_scale as signed) as scale
 from information_schema.columns where table_schema = {} and table_name = {} and extra not like '%INVISIBLE%'"""
+_TEXT_COLUMNS = """
+select table_schema as schema_name, table_name as table_name, column_name as column_name from {} as stored
+where (lower(data_type) like '%char%' or lower(data_type) like '%text') and ({})"""
+_SQLITE_COLUMNS = """(
+select 'main' as table_schema, t.name as table_name, c.name as column_name, c.type as data_type
+from sqlite_master t join pragma_table_info(t.name) c where t.type = 'table')"""
 _FOREIGN_KEYS = """
 select distinct 'foreign key' as fact, table_schema as schema_name, table_name as table_name
 from information_schema.table_constraints where constraint_type = 'FOREIGN KEY'"""
@@ -74,6 +83,25 @@ def columns_in(rows: Rows, loads: Sequence[Load]) -> dict[str, list[SourceColumn
         size = int(row["digits"] or 0), int(row["scale"] or 0)
         found[loads[int(row["stream"])].name].append(SourceColumn(str(row["column_name"]), row["type_name"], *size))
     return dict(found)
+
+
+def text_columns_query(tables: Iterable[Table], target: Endpoint) -> str:
+    """Asks for the columns of these tables that hold text. The answer can have other tables too."""
+    patterns = sorted({re.sub(r"[^a-z0-9]+", "%", VARIABLE.sub("%", table.name).lower()) for table in tables})
+    wanted = " or ".join(f"lower(table_name) like '{pattern}'" for pattern in patterns)
+    source = _SQLITE_COLUMNS if target.type == "sqlite" else "information_schema.columns"
+    return _TEXT_COLUMNS.format(source, wanted if len(patterns) < 200 else "1 = 1")  # SQLite limits a query's depth
+
+
+def text_columns_in(rows: Rows, table: Table) -> set[str]:
+    """The `column_key` of each in this table. With a variable such as `{YYYY}`, in every table that it could be."""
+    parts = VARIABLE.split(f"{table.schema or '{any}'}.{table.name}".lower())[::2]
+    pattern = re.compile(".*".join(map(re.escape, parts)))
+    return {
+        column_key(str(row["column_name"]))
+        for row in rows
+        if pattern.fullmatch(f"{row['schema_name']}.{row['table_name']}".lower())
+    }
 
 
 def facts_query(target: Endpoint) -> str:

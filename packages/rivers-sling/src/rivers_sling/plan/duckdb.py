@@ -29,6 +29,7 @@ _STAND_INS = {
 }
 _DECIMAL = re.compile(r"DECIMAL\((\d+), ?(\d+)\)")
 _INTEGER = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER")
+_FLOATS = ("DOUBLE", "FLOAT")
 _TRANSACTION_WORDS = ("begin", "start", "commit", "end")
 _OUTSIDE_TRANSACTIONS = ("checkpoint", "force", "vacuum")
 _FIX = 'Alter the column, or load the table once with replicate(mode="full-refresh").'
@@ -159,9 +160,8 @@ class Transfer:
         for column, kind in self.rows.columns.items():
             name, source = sql.name(column), f"{self.scratch}.{self.rows.path}"
             old = self._kept_type(column) or ""
-            if old == "DATE" and kind.startswith("TIMESTAMP"):
-                found[column] = f"select count(*) > 0 as is_odd from {source} where {self._value(column)} <> "
-                found[column] += f"{self._value(column)}::date"
+            if changes := _changed_by_cast(self._value(column), kind, old):
+                found[column] = f"select count(*) > 0 as is_odd from {source} where {changes}"
             elif self._cast(column) == "decimal" or (old != kind and _is_exact(old) and _may_not_fit(kind)):
                 found[column] = (
                     "select coalesce(max(length(ltrim(split_part(v, '.', 1), '-0'))), 0) as digits, "
@@ -234,7 +234,7 @@ class Transfer:
     def _type(self, column: str, answer: Mapping[str, int] | None) -> str:
         """The column's type in the real table. A decimal is made as wide as its values need."""
         cast, old = self._cast(column), self._kept_type(column)
-        if answer is None or (old and not _is_exact(old) and old != "DATE"):
+        if answer is None or (old and not _is_exact(old) and "digits" in answer):
             return old or (cast or "").upper() or self.copy.type_of(column) or self.rows.columns[column]
         if old and (answer["is_odd"] or (answer.get("scale") and not _DECIMAL.fullmatch(old))):
             if answer["is_odd"] or not self.load.target_options.get("adjust_column_type"):
@@ -285,9 +285,20 @@ def _is_exact(kind: str) -> bool:
     return bool(_INTEGER.fullmatch(kind) or _DECIMAL.fullmatch(kind))
 
 
+def _changed_by_cast(value: str, kind: str, old: str) -> str | None:
+    """The condition for a value that a column of the type `old` would change, where that is not an exact number."""
+    if old == "DATE" and kind.startswith("TIMESTAMP"):
+        return f"{value} <> {value}::date"
+    if old == "BOOLEAN" and (_is_exact(kind) or kind in _FLOATS):
+        return f"{value} not in (0, 1)"
+    if old in _FLOATS and kind == "VARCHAR":
+        return rf"regexp_matches({value}::varchar, '^\s*-?0\d')"
+    return None
+
+
 def _may_not_fit(kind: str) -> bool:
     """Whether a cast from this type can round, or drop a leading zero. One that overflows is an error."""
-    return kind in ("VARCHAR", "DOUBLE", "FLOAT") or bool(_DECIMAL.fullmatch(kind))
+    return kind in ("VARCHAR", *_FLOATS) or bool(_DECIMAL.fullmatch(kind))
 
 
 def _own_statements(text: str | None, values: Mapping[str, str]) -> list[str]:

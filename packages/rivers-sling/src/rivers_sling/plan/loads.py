@@ -156,14 +156,18 @@ class Load:
                 return re.split(r"[(|]", str(kind))[0].strip()
         return None
 
-    def with_types(self, types: Mapping[str, str], width: int) -> "Load":
-        """The load with these under `columns`, where the user has given no type. Its source has `width` columns."""
+    def with_types(self, types: Mapping[str, str], width: int | None) -> "Load":
+        """The load with these under `columns`, where the user has given no type.
+
+        Its source has `width` columns. That is None for JSON, where Sling makes a column of every name that it gets.
+        """
         added = {column: kind for column, kind in types.items() if not self.type_of(column)}
         if not added:
             return self
         given = self.own_types | added
-        # Given as many types as it has columns, Sling goes by their order and renames the columns. So give it more.
-        given |= {f"rivers_unused_{number}": "text" for number in range(len(given), width + _SLINGS_OWN_COLUMNS + 1)}
+        if width is not None:
+            # Given as many types as it has columns, Sling goes by their order and renames the columns. So give it more.
+            given |= {f"rivers_unused_{n}": "text" for n in range(len(given), width + _SLINGS_OWN_COLUMNS + 1)}
         columns = [{"name": name, "type": kind} for name, kind in given.items()]
         options = {"source_options": {**self.source_options, "columns": columns}}
         return self.having(columns=columns, **options if "columns" in self.source_options else {})

@@ -24,17 +24,22 @@ if tests is not null then
     if hit then execute array_to_string(fixes, '; '); end if;
 end if;"""
 
-# PostgreSQL rounds a value to the type of its column, with no error.
+# PostgreSQL rounds a value to the type of its column, and drops a leading zero, with no error.
 _CHECK = f"""
-for c in select s.name, s.type as new, t.type as old from ({_COLUMNS.format("staged")}) s
+for c in select s.name, s.type as new, t.type as old,
+    s.base::text in ('text', 'character varying') and t.base::text in ('numeric', 'real', 'double precision') as parses
+    from ({_COLUMNS.format("staged")}) s
     join ({_COLUMNS.format("target")}) t on lower(t.name) = lower(s.name) and t.type <> s.type
     where t.base::text in ('smallint', 'integer', 'bigint', 'numeric', 'date')
             and s.base::text in ('numeric', 'double precision', 'timestamp without time zone')
-        or t.base::text in ('smallint', 'integer', 'bigint') and s.base::text in ('text', 'character varying')
+        or t.base::text in ('smallint', 'integer', 'bigint', 'numeric', 'real', 'double precision')
+            and s.base::text in ('text', 'character varying')
         or t.base::text in ('text', 'character varying') and s.base::text = 'bytea'
 loop
-    execute format('select exists (select from %s where %I::%s::%s <> %2$I or %5$L)',
-        staged, c.name, c.old, c.new, c.new = 'bytea') into hit;
+    execute format('select exists (select from %s where %s)', staged, case
+        when c.parses then format('%I ~ %L', c.name, '^ *-?0[0-9]')
+        when c.new = 'bytea' then 'true'
+        else format('%I::%s::%s <> %1$I', c.name, c.old, c.new) end) into hit;
     if hit then
         raise 'The column % of % is %, which would change values that are now %. %', c.name, target, c.old, c.new,
             'Alter the column, or load the table once with replicate(mode="full-refresh").';

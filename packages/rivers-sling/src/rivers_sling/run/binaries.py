@@ -5,11 +5,13 @@ import importlib.util
 import os
 import platform
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
 
 import rivers_integration_kit as kit
+from rivers_sling.compat import duckdb_relay
 from rivers_sling.definition.connections import sling_home
 from rivers_sling.errors import SlingError
 
@@ -44,6 +46,17 @@ def downloaded_duckdb(version: str | None) -> str | None:
     """The DuckDB program that Sling has downloaded: that of this version, or else the newest."""
     found = [path for path in sling_home().glob(f"bin/duckdb/{version or '*'}/duckdb*") if path.stem == "duckdb"]
     return str(max(found, key=lambda path: list(map(int, re.findall(r"\d+", path.parent.name))))) if found else None
+
+
+def relayed(duckdb: str, folder: Path) -> str:
+    """A program in this folder that runs DuckDB behind `duckdb_relay`. Where that cannot run, DuckDB itself."""
+    if os.name != "posix" or not sys.executable or not os.path.isfile(duckdb):
+        return duckdb
+    command = shlex.join([sys.executable, "-I", "-S", duckdb_relay.__file__, os.path.abspath(duckdb)])
+    script = folder / "duckdb"
+    script.write_bytes(os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
+    script.chmod(0o700)
+    return str(script) if os.access(script, os.X_OK) else duckdb  # TMPDIR can be mounted with noexec
 
 
 def version_in(process: kit.Process) -> str:

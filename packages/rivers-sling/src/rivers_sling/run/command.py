@@ -72,7 +72,7 @@ class Command:
         )
         self._duckdb = self._settings.get("DUCKDB_PATH") or (None if self._pinned else binaries.duckdb_cli())
         if self._duckdb:
-            self.env["DUCKDB_PATH"] = self._duckdb
+            self.env["DUCKDB_PATH"] = binaries.relayed(self._duckdb, self.new_folder())
             if not (_needs_extensions(source) or _needs_extensions(target) or target.is_files):
                 self.default("DUCKDB_USE_INSTALLED_EXTENSIONS", "true")
         if target.type == "sqlite" and (sqlite := shutil.which("sqlite3")):

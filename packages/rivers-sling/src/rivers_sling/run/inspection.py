@@ -1,6 +1,7 @@
 """Looks at the source and the target just before a load, and sets the load up so that no value changes."""
 
 import contextlib
+import json
 import logging
 import os
 import sqlite3
@@ -49,6 +50,7 @@ class Inspection:
         self.errors: dict[str, str] = {}
         self.facts = TargetFacts(None)
         self._ask(loads)
+        self._text_columns = self._ask_for_text_columns(loads)
         self._await_commits(loads)
         self.loads = []
         for load in loads:
@@ -75,16 +77,43 @@ class Inspection:
         # This also gives the database's own reason for a table that is missing.
         self._describe([load for load in tables if load.name not in self._columns])
 
+    def _ask_for_text_columns(self, loads: Sequence[Load]) -> dict[str, set[str]]:
+        """A file has no types. Where its table has text, `1.50` must not pass through a number on its way there."""
+        route = self._route
+        tables = {load.name: table for load in loads if load.mode != "full-refresh" and (table := load.table(route))}
+        if not (tables and route.source.is_files and route.target.type in catalogs.LIST_TEXT_COLUMNS):
+            return {}
+        try:
+            rows = self._from_target(catalogs.text_columns_query(tables.values(), route.target))
+        except SlingError as error:
+            self.errors |= dict.fromkeys(tables, f"The columns of its table could not be read: {error}")
+            return {}
+        return {name: catalogs.text_columns_in(rows, table) for name, table in tables.items()}
+
+    def _from_target(self, query: str) -> catalogs.Rows:
+        """The rows of a query. A file that is not there yet has none."""
+        target = self._route.target
+        if target.file and not os.path.exists(target.file):
+            return []
+        if target.type != "duckdb" or not target.file:
+            run_all([probe := Probe(target, {_ASKED: {"sql": query}}, self._command)])
+            if probe.errors:
+                raise SlingError(probe.errors[_ASKED])
+            return probe.rows(_ASKED)
+        with holding_files(target, log=self._log):
+            process = self._command.duckdb_script([f"select to_json(found) from ({query}) as found"], target.file)
+            lines = list(process)
+        if process.returncode:
+            raise SlingError("\n".join(line.raw for line in lines if line.is_stderr))
+        return [json.loads(line.raw) for line in lines if not line.is_stderr]
+
     def _await_commits(self, loads: Sequence[Load]) -> None:
         """PostgreSQL finishes a commit whose client was killed. Until then its table shows the old highest key."""
         target, limit = self._route.target, self._command.time_limit("The wait for an earlier load")
         while busy := next((load for load in loads if load.resumes and self._is_loading(load)), None):
             self._log.info(f"Waiting for {busy.table(self._route)}: an earlier load is still committing.")
             limit.sleep(1)
-            run_all([probe := Probe(target, {_ASKED: {"sql": catalogs.facts_query(target)}}, self._command)])
-            if probe.errors:
-                raise SlingError(probe.errors[_ASKED])
-            self.facts = TargetFacts(probe.rows(_ASKED))
+            self.facts = TargetFacts(self._from_target(catalogs.facts_query(target)))
 
     def _is_loading(self, load: Load) -> bool:
         return self.facts.is_loading(load.table(self._route))
@@ -129,8 +158,9 @@ class Inspection:
             except sqlite3.Error as error:  # Sling's SQLite may know more than Python's, and else reports it too
                 self._unchecked(load, str(error))
         if self._route.source.is_files:
+            since, as_text = self._last_loaded(load), self._text_columns.get(load.name, ())
             try:
-                return source_files.with_types(load, self._route.source, self._last_loaded(load), staged=self._staged)
+                return source_files.with_types(load, self._route.source, since, staged=self._staged, as_text=as_text)
             except source_files.Unreadable as error:
                 self._unchecked(load, str(error))
         return load
@@ -161,15 +191,11 @@ class Inspection:
         if not (load.resumes and table and load.settings["update_key"] in (".", _LOADED_AT)):
             return 0
         path = ".".join(sql.name(part, target.type) for part in table if part)
-        query, found = f"select max({_LOADED_AT}) as highest from {path}", []
-        if target.type != "duckdb" or not target.file:
-            run_all([probe := Probe(target, {_ASKED: {"sql": query}}, self._command)])
-            found = [value for row in probe.rows(_ASKED) for value in row.values()]
-        elif os.path.exists(target.file):
-            with holding_files(target, log=self._log):
-                lines = list(self._command.duckdb_script([query], target.file))
-            found = [line.raw for line in lines if not line.is_stderr and line.raw != "NULL"]
-        highest = str(next(filter(None, found), 0))
+        try:
+            rows = self._from_target(f"select max({_LOADED_AT}) as highest from {path}")
+        except SlingError:  # there is no such table yet
+            return 0
+        highest = str(next((value for row in rows for value in row.values() if value), 0))
         with contextlib.suppress(ValueError):
             return float(highest)
         instant = datetime.fromisoformat(highest)

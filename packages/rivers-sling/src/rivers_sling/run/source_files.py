@@ -10,7 +10,7 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TextIO
 
 from rivers_sling.definition.connections import Endpoint
@@ -19,6 +19,7 @@ from rivers_sling.plan.file_columns import Profile
 from rivers_sling.plan.loads import Load, column_key
 
 _CARRY_THEIR_TYPES = re.compile(r"\.(parquet|avro|arrow|xlsx|sas7bdat|xml)(\.|$)", re.IGNORECASE)
+_XML = re.compile(r"\.xml(\.|$)", re.IGNORECASE)
 _UNKNOWN_PACKING = re.compile(r"\.(zip|zst|zstd|snappy)$", re.IGNORECASE)
 _RESHAPE_RECORDS = ("jmespath", "jq", "skip_lines", "transforms")
 _SCHEME = re.compile(r"^file://|^\w+://[^/]*/?")
@@ -30,8 +31,10 @@ class Unreadable(Exception):
     """Only Sling can read these files."""
 
 
-def with_types(load: Load, source: Endpoint, newer_than: float, *, staged: bool) -> Load:
+def with_types(load: Load, source: Endpoint, newer_than: float, *, staged: bool, as_text: Collection[str] = ()) -> Load:
     """The load, with a type for each column that holds all of the column's values.
+
+    `as_text` has the `column_key` of each column that is text in the target, whatever its new values look like.
 
     Raises:
         ValueError: Sling would lose a row or change a value whatever the types.
@@ -43,24 +46,34 @@ def with_types(load: Load, source: Endpoint, newer_than: float, *, staged: bool)
     if own := next((key for key in _RESHAPE_RECORDS if options.get(key) or load.settings.get(key)), None):
         raise Unreadable(f"it uses {own}")
     profiles: dict[str, Profile] = {}
-    delimiters = set()
+    delimiters: set[str] = set()  # the empty one stands for JSON, and for XML, which Sling reads as JSON
     for path, changed, opener in _files(load, source):
-        if changed <= newer_than or (not options.get("format") and _CARRY_THEIR_TYPES.search(path)):
+        if changed <= newer_than:
+            continue
+        if not options.get("format") and _CARRY_THEIR_TYPES.search(path):
+            delimiters.update([""] if _XML.search(path) else [])
             continue
         if _UNKNOWN_PACKING.search(path):
             raise Unreadable(f"{path} is packed with something else than gzip")
         try:
             with io.BufferedReader(opener()) as file, _as_text(file, options) as text:
-                delimiters.add(_add(path, text, load, profiles))
+                if (delimiter := _add(path, text, load, profiles)) is not None:
+                    delimiters.add(delimiter)
         except (OSError, EOFError) as error:
             raise ValueError(f"{path} cannot be read: {error}") from None
         except UnicodeError:
             raise ValueError(f"{path} is not UTF-8 text. Save it as that, or tell Sling its encoding.") from None
         except (ValueError, csv.Error) as error:
             raise ValueError(f"{path}: {error}") from None
-    if len(delimiters) == 1 and (delimiter := delimiters.pop()):  # Sling's own guess can differ from ours
-        load = load.having(source_options={**options, "delimiter": delimiter})
+    if "" in delimiters and len(delimiters) > 1:
+        raise ValueError(
+            "It has CSV files among JSON or XML files, and Sling would read them all in one format. "
+            "Give each format a stream of its own, such as `*.csv` with `single: true`."
+        )
+    if len(delimiters) == 1 and "" not in delimiters:  # Sling's own guess can differ from ours
+        load = load.having(source_options={**options, "delimiter": min(delimiters)})
     types = {name: kind for name, profile in profiles.items() if (kind := profile.sling_type)}
+    types |= {name: "string" for name in profiles if column_key(name) in as_text}
     if not options.get("header", True) and len(load.own_types) == len(profiles):
         return load  # the user's `columns` name the columns in their order, and type them all
     if staged:
@@ -73,7 +86,7 @@ def with_types(load: Load, source: Endpoint, newer_than: float, *, staged: bool)
         zoned = [name for name, kind in types.items() if kind == "timestampz" and not load.type_of(name)]
         types |= dict.fromkeys(zoned, "string")
         load = dataclasses.replace(load, casts={(None, column_key(name)): "timestamptz" for name in zoned})
-    return load.with_types(types, len(profiles))
+    return load.with_types(types, None if "" in delimiters else len(profiles))
 
 
 def _as_text(file: "io.BufferedReader[Any]", options: Mapping[str, Any]) -> TextIO:
@@ -87,8 +100,8 @@ def _as_text(file: "io.BufferedReader[Any]", options: Mapping[str, Any]) -> Text
         raise Unreadable(f"its encoding is {options['encoding']}") from None
 
 
-def _add(path: str, text: TextIO, load: Load, profiles: dict[str, Profile]) -> str:
-    """Add a file's values to the profiles. Returns its delimiter, which is empty for JSON."""
+def _add(path: str, text: TextIO, load: Load, profiles: dict[str, Profile]) -> str | None:
+    """Add a file's values to the profiles. Returns its delimiter: empty for JSON, and None for a blank file."""
     options = load.source_options
     start = text.read(file_formats.SAMPLE) + text.readline(file_formats.SAMPLE)
     named = options.get("format") or next(iter(re.findall(r"\.(csv|json)l?(?:ines)?(?:\.|$)", path.lower())), None)
@@ -106,7 +119,7 @@ def _add(path: str, text: TextIO, load: Load, profiles: dict[str, Profile]) -> s
         if name not in profiles:
             profiles[name] = Profile(str(options.get("null_if", "NULL")), delimiter == ";", has_own_dates)
         profiles[name].add(values)
-    return delimiter
+    return delimiter if start.strip() else None
 
 
 def _files(load: Load, source: Endpoint) -> Iterator[_File]:
