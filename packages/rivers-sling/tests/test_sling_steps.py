@@ -35,6 +35,21 @@ def test_a_stream_that_sling_refuses_outright_fails_no_other(site):
     assert (rows_written(outcome), set(outcome.failed)) == ({"main.books": 3}, {"main.loans"})
 
 
+def test_a_runs_config_can_ask_one_step_for_a_full_refresh(site):
+    defaults = {"mode": "incremental", "update_key": "id"}
+    steps = SlingReplication(replication("main.books main.loans", defaults=defaults)).stream_assets()
+
+    def run(**config):
+        config = {"assets": {"main.books": {"config": config}}}
+        return materialize(steps, {"sling": site.resource()}, executor=PARALLEL, config=config)
+
+    assert run().success
+    site.change("delete from books where id > 1; delete from loans")
+    assert rows_written(run(full_refresh=True)) == {"main.books": 1, "main.loans": 0}
+    assert site.copied("select (select count(*) from books), (select count(*) from loans)") == [(1, 2)]
+    assert "ful_refresh" in run(ful_refresh=True).failed["main.books"]
+
+
 @pytest.mark.slow
 def test_a_limit_ends_only_the_step_that_passed_it(site, postgres):
     # b runs beside a, and is never silent for that long. c has its turn after a.
@@ -56,8 +71,8 @@ def test_each_table_of_a_wildcard_gets_a_step_and_one_that_comes_or_goes_is_repo
     assert names(steps) == ["main.books", "main.loans", "main.log_north", "main._"]
     assert steps[0].output_defs[0].metadata["table/name"] == "books"
     first = materialize(steps, {"sling": sling}, executor=PARALLEL)
-    assert rows_written(first) == {"main.books": 3, "main.loans": 2, "main.log_north": 1}
-    assert (first.success, set(first.observed)) == (True, {"main._"})
+    assert rows_written(first) == {"main.books": 3, "main.loans": 2, "main.log_north": 1, "main._": 0}
+    assert first.success
 
     site.change("drop table loans; create table fines as select 1 as id")
     second = materialize(steps, {"sling": sling}, executor=PARALLEL)

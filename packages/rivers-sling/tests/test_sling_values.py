@@ -10,7 +10,7 @@ from sling_site import replication
 
 from rivers_sling import SlingConnection
 from rivers_sling.definition.connections import Endpoint
-from rivers_sling.plan.loads import Load
+from rivers_sling.plan.loads import Load, Route
 from rivers_sling.run import source_files
 
 # A type, and values as that database spells them. The last one also comes after Sling's sample of 900 rows.
@@ -247,6 +247,11 @@ ODD = {
     "word": ("1", "0x1F", "0x1F"),
     "phone": ("1", "+4915123", "+4915123"),
     "tiny": ("1.5", "1e-30", "1e-30"),
+    "code": ("4711", "12E3", "12E3"),
+    "unclear": ("03-04-2020", "01-02-2020", "01-02-2020"),
+    "century": ("01-Feb-68", "03-Apr-55", "03-Apr-55"),
+    "no_day": ("2020-02-28", "2020-02-30", "2020-02-30"),
+    "named": ("01 Feb 1968", "03 Apr 1955", "1955-04-03"),
     "thousands": ("1", "1,234", "1,234"),
     "flag": ("true", "T", "T"),
     "sparse": ("", "1.50", "1.500000"),
@@ -286,7 +291,7 @@ def test_a_late_odd_value_in_a_file_arrives(target, site):
     expected = {name: plain(arrives) for name, (_, _, arrives) in ODD.items()}
     for table in ("plain", "lines", "list"):
         last = target.rows(table)[-1]
-        assert {name: plain(last[name]) for name in ODD} == expected, table
+        assert {name: plain(last[name]).removesuffix(" 00:00:00") for name in ODD} == expected, table
         assert table == "plain" or (last["deep__n"], last["new"]) == ("01234", "007")
         assert last.keys() - {"deep__n", "new"} == {"id", *ODD, "_sling_loaded_at"}
     assert target.sql("select col_002 from raw.bare where col_001 = 1000") == [("01234",)]
@@ -340,7 +345,7 @@ def test_a_files_values_go_into_a_text_column_as_they_are_written(target, site):
 
 
 @pytest.mark.slow
-def test_they_do_so_in_mariadb_and_sqlite_too(site, mariadb):
+def test_text_columns_and_empty_keys_are_found_in_mariadb_and_sqlite_too(site, mariadb):
     resource = site.resource(None, SlingConnection(name="MY", url=mariadb.url))
     mariadb.sql(tables_of_text(mariadb.database).replace('"', "`"))
     for statement in tables_of_text("main").split(";"):
@@ -349,6 +354,10 @@ def test_they_do_so_in_mariadb_and_sqlite_too(site, mariadb):
         assert site.run(replication(files_of_text(site, schema), name, "LOCAL"), resource=resource).failed == {}
         both = " union all ".join(f"select {', '.join(TEXTS)} from old_{kind}" for kind in ("csv", "json"))
         assert ask(both) == [tuple(TEXTS.values())] * 2
+        stream = {"sql": "select 1 as id, null as at where {incremental_where_cond}", "update_key": "at"}
+        config = replication({"nulls": {**stream, "object": f"{schema}.unkeyed"}}, name)
+        assert site.run(config, resource=resource).failed == {}
+        assert "is NULL in every row" in site.run(config, resource=resource).failed[f"{schema}.unkeyed"]
 
 
 def test_a_files_columns_keep_their_names_whatever_its_encoding_and_the_users_types(site):
@@ -376,7 +385,9 @@ def test_a_file_that_sling_would_misread_fails_alone_and_names_the_place(site):
         "extra.csv": ("id,note\n" + "1,a\n" * LATE + "2,b,c\n", "line 1002 has 3 fields for 2 columns"),
         "ids.jsonl": ('{"a": {"id": 1234567890123456789}}', "the column a__id holds 1234567890123456789"),
         "dump.csv": ("id,note\n1,\\N\n", "The column note holds the text \\N"),
-        "good.csv": ('id;price;note;\n1;1,5;5" nails;\n2\n', None),
+        "excel.csv": ("sep=;\nid;note\n1;a\n", "its first line is Excel's"),
+        "twins.json": ('[{"Name": "a"}, {"name": "b"}]', None),
+        "good.csv": ('id;price;note;mixed;\n1;1,5;5" nails;1.234;\n2;;;2,50\n3\n', None),
     }
     for name, (content, _) in files.items():
         (site.folder / name).write_text(content)
@@ -385,7 +396,39 @@ def test_a_file_that_sling_would_misread_fails_alone_and_names_the_place(site):
     assert set(outcome.materialized) == {"raw.good"}
     for name, (_, cause) in files.items():
         assert not cause or f"{name}: {cause}" in outcome.failed[f"raw.{name.split('.')[0]}"]
-    assert site.in_duck("select price::double, note from raw.good order by id") == [(1.5, '5" nails'), (None, None)]
+    assert "The keys Name and name would be one column" in outcome.failed["raw.twins"]
+    assert site.in_duck("select price::double, note from raw.good where id <> 2") == [(1.5, '5" nails'), (None, None)]
+    assert site.in_duck("select mixed from raw.good where id < 3") == [("1.234",), ("2,50",)]
+
+
+def test_an_unclear_date_needs_a_format_to_go_into_a_date_column(target, site):
+    target.sql("create schema raw;" + "".join(f"create table raw.{name} (id bigint, day date);" for name in "ab"))
+    streams = {}
+    for name, options in (("a", {}), ("b", {"datetime_format": "MM-DD-YYYY"})):
+        (site.folder / f"{name}.csv").write_text("id,day\n1,01-02-2020\n")
+        streams[f"file://{site.folder}/{name}.csv"] = {"object": f"raw.{name}", "source_options": options}
+    outcome = target.run(streams, "LOCAL", defaults={"mode": "truncate"})
+    assert "Set `datetime_format`" in outcome.failed.pop("raw.a")
+    assert outcome.failed == {}
+    assert (target.rows("a"), target.rows("b")[0]["day"]) == ([], "2020-01-02")
+
+
+def test_an_update_key_without_values_appends_no_row_twice_and_a_query_can_take_ties(target, postgres):
+    postgres.sql("create table marks as select 1 as id, null::int as never, 5 as at")
+    tied = "select * from marks where at >= coalesce({incremental_value}, at)"
+    streams = {
+        "null": {"sql": "select * from marks where {incremental_where_cond}", "update_key": "NEVER"},
+        "rising": {"sql": "select * from marks where {incremental_where_cond}", "update_key": "id"},
+        "tied": {"sql": tied, "update_key": "at", "primary_key": "id"},
+    }
+    streams = {f"by_{name}": own for name, own in streams.items()}
+    source = SlingConnection(name="PG", url=postgres.url)
+    assert target.run(streams, "PG", source).failed == {}
+    postgres.sql("insert into marks values (2, null, 5)")
+    failed = target.run(streams, "PG", source).failed
+    assert list(failed) == ["by_null"]
+    assert "update_key never is NULL in every row of raw.by_null" in failed["by_null"]
+    assert [len(target.rows(name)) for name in streams] == [1, 2, 2]
 
 
 def test_a_value_that_a_target_cannot_get_fails_by_name_and_the_fix_works(site, postgres, mariadb):
@@ -476,7 +519,8 @@ def test_reading_a_file_takes_the_same_memory_whatever_its_size(tmp_path, suffix
         path.write_text(json.dumps(records) if suffix == "json" else "".join(f"{n},{n / 4}\n" for n in range(rows)))
         tracemalloc.start()
         load = Load("", f"file://{path}", {"source_options": {"flatten": True}})
-        assert source_files.with_types(load, Endpoint("", {"type": "file"}), 0, staged=False).settings["columns"]
+        files = Endpoint("", {"type": "file"})
+        assert source_files.with_types(load, Route(files, files), 0, {}, staged=False).settings["columns"]
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most

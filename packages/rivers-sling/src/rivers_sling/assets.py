@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 import rivers as rs
+from pydantic import BaseModel, ConfigDict
 
 import rivers_integration_kit as kit
 from rivers_sling.definition import snapshots
@@ -17,6 +18,14 @@ from rivers_sling.resource import SlingResource
 
 _HOW_TO_SPLIT = "Use stream_assets(), which gives each stream a step of its own."
 _log = logging.getLogger("rivers_sling")
+
+
+class StepConfig(BaseModel):
+    """What a run's config can say to a step of `stream_assets()`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    full_refresh: bool = False
 
 
 class SlingReplication(Outputs):
@@ -59,7 +68,7 @@ class SlingReplication(Outputs):
     ) -> list[rs.MultiAsset]:
         """One step for each stream, so that a stream that fails holds back exactly its own dependents.
 
-        Steps that are ready together share their Sling processes.
+        Steps that are ready together share their Sling processes. A run's config can give a step `full_refresh`.
 
         Args:
             resource_key: The name of the `SlingResource` in the repository.
@@ -80,9 +89,10 @@ class SlingReplication(Outputs):
             raise ValueError("A snapshot keeps what discover= finds. Pass the SlingResource as discover= too.")
 
         def run(context: kit.Context, sling: SlingResource) -> Iterator[kit.Result]:
-            yield from sling._replicate(context, outputs, {}, None, is_shared=True)
+            mode = "full-refresh" if context.config and context.config.full_refresh else None
+            yield from sling._replicate(context, outputs, {}, mode, is_shared=True)
 
-        return kit.shared_steps(outputs.output_defs, run, resource_key=resource_key, **options)
+        return kit.shared_steps(outputs.output_defs, run, resource_key=resource_key, config=StepConfig, **options)
 
     def _tables(self, sling: SlingResource, snapshot: Path | None, *, refresh: bool) -> dict[str, list[str]]:
         wanted = self._discoverable()

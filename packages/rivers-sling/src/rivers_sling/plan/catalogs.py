@@ -3,7 +3,7 @@
 import collections
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rivers_sling.definition.connections import Endpoint
 from rivers_sling.definition.tables import Table, table_of
@@ -15,7 +15,8 @@ from rivers_sling.plan.loads import Load, Route, column_key
 Rows = Sequence[Mapping[str, Any]]
 
 ENFORCE_FOREIGN_KEYS = ("postgres", "mysql", "mariadb", "sqlserver", "azuresql")
-LIST_TEXT_COLUMNS = ("postgres", "mysql", "mariadb", "duckdb", "sqlite")
+LIST_COLUMNS = ("postgres", "mysql", "mariadb", "duckdb", "sqlite")
+MOST_PARTS = 200  # of one query, since SQLite limits them
 _IGNORE_FOREIGN_KEYS = ("snowflake", "bigquery", "redshift", "clickhouse", "file", "s3", "gs", "azure", "r2")
 
 _POSTGRES_COLUMNS = """
@@ -31,9 +32,9 @@ select {} as stream, ordinal_position as place, convert(column_name, char) as co
     convert(data_type, char) as type_name, cast(numeric_precision as signed) as digits,
     cast(numeric_scale as signed) as scale
 from information_schema.columns where table_schema = {} and table_name = {} and extra not like '%INVISIBLE%'"""
-_TEXT_COLUMNS = """
-select table_schema as schema_name, table_name as table_name, column_name as column_name from {} as stored
-where (lower(data_type) like '%char%' or lower(data_type) like '%text') and ({})"""
+_STORED_COLUMNS = """
+select table_schema as schema_name, table_name as table_name, column_name as column_name, lower(data_type) as type_name
+from {} as listed where {}"""
 _SQLITE_COLUMNS = """(
 select 'main' as table_schema, t.name as table_name, c.name as column_name, c.type as data_type
 from sqlite_master t join pragma_table_info(t.name) c where t.type = 'table')"""
@@ -85,23 +86,46 @@ def columns_in(rows: Rows, loads: Sequence[Load]) -> dict[str, list[SourceColumn
     return dict(found)
 
 
-def text_columns_query(tables: Iterable[Table], target: Endpoint) -> str:
-    """Asks for the columns of these tables that hold text. The answer can have other tables too."""
+class StoredColumn(NamedTuple):
+    table: Table
+    name: str
+    is_text: bool
+
+
+def stored_columns_query(tables: Iterable[Table], target: Endpoint) -> str:
+    """Asks for the columns of these tables in the target. The answer can have other tables too."""
     patterns = sorted({re.sub(r"[^a-z0-9]+", "%", VARIABLE.sub("%", table.name).lower()) for table in tables})
     wanted = " or ".join(f"lower(table_name) like '{pattern}'" for pattern in patterns)
     source = _SQLITE_COLUMNS if target.type == "sqlite" else "information_schema.columns"
-    return _TEXT_COLUMNS.format(source, wanted if len(patterns) < 200 else "1 = 1")  # SQLite limits a query's depth
+    return _STORED_COLUMNS.format(source, wanted if len(patterns) <= MOST_PARTS else "1 = 1")
 
 
-def text_columns_in(rows: Rows, table: Table) -> set[str]:
-    """The `column_key` of each in this table. With a variable such as `{YYYY}`, in every table that it could be."""
+def stored_columns_in(rows: Rows, table: Table) -> dict[str, StoredColumn]:
+    """Those of this table, by `column_key`. With a variable such as `{YYYY}`, of every table that it could be."""
     parts = VARIABLE.split(f"{table.schema or '{any}'}.{table.name}".lower())[::2]
     pattern = re.compile(".*".join(map(re.escape, parts)))
-    return {
-        column_key(str(row["column_name"]))
+    columns = (
+        StoredColumn(
+            Table(None, str(row["schema_name"]), str(row["table_name"])),
+            str(row["column_name"]),
+            bool(re.search("char|text$", str(row["type_name"]).lower())),
+        )
         for row in rows
         if pattern.fullmatch(f"{row['schema_name']}.{row['table_name']}".lower())
-    }
+    )
+    return {column_key(column.name): column for column in columns}
+
+
+def only_null_query(columns: Sequence[StoredColumn], target: Endpoint) -> str:
+    """Asks for the `place` of each column whose table has rows, and NULL in all of them."""
+    parts = []
+    for place, column in enumerate(columns):
+        path = ".".join(sql.name(part, target.type) for part in column.table if part)
+        parts.append(
+            f"select {place} as place from (select 1 as one from {path} limit 1) as first_row "
+            f"where not exists (select 1 from {path} where {sql.name(column.name, target.type)} is not null)"
+        )
+    return " union all ".join(parts)
 
 
 def facts_query(target: Endpoint) -> str:

@@ -13,7 +13,7 @@ from rivers_sling.compat import wordings
 from rivers_sling.definition.tables import Table, resolve_object, table_of
 from rivers_sling.definition.variables import VARIABLE
 from rivers_sling.plan import sql
-from rivers_sling.plan.loads import Load, Route, column_key
+from rivers_sling.plan.loads import HOW_TO_REFRESH, Load, Route, column_key
 from rivers_sling.plan.stand_ins import STAND_INS
 
 OWN_SQL = ("pre_sql", "post_sql", "table_ddl")
@@ -32,7 +32,7 @@ _INTEGER = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER")
 _FLOATS = ("DOUBLE", "FLOAT")
 _TRANSACTION_WORDS = ("begin", "start", "commit", "end")
 _OUTSIDE_TRANSACTIONS = ("checkpoint", "force", "vacuum")
-_FIX = 'Alter the column, or load the table once with replicate(mode="full-refresh").'
+_FIX = f"Alter the column, or load the table once with {HOW_TO_REFRESH}."
 
 
 @dataclass

@@ -3,20 +3,24 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import date
 
 _NINES = str.maketrans("012345678", "9" * 9)
 _CLOCK = r"9999-99-99[T ]99:99(?::99(?:\.9+)?)?"
 # Values are sorted by their shape, in which every digit is a 9. A column has few shapes, however many values.
 _SHAPE = re.compile(
-    rf"""(?P<number>-?(?P<whole>9*)(?:\.(?P<fraction>9*))?(?<=[9.])(?<!^\.)(?P<exponent>[eE][-+]?9+)?)
+    rf"""(?P<number>-?(?P<whole>9*)(?:\.(?P<fraction>9*))?(?<=[9.])(?<!^\.)
+        (?P<exponent>[eE](?(fraction)[-+]?|[-+])9+)?)  # 12E3 is more often a code
     |(?P<date>9999-99-99)|(?P<datetime>{_CLOCK})|(?P<utc>{_CLOCK}Z)|(?P<offset>{_CLOCK}[-+]99(?::?99)?)
-    |(?P<other_time>9{{1,4}}[-/ ](?:99?|[A-Za-z]{{3}})[-/ ]9{{2,4}}.*|[A-Z][a-z]{{2,8}},?\ .*99:99.*)
+    |(?P<other_time>(?:9999[-/]99?[-/]99?|99?[-/ ][A-Za-z]{{3}}[-/ ]9999).*|(?=.*9999)[A-Z][a-z]{{2,8}},?\ .*99:99.*)
+    |(?P<unclear_time>99?[-/ ](?:99?|[A-Za-z]{{3}})[-/ ]9{{2,4}}.*)  # the day or the century would be a guess
     |(?P<bool>true|false|True|False|TRUE|FALSE)|(?P<json>\{{.*\}}|\[.*\])""",
     re.VERBOSE | re.DOTALL,
 )
 _PADDED = re.compile(r"\x00\s*-?0\d")
 _BEYOND_BIGINT = 1 << 63
-_TIMES = {"date", "datetime", "utc", "offset", "other_time"}
+_ISO_TIMES = {"date", "datetime", "utc", "offset"}
+_TIMES = {*_ISO_TIMES, "other_time"}
 
 
 @dataclass
@@ -37,6 +41,7 @@ class Profile:
     scale: int = 0
     significant: int = 0
     has_text_like_null: bool = False
+    separators: set[str] = field(default_factory=set)
 
     def add(self, values: Sequence[str]) -> None:
         self.has_text_like_null |= self.null != "\\N" and "\\N" in values
@@ -49,6 +54,8 @@ class Profile:
             found = _SHAPE.fullmatch(shape)
             if not found:
                 self.kinds.add("other_time" if self.has_own_dates and "9" in shape else "text")
+            elif found["unclear_time"] and self.has_own_dates:
+                self.kinds.add("other_time")
             elif found["number"] is None:
                 self.kinds.add(found.lastgroup or "")
             else:
@@ -56,7 +63,12 @@ class Profile:
                 self.kinds.add("float" if found["exponent"] else "decimal" if "." in shape else "integer")
                 self.digits, self.scale = max(self.digits, whole), max(self.scale, fraction)
                 self.significant = max(self.significant, whole + fraction)
-        if self.kinds.isdisjoint(_TIMES) and _PADDED.search(joined):  # a zip code, or an account's number
+        if self.kinds.isdisjoint({*_TIMES, "unclear_time"}):
+            self.separators |= {mark for mark in ".," if self.decimal_comma and mark in joined}
+            # A zip code, or an account's number. Or 1.234 beside 2,50, where one of the marks groups thousands.
+            if _PADDED.search(joined) or (len(self.separators) > 1 and "decimal" in self.kinds):
+                self.kinds.add("text")
+        elif self.kinds <= _ISO_TIMES and not self.has_own_dates and not _are_days(distinct):
             self.kinds.add("text")
         if self.kinds == {"integer"} and self.digits >= 19:
             numbers = (int(value) for value in distinct if value.strip())
@@ -80,3 +92,11 @@ class Profile:
             return f"decimal({max(self.digits + scale, min(18 + scale, 38))},{scale})"
         # A float is written with up to 17 digits, and with up to four zeros before them.
         return "float" if self.digits <= 15 and self.significant <= 21 else "string"
+
+
+def _are_days(times: set[str]) -> bool:
+    """Whether each starts with a day that exists, or with the one that stands for NULL."""
+    try:
+        return all(map(date.fromisoformat, {time.strip()[:10] for time in times} - {"", "0000-00-00"}))
+    except ValueError:
+        return False

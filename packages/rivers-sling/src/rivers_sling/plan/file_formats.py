@@ -60,6 +60,8 @@ def csv_columns(lines: Iterable[str], delimiter: str, options: Mapping[str, Any]
     newer: list[str] = []
     found = rows()
     first = next(found, [])
+    if re.fullmatch(r"sep=.", delimiter.join(first)):
+        raise ValueError("its first line is Excel's `sep=`, which Sling would take for a row. Remove that line.")
     if options.get("header", True):
         names += _cleaned(first, re.ASCII)
         newer = _cleaned(first, re.UNICODE)  # a later Sling keeps the letters of all scripts
@@ -109,10 +111,15 @@ def json_columns(chunks: Iterator[str], options: Mapping[str, Any], own_type: Ca
                         "it in quotes in the file, or give the column the type float under `columns` to accept that."
                     )
                 if is_flat and value is not None:
-                    columns[name].append(
-                        value if isinstance(value, str) else str(value) if isinstance(value, bool) else "{}"
-                    )
+                    columns[name].append(_spelled(value))
         yield from columns.items()
+
+
+def _spelled(value: Any) -> str:
+    """Text that has the type of this value."""
+    if isinstance(value, _Number) and ("e" in value or "E" in value):
+        return f"{float(value):e}"
+    return value if isinstance(value, str) else str(value) if isinstance(value, bool) else "{}"
 
 
 def _values(chunks: Iterator[str]) -> Iterator[Any]:

@@ -18,6 +18,8 @@ _LAST_WORD = re.compile(r'("[^"]*"|`[^`]*`|[^."`]+)$')
 _LONGEST_NAME = {"postgres": 63, "mysql": 64, "mariadb": 64, "redshift": 127, "sqlserver": 128, "azuresql": 128}
 _SLINGS_OWN_COLUMNS = 8  # at most, such as _sling_loaded_at
 
+HOW_TO_REFRESH = 'replicate(mode="full-refresh"), or for stream_assets() with full_refresh in the run config'
+
 
 def column_key(name: str) -> str:
     """The same for a column's name before and after Sling's `column_casing` and its cleaning of headers."""
@@ -134,6 +136,13 @@ class Load:
 
     def with_target_options(self, **options: Any) -> "Load":
         return self.having(target_options={**self.target_options, **options})
+
+    def with_readable_dates(self) -> "Load":
+        """Sling takes a year at the end of `DD-MM-YYYY` for a time zone. An optional fraction after it stops that."""
+        given = str(self.source_options.get("datetime_format") or "").strip()
+        if not given.endswith(("-YYYY", "-2006")):
+            return self
+        return self.having(source_options={**self.source_options, "datetime_format": f"{given}.999"})
 
     @property
     def sets_decimals(self) -> bool:

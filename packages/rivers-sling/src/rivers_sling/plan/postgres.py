@@ -5,7 +5,7 @@ import re
 
 from rivers_sling.definition.tables import Table, resolve_object, table_of
 from rivers_sling.plan import sql
-from rivers_sling.plan.loads import Load, Route
+from rivers_sling.plan.loads import HOW_TO_REFRESH, Load, Route
 from rivers_sling.plan.stand_ins import STAND_INS
 
 _COLUMNS = """
@@ -42,7 +42,7 @@ loop
         else format('%I::%s::%s <> %1$I', c.name, c.old, c.new) end) into hit;
     if hit then
         raise 'The column % of % is %, which would change values that are now %. %', c.name, target, c.old, c.new,
-            'Alter the column, or load the table once with replicate(mode="full-refresh").';
+            'Alter the column, or load the table once with {HOW_TO_REFRESH}.';
     end if;
 end loop;"""
 

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import rivers_integration_kit as kit
-from rivers_sling.plan.loads import Load
+from rivers_sling.plan.loads import HOW_TO_REFRESH, Load
 from rivers_sling.plan.plan import Plan
 from rivers_sling.results.events import Outcome
 from rivers_sling.results.metadata import metadata_of
@@ -15,7 +15,7 @@ _ROLL_BACK = ("postgres", "sqlite", "sqlserver")
 KEEP_HALF = ("duckdb", "motherduck", "ducklake")
 GAP = (
     "Some of its rows may have been written, and another run would skip all others up to their highest update_key. "
-    'Load it once with replicate(mode="full-refresh").'
+    f"Load it once with {HOW_TO_REFRESH}."
 )
 
 

@@ -11,9 +11,9 @@ from datetime import UTC, datetime
 from rivers_sling.compat.versions import SLING
 from rivers_sling.errors import SlingError
 from rivers_sling.plan import catalogs, columns, order, postgres, sql
-from rivers_sling.plan.catalogs import TargetFacts
+from rivers_sling.plan.catalogs import StoredColumn, TargetFacts
 from rivers_sling.plan.columns import SourceColumn
-from rivers_sling.plan.loads import Load
+from rivers_sling.plan.loads import Load, column_key
 from rivers_sling.plan.plan import Plan
 from rivers_sling.run import source_files, source_sqlite
 from rivers_sling.run.command import Command
@@ -47,11 +47,12 @@ class Inspection:
         self._plan, self._route, self._command, self._log = plan, plan.route, command, log
         self._processes, self._staged = processes, staged
         self._columns: dict[str, list[SourceColumn]] = {}
+        self._stored: dict[str, dict[str, StoredColumn]] = {}
         self.errors: dict[str, str] = {}
         self.facts = TargetFacts(None)
         self._ask(loads)
-        self._text_columns = self._ask_for_text_columns(loads)
         self._await_commits(loads)
+        self._ask_for_stored_columns(loads)
         self.loads = []
         for load in loads:
             try:
@@ -77,18 +78,38 @@ class Inspection:
         # This also gives the database's own reason for a table that is missing.
         self._describe([load for load in tables if load.name not in self._columns])
 
-    def _ask_for_text_columns(self, loads: Sequence[Load]) -> dict[str, set[str]]:
-        """A file has no types. Where its table has text, `1.50` must not pass through a number on its way there."""
+    def _ask_for_stored_columns(self, loads: Sequence[Load]) -> None:
+        """A file takes its types from the table that is there, and a load that only appends needs a key there."""
         route = self._route
-        tables = {load.name: table for load in loads if load.mode != "full-refresh" and (table := load.table(route))}
-        if not (tables and route.source.is_files and route.target.type in catalogs.LIST_TEXT_COLUMNS):
-            return {}
+        appending = [load for load in loads if load.resumes and not load.primary_key]
+        asking = [load for load in loads if load.mode != "full-refresh"] if route.source.is_files else appending
+        tables = {load.name: table for load in asking if (table := load.table(route))}
+        if not tables or route.target.type not in catalogs.LIST_COLUMNS:
+            return
         try:
-            rows = self._from_target(catalogs.text_columns_query(tables.values(), route.target))
+            rows = self._from_target(catalogs.stored_columns_query(tables.values(), route.target))
+            self._stored = {name: catalogs.stored_columns_in(rows, table) for name, table in tables.items()}
+            if "SLING_STATE" not in self._plan.settings:
+                self._refuse_repeats(appending)
         except SlingError as error:
-            self.errors |= dict.fromkeys(tables, f"The columns of its table could not be read: {error}")
-            return {}
-        return {name: catalogs.text_columns_in(rows, table) for name, table in tables.items()}
+            self.errors = dict.fromkeys(tables, f"Its table could not be read: {error}") | self.errors
+
+    def _refuse_repeats(self, loads: Sequence[Load]) -> None:
+        """Without a highest key Sling reads every row, and without a primary key it appends them all again."""
+        keys = [
+            (load.name, column)
+            for load in loads
+            if "{" not in str(load.table(self._route))
+            and (column := self._stored.get(load.name, {}).get(column_key(str(load.settings["update_key"]))))
+        ]
+        for start in range(0, len(keys), catalogs.MOST_PARTS):
+            some = keys[start : start + catalogs.MOST_PARTS]
+            for row in self._from_target(catalogs.only_null_query([key for _, key in some], self._route.target)):
+                name, key = some[int(row["place"])]
+                self.errors[name] = (
+                    f"Its update_key {key.name} is NULL in every row of {key.table}, so Sling would append those rows "
+                    "again. Give the stream a primary_key, or an update_key that has values."
+                )
 
     def _from_target(self, query: str) -> catalogs.Rows:
         """The rows of a query. A file that is not there yet has none."""
@@ -158,9 +179,10 @@ class Inspection:
             except sqlite3.Error as error:  # Sling's SQLite may know more than Python's, and else reports it too
                 self._unchecked(load, str(error))
         if self._route.source.is_files:
-            since, as_text = self._last_loaded(load), self._text_columns.get(load.name, ())
+            load = load.with_readable_dates()
+            since, stored = self._last_loaded(load), self._stored.get(load.name, {})
             try:
-                return source_files.with_types(load, self._route.source, since, staged=self._staged, as_text=as_text)
+                return source_files.with_types(load, self._route, since, stored, staged=self._staged)
             except source_files.Unreadable as error:
                 self._unchecked(load, str(error))
         return load

@@ -12,6 +12,7 @@ from rivers_sling.plan import duckdb, order, refusals
 from rivers_sling.plan.loads import Load
 from rivers_sling.plan.plan import Plan
 from rivers_sling.results.events import LogReader, Message, Outcome, message_of
+from rivers_sling.results.metadata import metadata_of
 from rivers_sling.results.verdicts import Verdicts
 from rivers_sling.run import probes
 from rivers_sling.run.command import Command, Lane
@@ -111,8 +112,9 @@ class Run:
                     f"{', '.join(found[stream])} appeared after {stream} was discovered. This step loads each of them "
                     "until you discover the tables again."
                 )
-            elif is_rest:
-                yield self.ledger.untouched(output, "every table that it matches has an asset of its own")
+            elif is_rest:  # a load that found nothing new; as an observation it would stay missing for ever
+                metadata = metadata_of(stream, [], is_wildcard=True, to_files=self.route.target.is_files)
+                yield self.ledger.written(output, metadata | {"sling/rows_written": 0}, rows_written=0, changed=False)
             elif not found.get(stream):
                 why = problem or "it matches no table or file that another stream has not taken"
                 self.ledger.failed(output, f"{patterns[stream].name}: {why}", changed=False)

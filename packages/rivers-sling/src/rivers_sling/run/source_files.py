@@ -10,13 +10,14 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TextIO
 
 from rivers_sling.definition.connections import Endpoint
 from rivers_sling.plan import file_formats
+from rivers_sling.plan.catalogs import StoredColumn
 from rivers_sling.plan.file_columns import Profile
-from rivers_sling.plan.loads import Load, column_key
+from rivers_sling.plan.loads import Load, Route, column_key
 
 _CARRY_THEIR_TYPES = re.compile(r"\.(parquet|avro|arrow|xlsx|sas7bdat|xml)(\.|$)", re.IGNORECASE)
 _XML = re.compile(r"\.xml(\.|$)", re.IGNORECASE)
@@ -31,10 +32,12 @@ class Unreadable(Exception):
     """Only Sling can read these files."""
 
 
-def with_types(load: Load, source: Endpoint, newer_than: float, *, staged: bool, as_text: Collection[str] = ()) -> Load:
+def with_types(
+    load: Load, route: Route, newer_than: float, stored: Mapping[str, StoredColumn], *, staged: bool
+) -> Load:
     """The load, with a type for each column that holds all of the column's values.
 
-    `as_text` has the `column_key` of each column that is text in the target, whatever its new values look like.
+    `stored` has the columns of the table that gets the rows, by `column_key`.
 
     Raises:
         ValueError: Sling would lose a row or change a value whatever the types.
@@ -47,7 +50,7 @@ def with_types(load: Load, source: Endpoint, newer_than: float, *, staged: bool,
         raise Unreadable(f"it uses {own}")
     profiles: dict[str, Profile] = {}
     delimiters: set[str] = set()  # the empty one stands for JSON, and for XML, which Sling reads as JSON
-    for path, changed, opener in _files(load, source):
+    for path, changed, opener in _files(load, route.source):
         if changed <= newer_than:
             continue
         if not options.get("format") and _CARRY_THEIR_TYPES.search(path):
@@ -72,8 +75,13 @@ def with_types(load: Load, source: Endpoint, newer_than: float, *, staged: bool,
         )
     if len(delimiters) == 1 and "" not in delimiters:  # Sling's own guess can differ from ours
         load = load.having(source_options={**options, "delimiter": min(delimiters)})
-    types = {name: kind for name, profile in profiles.items() if (kind := profile.sling_type)}
-    types |= {name: "string" for name in profiles if column_key(name) in as_text}
+    if route.target.is_database and load.target_options.get("column_casing") != "source":
+        _refuse_twins(profiles)
+    types = {
+        name: kind
+        for name, profile in profiles.items()
+        if (kind := load.type_of(name) or _type(profile, stored.get(column_key(name))))
+    }
     if not options.get("header", True) and len(load.own_types) == len(profiles):
         return load  # the user's `columns` name the columns in their order, and type them all
     if staged:
@@ -87,6 +95,24 @@ def with_types(load: Load, source: Endpoint, newer_than: float, *, staged: bool,
         types |= dict.fromkeys(zoned, "string")
         load = dataclasses.replace(load, casts={(None, column_key(name)): "timestamptz" for name in zoned})
     return load.with_types(types, None if "" in delimiters else len(profiles))
+
+
+def _type(profile: Profile, stored: StoredColumn | None) -> str | None:
+    if stored and stored.is_text:  # or 1.50 would pass through a number on its way there
+        return "string"
+    if stored and "unclear_time" in profile.kinds:
+        raise ValueError(
+            f"The column {stored.name} of {stored.table} is not text, and the file has dates such as 01-02-2020 or "
+            "03-Apr-55 for it, whose day or century would be a guess. Set `datetime_format` under `source_options`."
+        )
+    return profile.sling_type
+
+
+def _refuse_twins(names: Iterable[str]) -> None:
+    first: dict[str, str] = {}
+    for name in names:
+        if (twin := first.setdefault(name.lower(), name)) != name:
+            raise ValueError(f"The keys {twin} and {name} would be one column. Rename one of them in the file.")
 
 
 def _as_text(file: "io.BufferedReader[Any]", options: Mapping[str, Any]) -> TextIO:
