@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 import sys
+from datetime import date, timedelta
 
 import dlt
 import pyarrow as pa
@@ -47,13 +48,34 @@ def estate(newest, merges, tick=lambda: None):
     return dlt.source(lambda: resources, name="estate")
 
 
+def day_of(number):
+    return str(date(2025, 3, 1) + timedelta(days=number - 1))
+
+
+def diary(tick=lambda: None):
+    """For daily partitions. Each day has four events."""
+
+    def daily(name):
+        def read():
+            number = (dlt.current.interval()[0].date() - date(2025, 3, 1)).days + 1
+            for row in events(4 * number)[-4:]:
+                tick()
+                yield [row]
+
+        return dlt.resource(read, name=name)
+
+    appended = daily("appended")
+    derived = dlt.transformer(lambda page: [{"at": row["at"]} for row in page], name="derived", data_from=appended)
+    return dlt.source(lambda: [appended, derived, daily("other")], name="diary")
+
+
 def site_of(folder, kind, url):
     if kind == "filesystem":
         return Site(folder, destination=dlt.destinations.filesystem(str(folder / "lake")))
     return Site(folder, destination=dlt.destinations.postgres(url) if kind == "postgres" else None)
 
 
-def run_broken(folder, kind, url, newest, fault, moment, count):
+def run_broken(folder, kind, url, newest, fault, moment, count, day=None):
     """Runs in a process of its own. dlt moves a file at each of its steps, so those moves are the clock."""
     clock = itertools.count(1)
 
@@ -69,4 +91,5 @@ def run_broken(folder, kind, url, newest, fault, moment, count):
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.addaudithook(hook)
-    site_of(folder, kind, url).run(estate(newest, kind != "filesystem", cut))
+    source = diary(cut) if day else estate(newest, kind != "filesystem", cut)
+    site_of(folder, kind, url).run(source, partition=day)

@@ -35,6 +35,7 @@ def test_outputs_are_named_as_in_the_bundled_integration_and_say_where_their_tab
     lines, packing = DltSourceAssets(dairy, pipeline=site.pipeline(dataset_name="RawData")).output_defs
     assert (lines.name, packing.name, lines.kinds) == ("Dairy_OrderLines", "Dairy_packing", ["dlt"])
     assert packing.metadata == {
+        "dlt/parent": "Dairy_OrderLines",
         "dlt/resource": "packing",
         "dlt/table": "Crates",
         "table/database": "farm",

@@ -13,8 +13,12 @@ import time
 
 import dlt
 import pytest
+import requests
 import rivers as rs
 from dlt.common.runtime import signals
+from dlt.sources.helpers.rest_client import RESTClient
+from dlt.sources.helpers.rest_client.auth import APIKeyAuth
+from dlt.sources.rest_api import rest_api_resources
 from dlt_site import DAILY, Site, plain, rows
 
 from rivers_dlt import DltSourceAssets
@@ -136,7 +140,8 @@ def narrow(site):
 def test_a_refused_table_is_left_as_it_was_and_its_rows_arrive_once_it_takes_them(site):
     outcome = site.run(narrow(site))
     assert set(outcome.materialized) == {"aside"}
-    assert "boxes__sizes" in outcome.failed["boxes"]
+    assert "Loading boxes__sizes failed" in outcome.failed["boxes"]
+    assert not re.search(r"Traceback|pipeline\.load", outcome.failed["boxes"])
     assert (site.column("aside"), site.column("boxes")) == ([7], [0])
     site.sql("ALTER TABLE raw.boxes__sizes ALTER value TYPE BIGINT")
     assert site.load(dlt.resource(rows(2), name="boxes"))["boxes"]["table/rows_written"] == 2
@@ -393,3 +398,26 @@ def test_check_names_a_destination_that_is_down_without_its_password(tmp_path, p
     up = Site(tmp_path, destination=dlt.destinations.postgres(postgres.url))
     assert [finding.ok for finding in loader.check(up.pipeline())] == [True, True]
     assert postgres.sql("SELECT 1 FROM information_schema.schemata WHERE schema_name = 'raw'") == []
+
+
+@pytest.mark.parametrize("way", ["rest_api", "a client", "an argument"])
+def test_a_key_that_was_given_in_code_is_hidden(site, way):
+    key, url = "key-" + "of-the-barn", f"http://127.0.0.1:{free_port()}"
+    auth, session = APIKeyAuth(name="k", api_key=key, location="query"), requests.Session()  # which tries only once
+    session.trust_env = False
+    client = RESTClient(url, auth=auth, session=session)
+
+    @dlt.resource
+    def barns():
+        yield from client.paginate("barns")
+
+    @dlt.resource(name="barns")
+    def with_argument(given):
+        yield from RESTClient(url, auth=given, session=session).paginate("barns")
+
+    settings = {"type": "api_key", "name": "k", "api_key": key, "location": "query"}
+    config = {"client": {"base_url": url, "auth": settings, "session": session}, "resources": ["barns"]}
+    source = {"rest_api": rest_api_resources(config), "a client": barns, "an argument": with_argument(auth)}[way]
+    outcome = site.run(source)
+    assert "k=***" in next(iter(outcome.failed.values()))
+    assert key not in outcome.everything

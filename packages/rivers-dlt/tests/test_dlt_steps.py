@@ -5,7 +5,7 @@ import pytest
 import rivers as rs
 from dlt_site import DAILY, rows
 
-from rivers_dlt import DltSourceAssets
+from rivers_dlt import DltSourceAssets, output_def
 from rivers_integration_kit.testing import materialize
 
 
@@ -40,6 +40,22 @@ def test_each_resource_has_a_step_with_its_transformers_and_they_share_one_load(
     assert (outcome.failed, sorted(yard.reads)) == ({}, ["ducks", "geese", "hens"])
     assert [site.column(table) for table in ("hens", "eggs", "ducks", "geese")] == [[1]] * 4
     assert len(site.column("_dlt_loads", "load_id")) == 1
+
+
+def test_a_transformer_is_fresh_after_its_load_and_stale_when_its_parents_input_is_new(site):
+    hens = dlt.resource(rows(1), name="hens")
+    source = [hens, dlt.transformer(lambda page: page, name="eggs", data_from=hens)]
+
+    def define(resource):
+        return output_def(resource, deps=[rs.AssetDef.dep("feed")] if resource.name == "hens" else [])
+
+    feed = rs.Asset(name="feed")(lambda: rs.Materialization())
+    steps = DltSourceAssets(source, define, pipeline=site.pipeline()).resource_assets()
+    storage, repo = rs.Storage.memory(), rs.CodeRepository(assets=[feed, *steps, reader("eggs")])
+    repo.resolve(storage=storage)
+    for selection, expected in [(None, "UpToDate"), (None, "UpToDate"), (["feed"], "Stale")]:
+        assert repo.materialize(selection=selection).success
+        assert {str(storage.compute_staleness()[name][0]) for name in ("hens", "eggs", "after_eggs")} == {expected}
 
 
 def test_a_failure_skips_exactly_its_own_dependents(site):

@@ -8,7 +8,7 @@ import random
 
 import pyarrow.parquet
 import pytest
-from dlt_estate import estate, events, run_broken, site_of
+from dlt_estate import day_of, diary, estate, events, run_broken, site_of
 
 ROUNDS = int(os.environ.get("SWEEP_ROUNDS", "14"))
 SEED = os.environ.get("SWEEP_SEED", "estate")
@@ -39,24 +39,31 @@ def expected(newest, merges):
     return found
 
 
+class Breaker:
+    """Runs a source in a process of its own, and breaks it."""
+
+    def __init__(self, kind):
+        self.kind, self.processes, self.endings = kind, multiprocessing.get_context("forkserver"), []
+        self.processes.set_forkserver_preload(
+            ["dlt", "duckdb", "pyarrow.parquet", "rivers_dlt", "rivers_integration_kit.testing"]
+        )
+        self.count = self.processes.Value("i", lock=False)
+
+    def __call__(self, folder, url, newest, fault, moment, day=None):
+        arguments = (folder, self.kind, url, newest, fault, moment, self.count, day)
+        process = self.processes.Process(target=run_broken, args=arguments)
+        process.start()
+        process.join()
+        self.endings.append(process.exitcode)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["duckdb", "postgres", "filesystem"])
 def test_no_row_is_lost_or_doubled_wherever_a_run_is_broken(tmp_path, postgres, kind):
-    chance, processes = random.Random(f"{SEED} {kind}"), multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(
-        ["dlt", "duckdb", "pyarrow.parquet", "rivers_dlt", "rivers_integration_kit.testing"]
-    )
-    count, merges, endings = processes.Value("i", lock=False), kind != "filesystem", []
-
-    def broken(folder, url, newest, fault, moment):
-        process = processes.Process(target=run_broken, args=(folder, kind, url, newest, fault, moment, count))
-        process.start()
-        process.join()
-        endings.append(process.exitcode)
-
+    chance, broken, merges = random.Random(f"{SEED} {kind}"), Breaker(kind), kind != "filesystem"
     (rehearsal := tmp_path / "rehearsal").mkdir()
     broken(rehearsal, postgres.new_database().url, 4, "kill", -1)
-    moments, site = count.value, site_of(tmp_path, kind, postgres.url)
+    moments, site = broken.count.value, site_of(tmp_path, kind, postgres.url)
     for number in range(1, ROUNDS + 1):
         story = []
         for newest in range(4 * number - chance.choice([0, 0, 1]), 4 * number + 1):  # now and then, twice in a row
@@ -75,5 +82,30 @@ def test_no_row_is_lost_or_doubled_wherever_a_run_is_broken(tmp_path, postgres, 
         assert outcome.failed == {}, (story, next(iter(outcome.failed.values())))
         wanted = expected(4 * number, merges)
         assert {key: values(site, kind, postgres, *key) for key in wanted} == wanted, story
-    assert endings[0] == 0
-    assert -9 in endings, "some runs must really have been killed"
+    assert broken.endings[0] == 0
+    assert -9 in broken.endings, "some runs must really have been killed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["duckdb", "postgres", "filesystem"])
+def test_each_partition_is_appended_once_wherever_its_run_is_broken(tmp_path, postgres, kind):
+    chance, broken = random.Random(f"{SEED} {kind} days"), Breaker(kind)
+    site, days = site_of(tmp_path, kind, postgres.url), ROUNDS // 2
+    broken(tmp_path, postgres.url, 0, "kill", -1, day_of(1))
+    moments, story = broken.count.value, []
+    for number in range(2, days + 1):
+        fault = chance.choice(["kill", "kill", "kill", "stop", "cut"])
+        # A third fall after the load, or after the run's end, which to the destination is a run without a record.
+        moment = chance.randint(1, 8) if fault == "cut" else chance.randint(moments // 3, moments + 5)
+        broken(tmp_path, postgres.url, 0, fault, moment, day_of(number))
+        if is_lost := chance.random() < 0.6:
+            site.lose_folder()
+        story.append((number, fault, moment, is_lost))
+        for day in chance.sample([number, chance.randint(1, number)], 2):
+            outcome = site.run(diary(), partition=day_of(day))
+            assert outcome.failed == {}, (story, next(iter(outcome.failed.values())))
+        tables = [("appended", "at"), ("derived", "at"), ("other__tags", "tag"), ("appended__tags__marks", "value")]
+        found = {key: values(site, kind, postgres, *key) for key in tables}
+        assert found == {key: list(range(1, 4 * number + 1)) for key in tables}, story
+    assert broken.endings[0] == 0
+    assert -9 in broken.endings, "some runs must really have been killed"

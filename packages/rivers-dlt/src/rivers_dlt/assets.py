@@ -109,10 +109,10 @@ class DltSourceAssets(pickling.Portable):
         if (pipeline := self._pipeline) is None:
             raise ValueError("resource_assets() needs the pipeline. Pass it to DltSourceAssets, as pipeline=.")
         run_options = _checked_options(pipeline, run_options or {})
-        schema = Target.declared(pipeline, self._schema).schema
+        target = Target.declared(pipeline, self._schema)
         resources = {name: self.source.resources[name] for name in self._outputs}
-        tables = {name: table_name(resource, schema) for name, resource in resources.items()}
-        outputs = dict(zip(self._outputs, self.output_defs, strict=True))
+        tables = {name: table_name(resource, target.schema) for name, resource in resources.items()}
+        outputs = define(self.source, self._asset_def_fn, target, links=False)
         steps = [
             [outputs[name] for name in sorted(family, key=lambda name: len(sources.lineage(resources[name])))]
             for family in sources.families(resources, tables)

@@ -61,6 +61,9 @@ def raise_if_stop(error: BaseException) -> None:
 def reason_of(error: BaseException) -> str:
     """What went wrong, without the advice on pending packages that dlt adds and that does not hold here."""
     inner = getattr(error, "exception", error)
+    # A job's own message is a traceback.
+    if (cause := getattr(inner, "client_exception", None)) is not None:
+        return f"Loading {table_of(error)} failed. {type(cause).__name__}: {cause}"
     reason = str(inner) if isinstance(inner, Refused) else f"{type(inner).__name__}: {inner}"
     if any(isinstance(cause, IncrementalCursorInvalidCoercion) for cause in kit.causes(error)):
         reason += "\nGive the cursor an initial_value that looks like the rows' values."

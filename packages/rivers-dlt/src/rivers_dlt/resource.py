@@ -79,7 +79,7 @@ class Load:
             verdicts = Verdicts(ledger, self.outputs, context.run_id or uuid.uuid4().hex)
             try:
                 with self._prepared(ledger) as progress:
-                    self._run(kit.partition_of(context), progress, verdicts)
+                    self._run(kit.partition_of(context), progress, verdicts, ledger.masker)
             except (Exception, KeyboardInterrupt):
                 yield from verdicts.results
                 raise
@@ -87,7 +87,7 @@ class Load:
                 spent_iterators.release()
             yield from verdicts.results
 
-    def _run(self, partition: kit.Partition | None, progress: Progress, verdicts: Verdicts) -> None:
+    def _run(self, partition: kit.Partition | None, progress: Progress, verdicts: Verdicts, masker: kit.Masker) -> None:
         pipeline = self.pipeline
         target = Target.declared(pipeline, self.options.get("schema") or self.schema)
         if self.place and not pipeline.dev_mode:  # its dataset is named after the time when the pipeline was made
@@ -98,6 +98,7 @@ class Load:
         window = Window(partition.start, partition.end) if partition and partition.start and partition.end else None
         with window.offered() if window else contextlib.nullcontext():
             source = sources.build(self.source, pipeline)
+            masker.add(*secrets.given_to(each for one in source.resources.values() for each in sources.lineage(one)))
             knows_partition = self.is_made_for_run or bool(window and window.askers)
             outputs = list(self.outputs)
             run.load(Reading(source, outputs, pipeline, target, partition, self.options, knows_partition), window)

@@ -12,7 +12,7 @@ from dlt.common.configuration.container import Container
 from dlt.common.configuration.resolve import inject_section
 from dlt.common.configuration.specs.config_section_context import ConfigSectionContext
 from dlt.common.destination import DestinationCapabilitiesContext
-from dlt.common.destination.client import WithStateSync
+from dlt.common.destination.client import StateInfo, WithStateSync
 from dlt.common.storages import LoadPackageInfo, PackageStorage
 from dlt.common.storages.load_package import LoadPackageStateInjectableContext
 from dlt.extract import DltResource, DltSource
@@ -148,6 +148,12 @@ def client_of(pipeline: Pipeline, schema: Schema) -> Any:
         return pipeline._get_destination_clients(schema)[0]
 
 
+def with_schema(client: Any, schema: Schema) -> contextlib.AbstractContextManager[None]:
+    """Have a destination's client work with another schema, in the same dataset."""
+    schema._bump_version()  # it refuses one with changes that have no version
+    return patched(client, "schema", schema)
+
+
 def point(pipeline: Pipeline, options: Mapping[str, Any]) -> None:
     """Apply those arguments of `run` that say where to load."""
     pipeline.activate()
@@ -235,4 +241,8 @@ def load_that_stored_state(pipeline: Pipeline) -> str | None:
     """The id of the last load that left this pipeline's state in the destination."""
     with pipeline.destination_client() as client:
         stored = client.get_stored_state(pipeline.pipeline_name) if isinstance(client, WithStateSync) else None
-    return stored._dlt_load_id if stored else None
+    return load_of(stored) if stored else None
+
+
+def load_of(stored: StateInfo) -> str | None:
+    return stored._dlt_load_id

@@ -1,10 +1,12 @@
 """Teaches the kit's masker each secret as dlt resolves it."""
 
 import contextlib
+import functools
+import inspect
 import logging
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from dlt.common.configuration import configspec, resolve_configuration
@@ -16,10 +18,13 @@ from dlt.common.configuration.specs.base_configuration import (
 )
 from dlt.common.configuration.utils import ResolvedValueTrace, deserialize_value, get_resolved_traces
 from dlt.common.typing import TSecretStrValue, is_any_type
+from dlt.extract import DltResource
 
 import rivers_integration_kit as kit
-from rivers_dlt.compat.internals import patched
+from rivers_dlt.compat.internals import patched, producer_of
 from rivers_dlt.compat.versions import lapsed
+
+_MOST_ARGUMENTS = 50  # more are rows
 
 
 def resolved_so_far() -> set[str]:
@@ -84,6 +89,32 @@ def _secrets_of(trace: ResolvedValueTrace) -> Iterator[str]:
 def secrets_of(config: BaseConfiguration | None) -> Iterator[str]:
     """Those of a configuration that was given in code, which dlt need not resolve."""
     return _texts(config)
+
+
+def given_to(resources: Iterable[DltResource]) -> Iterator[str]:
+    """Those of the credentials that the resources hold, such as the `auth` of `rest_api` or of a `RESTClient`."""
+    todo: list[Any] = [producer_of(resource) for resource in resources if callable(producer_of(resource))]
+    seen: dict[int, Any] = {}
+    while todo:
+        if id(value := todo.pop()) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, BaseConfiguration):
+            yield from _texts(value)
+        elif isinstance(value, functools.partial):
+            todo += [value.func, *value.args, *value.keywords.values()]
+        elif inspect.isfunction(value):
+            todo += [*(value.__defaults__ or ()), value.__kwdefaults__, getattr(value, "__wrapped__", None)]
+            used = [value.__globals__.get(name) for name in value.__code__.co_names]
+            todo += [each for each in used if not inspect.isfunction(each)]  # or it would walk through all of dlt
+            for cell in value.__closure__ or ():
+                with contextlib.suppress(ValueError):  # a variable that was never set
+                    todo.append(cell.cell_contents)
+        elif type(value) in (dict, tuple):
+            if len(value) <= _MOST_ARGUMENTS:
+                todo += value.values() if isinstance(value, dict) else value
+        elif isinstance(auth := inspect.getattr_static(value, "auth", None), BaseConfiguration):
+            todo.append(auth)
 
 
 def _texts(value: Any) -> Iterator[str]:

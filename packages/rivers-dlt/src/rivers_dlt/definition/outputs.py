@@ -31,17 +31,30 @@ def output_def(resource: DltResource, **fields: Any) -> rs.AssetDef:
     return rs.AssetDef(**(defaults | fields))
 
 
-def define(source: DltSource, asset_def_fn: AssetDefFn, target: Target) -> dict[str, rs.AssetDef]:
-    """The output of each selected resource, by the resource's name."""
+def define(
+    source: DltSource, asset_def_fn: AssetDefFn, target: Target, *, links: bool = True
+) -> dict[str, rs.AssetDef]:
+    """The output of each selected resource, by the resource's name.
+
+    With `links`, a transformer depends on its parent. rivers then shows it as stale after each step that has both,
+    since it takes the versions of the inputs before the step. Without, it depends on what its ancestors depend on.
+    """
     resources = source.selected_resources
     if not resources:
         raise ValueError(f"The source {source.name} has no selected resource, so there is nothing to load.")
     outputs = {name: kit.define_output(asset_def_fn, each, f"the resource {name}") for name, each in resources.items()}
     kit.check_names((f"the resource {name}", output) for name, output in outputs.items())
     for name, resource in resources.items():
-        parents = [outputs[each.name].name or "" for each in lineage(resource)[1:] if each.name in outputs]
+        ancestors = [outputs[each.name] for each in lineage(resource)[1:] if each.name in outputs]
+        parents = [each.name or "" for each in ancestors]
         tables = _tables(resource, target, outputs[name].metadata or {})
-        kit.complete(outputs[name], metadata=tables, code_version=code_version(resource), deps=parents[:1])
+        tables |= {"dlt/parent": parents[0]} if parents else {}
+        if not links:
+            own = {dep.name for dep in outputs[name].deps}
+            inherited = {dep.name: dep for each in ancestors for dep in each.deps if dep.name not in own}
+            outputs[name].deps = [*outputs[name].deps, *inherited.values()]
+        deps = parents[:1] if links else []
+        kit.complete(outputs[name], metadata=tables, code_version=code_version(resource), deps=deps)
     return outputs
 
 

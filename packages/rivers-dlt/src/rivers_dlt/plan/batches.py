@@ -33,6 +33,9 @@ class Batch:
         files: The names of the extracted files.
         changes: What the reading did to the source's state.
         read_as: The load id that dlt gave the reading, and may have written into Arrow tables.
+        unmoved: Its resources for which the reading moved no state, so that the next may give the same rows.
+        checksums: Of the rows that it appends, for each root table that another reading would give them again.
+        marks: For each nested table of the stamped ones, what tells the rows that it had before the load.
         load_ids: The package that it was last put in, then the one with the pipeline's state if that is another.
         normalized: Rows by table, nested ones too, after schema contracts have dropped theirs.
         stamped: Root tables that it appends to, whose rows can be found again by the load id.
@@ -55,6 +58,9 @@ class Batch:
     files: list[str]
     changes: list[Change]
     read_as: str
+    unmoved: list[str] = field(default_factory=list)
+    checksums: dict[str, str] = field(default_factory=dict)
+    marks: dict[str, list[int]] = field(default_factory=dict)
     load_ids: list[str] = field(default_factory=list)
     normalized: dict[str, int] = field(default_factory=dict)
     stamped: list[str] = field(default_factory=list)
@@ -89,6 +95,30 @@ class Batch:
     def only_replaces(self) -> bool:
         """A new reading makes it needless."""
         return self.is_refresh or all(disposition_of_table(self.tables[root]) == "replace" for root in self.roots)
+
+    def files_of(self, root: str) -> list[str]:
+        return [file for file in self.files if table_in(file) == root]
+
+    def is_of_dicts(self, root: str) -> bool:
+        """dlt gives those the load id."""
+        return all(format_of(file) == "typed-jsonl" for file in self.files_of(root))
+
+    def writers(self, root: str) -> list[str]:
+        return [name for name, tables in self.rows.items() if root in tables]
+
+    def count(self, root: str) -> int:
+        return self.normalized.get(root, sum(rows.get(root, 0) for rows in self.rows.values()))
+
+    def has_rows(self, root: str) -> bool:
+        """A query or an imported file has more rows than dlt has counted."""
+        return self.count(root) > 0 or any(format_of(file) in ("model", "jsonl", "csv") for file in self.files_of(root))
+
+    def leave_out(self, root: str) -> None:
+        """As if the reading had given that table no row."""
+        self.files = [file for file in self.files if table_in(file) != root]
+        self.rows = {name: tables | {root: 0} if root in tables else tables for name, tables in self.rows.items()}
+        self.normalized.pop(root, None)
+        self.checksums.pop(root, None)
 
     def chain(self, root: str) -> list[Any]:
         """A root table and its nested ones, each after its parent."""

@@ -50,12 +50,17 @@ class Verdicts:
         del self._unfinished[name]
         self.results.append(self._ledger.untouched(self._outputs[name], 'its write_disposition is "skip"'))
 
-    def loading(self, batch: Batch) -> None:
-        """dlt empties a table before it fills it, so a kill from now on leaves bad data."""
+    def loading(self, batch: Batch, jobs: Mapping[str, int]) -> None:
+        """dlt empties a table first, or appends job by job, so a kill from now on leaves bad data. `jobs`: by table."""
         for name, roots in batch.rows.items():
             replaces = any(disposition_of_table(batch.tables[root]) == "replace" for root in roots.keys() & batch.roots)
             if name in self._unfinished and (replaces or batch.is_refresh):
                 self._ledger.overwriting(self._outputs[name], "a load that empties its table first has not finished")
+            elif name in self._unfinished and any(
+                sum(jobs.get(table["name"], 0) for table in batch.chain(root)) > 1
+                for root in roots.keys() & {*batch.stamped, *batch.counted}
+            ):
+                self._ledger.overwriting(self._outputs[name], "a load that appends in several parts has not finished")
 
     def arrived(self, batch: Batch, failed_jobs: Mapping[str, str], *, is_whole: bool) -> None:
         """dlt has completed the batch's package. `failed_jobs` has the errors that it was told to ignore, by table."""

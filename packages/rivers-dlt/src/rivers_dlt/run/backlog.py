@@ -38,6 +38,8 @@ class Backlog:
                 self._store.discard(batch)
                 self.superseded.append(batch)
             elif refusal := doubts.get(batch.id) or self._refusal(batch, selected, is_own=is_own):
+                if doubts.get(batch.id) and is_own:
+                    self._verdicts.spoilt.update(names)
                 self._verdicts.failed(names, refusal)
             elif is_own and self._is_due(batch, state):
                 due.append(batch)
@@ -55,7 +57,7 @@ class Backlog:
             doubts = {
                 key: recovery.doubt(destination, noted, has_files=key in local)
                 for key, noted in notes.items()
-                if noted.overlaps(partition)
+                if noted.overlaps(partition) and not (key in local and local[key].is_loaded)
             }
         return [batch for _, batch in sorted((notes | local).items())], doubts
 

@@ -1,9 +1,11 @@
 """The batches in a pipeline's folder: one folder each, with hard links to the files that dlt extracted."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -67,6 +69,30 @@ class BatchStore:
             first = next(rows.iter_batches(1), None)
         is_own = first is not None and first.to_pylist()[0].get(column) == batch.read_as
         return column if is_own else None
+
+    def checksum(self, batch: Batch, root: str) -> str:
+        """The same for two readings that gave a root table the same rows in the same order."""
+        sums = sorted(self._checksum(batch, file) for file in batch.files_of(root))
+        return hashlib.sha256(" ".join(sums).encode()).hexdigest()[:32]
+
+    def _checksum(self, batch: Batch, file: str) -> str:
+        path, crc = self.folder_of(batch) / file, 0
+        if format_of(file) in ("model", "reference"):  # the rows are elsewhere
+            return batch.id
+        if column := self.load_id_column(batch, file):
+            from dlt.common.libs.pyarrow import pyarrow  # type: ignore[attr-defined]
+
+            with pyarrow.parquet.ParquetFile(path) as rows:
+                for part in rows.iter_batches():
+                    crc = zlib.crc32(part.drop_columns([column]).serialize(), crc)
+                return f"{crc} {rows.metadata.num_rows}"
+        with path.open("rb") as stream:
+            if stream.read(2) == b"\x1f\x8b" and format_of(file) == "typed-jsonl":
+                stream.seek(-8, os.SEEK_END)  # gzip ends with the content's checksum and size
+                return stream.read().hex()
+            while part := stream.read(1 << 20):
+                crc = zlib.crc32(part, crc)
+            return f"{crc} {stream.tell()}"
 
     def save(self, batch: Batch) -> None:
         folder = self.folder_of(batch)

@@ -10,7 +10,7 @@ from rivers_dlt.plan.batches import Batch
 from rivers_dlt.plan.plan import split
 from rivers_dlt.results.damage import damage_of
 from rivers_dlt.results.verdicts import Verdicts
-from rivers_dlt.run import recovery
+from rivers_dlt.run import recovery, repeats
 from rivers_dlt.run.batch_store import BatchStore
 from rivers_dlt.run.extraction import Extraction, Packing
 from rivers_dlt.run.packages import Packages
@@ -21,7 +21,9 @@ class Blocked(Exception):
 
 
 class Delivery:
-    """`superseded` are earlier batches, whose notes go when a refresh has been loaded."""
+    """`superseded` are earlier batches, whose notes go when a refresh has been loaded. `may_repeat`: an earlier run
+    may have read the same rows.
+    """
 
     def __init__(
         self,
@@ -30,13 +32,19 @@ class Delivery:
         store: BatchStore,
         verdicts: Verdicts,
         superseded: Sequence[Batch],
+        *,
+        may_repeat: bool,
     ) -> None:
         self._extraction, self._packages, self._store = extraction, packages, store
         self._verdicts, self._superseded = verdicts, superseded
+        self._may_repeat = may_repeat
+        self._earlier: list[Batch] = []
 
     def send(self, packing: Packing, *, is_first_try: bool = True) -> None:
         """Load it as one package. If that fails, send it in two parts, until what is at fault fails alone."""
         self._pack(packing)
+        if self._may_repeat and is_first_try and packing.batches and self._sift(packing):
+            self._pack(packing)
         if not (batches := packing.batches):
             return
         try:
@@ -70,6 +78,27 @@ class Delivery:
                 raise_if_stop(error)
                 self._blame(packing, error)
 
+    def _sift(self, packing: Packing) -> bool:
+        """Leave out the rows that have arrived before. If there are any, the package is dropped, and it gives True."""
+        batches, verdicts, has_left_out = list(packing.batches), self._verdicts, False
+        with self._packages.connected(batches[0].schema) as there:
+            for group in grouped(batches, Batch.ties):
+                try:
+                    found = [(batch, repeats.repeated(there, self._store, batch, self._earlier)) for batch in group]
+                except Refused as refusal:
+                    verdicts.failed(_names(group), refusal, retry=False)
+                    packing.batches[:] = [batch for batch in packing.batches if batch not in group]
+                    has_left_out = True
+                    continue
+                for batch, root in [(batch, root) for batch, roots in found for root in roots]:
+                    verdicts.log.info(f"{root} already has the {batch.count(root):,} rows of this reading.")
+                    verdicts.changed.update(batch.writers(root))  # the run that loaded them may have no record
+                    batch.leave_out(root)
+                    has_left_out = True
+        if has_left_out:
+            self._packages.drop(batches)
+        return has_left_out
+
     def _blame(self, packing: Packing, error: DltException) -> None:
         turn, packing.reading, culprit = packing.reading, [], culprit_of(error)
         if turn:
@@ -100,13 +129,16 @@ class Delivery:
         if packages.pending():
             with packages.loading(converted=converted), packages.connected(batches[0].schema, locks=False) as there:
                 notes = recovery.announce(there, self._store, fresh)
+                jobs = packages.jobs()
                 for batch in fresh:
-                    self._verdicts.loading(batch)
+                    self._verdicts.loading(batch, jobs)
                 recovery.empty(there, superseded)
                 packages.load(what)
+                repeats.sign(there, batches)
                 taken_back = recovery.conclude(there, concluded, notes)
         elif any(batch.is_loaded or batch.arrived for batch in batches):
             with packages.connected(batches[0].schema, writes=True) as there:
+                repeats.sign(there, batches)
                 recovery.conclude(there, concluded, {})
         elif any(batch.files for batch in batches):
             raise Refused(f"dlt dropped the package {batches[0].load_ids[0]}, although it had rows")
@@ -114,6 +146,7 @@ class Delivery:
         for batch in batches:
             self._verdicts.arrived(batch, failed_jobs, is_whole=batch not in taken_back)
             self._store.discard(batch)
+        self._earlier += [batch for batch in batches if batch.step != self._verdicts.step]
 
     def _undo(self, batches: Sequence[Batch], error: DltException, *, is_loading: bool) -> None:
         """Make a package that failed as if it had not been, as far as the destination allows."""

@@ -1,43 +1,38 @@
-"""Asks a destination what has arrived, takes rows back, and keeps the notes of running loads there."""
+"""Asks a destination what has arrived, and takes rows back."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from dlt import Pipeline, Schema
+from dlt.common.destination.client import WithStateSync
 from dlt.common.destination.exceptions import DestinationUndefinedEntity
 from dlt.common.exceptions import DltException
 from dlt.common.schema.utils import get_first_column_name_with_prop
+from dlt.destinations.job_client_impl import SqlJobClientBase
 from dlt.pipeline.exceptions import PipelineStepFailed
 
 import rivers_integration_kit as kit
 from rivers_dlt.compat import internals
 from rivers_dlt.errors import Refused
+from rivers_dlt.run.notes import FileNotes, KeyedNotes, Notes, SchemaNotes, TableNotes, remove_files, rows_of
 
-NOTES = "_dlt_rivers_notes"
+NOTES, RECEIPTS = "_dlt_rivers_notes", "_dlt_rivers_partitions"
 
 
 class Destination:
-    """One that can do none of it, such as a function of the user's."""
+    """One that can do none of it, such as a function of the user's.
 
-    keeps_notes = False
+    Attributes:
+        notes: Of the batches that are being loaded, by their id.
+        receipts: Of the partitions that have appended their rows.
+    """
+
+    _notes: type[Notes] = Notes
 
     def __init__(self, client: Any, pipeline: str) -> None:
-        self.client, self._pipeline = client, pipeline
-
-    def notes(self) -> dict[str, str]:
-        """The pipeline's notes, by the id of their batch."""
-        return {}
-
-    def put_notes(self, notes: Mapping[str, str]) -> None:
-        pass
-
-    def remove_notes(self, ids: Sequence[str]) -> None:
-        pass
-
-    def how_to_remove_note(self, batch_id: str) -> str:
-        raise NotImplementedError
+        self.client, self._pipeline, self.keeps_notes = client, pipeline, self._notes is not Notes
+        self.notes, self.receipts = self._notes(client, pipeline, NOTES), self._notes(client, pipeline, RECEIPTS)
 
     def has_load(self, load_id: str) -> bool:
         """Whether dlt has completed that package."""
@@ -47,75 +42,68 @@ class Destination:
         """Whether `remove_rows` works on this root table. `has_load_id`: the new rows hold it."""
         return False
 
+    def holds(self, table: str, load_id: str | None, rows: int) -> bool | None:
+        """Whether it has all the rows that a load appended, or none. None when it has some, or that cannot be told."""
+        return None
+
     def count(self, table: str) -> int | None:
         """None when it cannot be told."""
         return None
+
+    def mark(self, table: str) -> list[int]:
+        """Before a load, what tells the rows of a nested table from later ones. They hold no load id."""
+        return []
 
     def remove_rows(self, chain: Sequence[Any], load_id: str) -> None:
         """Remove what a load wrote to a root table. `chain` has that table, and then its nested ones."""
         raise NotImplementedError
 
-    def remove_orphans(self, chain: Sequence[Any]) -> None:
-        """Remove the nested rows whose parent is not there. They hold no load id."""
+    def remove_orphans(self, chain: Sequence[Any], marks: Mapping[str, list[int]]) -> None:
+        """Remove the nested rows that came after their table's mark, and whose parent is not there."""
 
     def remove_load(self, load_id: str) -> None:
         """Make the destination forget that a package was completed."""
 
 
-class _Database(Destination):
-    keeps_notes = True
+class _Store(Destination):
+    """One without SQL that keeps dlt's state, such as a vector store."""
 
-    def notes(self) -> dict[str, str]:
-        return dict(self._sql(f"SELECT batch, note FROM {self._table(NOTES)} WHERE pipeline_name = %s", self._pipeline))
+    _notes = SchemaNotes
 
-    def put_notes(self, notes: Mapping[str, str]) -> None:
-        sql, table = self.client.sql_client, self._table(NOTES)
-        if not self._sql(f"SELECT count(*) FROM {table}"):
-            self.client.initialize_storage()
-            sql.execute_sql(
-                f"CREATE TABLE IF NOT EXISTS {table} (pipeline_name text, batch text PRIMARY KEY, note text)"
-            )
-        rows = ", ".join(["(%s, %s, %s)"] * len(notes))
-        sql.execute_sql(
-            f"INSERT INTO {table} VALUES {rows} ON CONFLICT (batch) DO UPDATE SET note = excluded.note",
-            *(value for note in notes.items() for value in (self._pipeline, *note)),
-        )
+    def has_load(self, load_id: str) -> bool:
+        """It can tell only of a package that moved the state."""
+        try:
+            stored = self.client.get_stored_state(self._pipeline)
+        except DestinationUndefinedEntity:
+            return False
+        return stored is not None and internals.load_of(stored) == load_id
 
-    def remove_notes(self, ids: Sequence[str]) -> None:
-        self._sql(f"DELETE FROM {self._table(NOTES)} WHERE batch IN ({', '.join(['%s'] * len(ids))})", *ids)
 
-    def how_to_remove_note(self, batch_id: str) -> str:
-        return f"DELETE FROM {self._table(NOTES)} WHERE batch = '{batch_id}'"
+class _Warehouse(Destination):
+    """Any SQL destination. Its rows are never deleted, since that has been tried only on the kinds below."""
+
+    _notes: type[Notes] = TableNotes
 
     def has_load(self, load_id: str) -> bool:
         return bool(self._sql(f"SELECT 1 FROM {self._loads()}", load_id))
 
-    def finds_rows(self, table: Mapping[str, Any], has_load_id: bool) -> bool:
-        return has_load_id
+    def holds(self, table: str, load_id: str | None, rows: int) -> bool | None:
+        if load_id is None:
+            return None if self._count(self._table(table)) else False
+        found = self._count(where, load_id) if (where := self._rows_of_load(table)) else 0
+        return None if 0 < found < rows else bool(found)
 
-    def count(self, table: str) -> int:
-        return next((int(rows) for (rows,) in self._sql(f"SELECT count(*) FROM {self._table(table)}")), 0)
+    def _rows_of_load(self, table: str) -> str | None:
+        """None for a table that is absent, or lacks the column, and so has no row of any load."""
+        [(_, stored)] = self.client.get_storage_tables([table])
+        if not any(name.lower() == "_dlt_load_id" for name in stored):
+            return None
+        return (
+            f"{self._table(table)} WHERE {self._column(self.client.schema.naming.normalize_path('_dlt_load_id'))} = %s"
+        )
 
-    def remove_rows(self, chain: Sequence[Any], load_id: str) -> None:
-        column = next(name for name in chain[0]["columns"] if name.lower() == "_dlt_load_id")
-        # A table that the load was to create, or to give this column, has none of its rows.
-        stored = self.client.get_storage_table(chain[0]["name"])[1]
-        if any(name.lower() == "_dlt_load_id" for name in stored):
-            self._sql(f"DELETE FROM {self._table(chain[0]['name'])} WHERE {self._column(column)} = %s", load_id)
-
-    def remove_orphans(self, chain: Sequence[Any]) -> None:
-        tables = {table["name"]: table for table in chain}
-        for table in chain[1:]:
-            link = get_first_column_name_with_prop(table, "parent_key")
-            key = get_first_column_name_with_prop(tables[table["parent"]], "row_key")
-            if link and key:
-                self._sql(
-                    f"DELETE FROM {self._table(table['name'])} AS nested WHERE NOT EXISTS (SELECT 1 FROM "
-                    f"{self._table(table['parent'])} AS p WHERE p.{self._column(key)} = nested.{self._column(link)})"
-                )
-
-    def remove_load(self, load_id: str) -> None:
-        self._sql(f"DELETE FROM {self._loads()}", load_id)
+    def _count(self, rows: str, *values: object) -> int:
+        return next((int(count) for (count,) in self._sql(f"SELECT count(*) FROM {rows}", *values)), 0)
 
     def _loads(self) -> str:
         schema = self.client.schema
@@ -129,37 +117,88 @@ class _Database(Destination):
     def _column(self, name: str) -> str:
         return str(self.client.sql_client.escape_column_name(name))
 
-    def _sql(self, statement: str, *values: str) -> list[Any]:
-        """A table that does not exist has no rows."""
-        try:
-            return list(self.client.sql_client.execute_sql(statement, *values) or ())
-        except DestinationUndefinedEntity:
-            return []
+    def _sql(self, statement: str, *values: object) -> list[Any]:
+        return rows_of(self.client, statement, *values)
+
+
+class _Database(_Warehouse):
+    _notes = KeyedNotes
+
+    def finds_rows(self, table: Mapping[str, Any], has_load_id: bool) -> bool:
+        return has_load_id
+
+    def count(self, table: str) -> int:
+        return self._count(self._table(table))
+
+    def remove_rows(self, chain: Sequence[Any], load_id: str) -> None:
+        if rows := self._rows_of_load(chain[0]["name"]):
+            self._sql(f"DELETE FROM {rows}", load_id)
+
+    def remove_orphans(self, chain: Sequence[Any], marks: Mapping[str, list[int]]) -> None:
+        for table, link, parent, key in self._links(chain):
+            if table not in marks or not (is_new := self._since(table, marks[table])):
+                continue
+            # A kill may have come between the creation of the two tables.
+            if self._sql(f"SELECT 1 FROM {self._table(parent)} LIMIT 1"):
+                is_new += f" AND NOT EXISTS (SELECT 1 FROM {self._table(parent)} AS p WHERE p.{key} = nested.{link})"
+            self._sql(f"DELETE FROM {self._table(table)} AS nested WHERE {is_new}")
+
+    def remove_load(self, load_id: str) -> None:
+        self._sql(f"DELETE FROM {self._loads()}", load_id)
+
+    def _since(self, table: str, mark: list[int]) -> str | None:
+        """A condition for the rows of `nested` that came after the mark. None when they can no longer be told."""
+        raise NotImplementedError
+
+    def _links(self, chain: Sequence[Any]) -> Iterator[tuple[str, str, str, str]]:
+        """Each nested table with its column, and the table and column that this points to. Parents come first."""
+        tables = {table["name"]: table for table in chain}
+        for table in chain[1:]:
+            link = get_first_column_name_with_prop(table, "parent_key")
+            key = get_first_column_name_with_prop(tables[table["parent"]], "row_key")
+            if link and key:
+                yield table["name"], self._column(link), table["parent"], self._column(key)
+
+
+class _DuckDB(_Database):
+    """New rows go to a table's end. A checkpoint may lower row ids, but keeps their order."""
+
+    def mark(self, table: str) -> list[int]:
+        found = self._sql(f"SELECT count(*), coalesce(max(rowid), -1) FROM {self._table(table)}")
+        return list(found[0]) if found else [0, -1]
+
+    def _since(self, table: str, mark: list[int]) -> str:
+        rows, last = map(int, mark)
+        first_new = f"SELECT rowid FROM {self._table(table)} ORDER BY rowid LIMIT 1 OFFSET {rows}"
+        return f"(nested.rowid > {last} OR nested.rowid >= ({first_new}))"
+
+
+class _Postgres(_Database):
+    """Each row has the number of the transaction that wrote it, until the table is written anew into another file."""
+
+    def mark(self, table: str) -> list[int]:
+        query = "SELECT txid_current(), coalesce(pg_relation_filenode(to_regclass(%s))::bigint, 0)"
+        return list(self._sql(query, self._table(table))[0])
+
+    def remove_rows(self, chain: Sequence[Any], load_id: str) -> None:
+        """First the nested rows that can be found from their root, which needs no mark."""
+        if not (root := self._rows_of_load(chain[0]["name"])):
+            return
+        rows = {chain[0]["name"]: root}
+        for table, link, parent, key in self._links(chain):
+            rows[table] = f"{self._table(table)} WHERE {link} IN (SELECT {key} FROM {rows[parent]})"
+        for each in reversed(rows.values()):
+            self._sql(f"DELETE FROM {each}", load_id)
+
+    def _since(self, table: str, mark: list[int]) -> str | None:
+        (then, file), (_, file_now) = map(int, mark), self.mark(table)
+        if file not in (0, file_now):
+            return None
+        return f"((nested.xmin::text::bigint - {then}) & {2**32 - 1}) <= txid_current() - {then}"
 
 
 class _Files(Destination):
-    keeps_notes = True
-
-    def notes(self) -> dict[str, str]:
-        files, folder = self.client.fs_client, self._note("")
-        files.invalidate_cache(folder)
-        paths = files.ls(folder, detail=False) if files.exists(folder) else []
-        return {Path(path).stem: files.read_text(path) for path in paths if path.endswith(".note")}
-
-    def put_notes(self, notes: Mapping[str, str]) -> None:
-        self.client.initialize_storage()
-        if not self.client.is_local_filesystem:
-            self.client.fs_client.pipe({self._note(f"{key}.note"): text.encode() for key, text in notes.items()})
-            return
-        for key, text in notes.items():
-            with kit.replacing(Path(self._note(f"{key}.note"))) as draft:
-                draft.write_text(text)
-
-    def remove_notes(self, ids: Sequence[str]) -> None:
-        self._remove([self._note(f"{key}.note") for key in ids])
-
-    def how_to_remove_note(self, batch_id: str) -> str:
-        return f"delete {self._note(f'{batch_id}.note')}"
+    _notes = FileNotes
 
     def has_load(self, load_id: str) -> bool:
         # dlt writes the state first, and takes it for good from then on.
@@ -169,14 +208,16 @@ class _Files(Destination):
     def finds_rows(self, table: Mapping[str, Any], has_load_id: bool) -> bool:
         return "{load_id}" in self.client.config.layout and table.get("table_format") in (None, "native")
 
+    def holds(self, table: str, load_id: str | None, rows: int) -> bool | None:
+        if load_id is None or not self.finds_rows(self.client.schema.tables.get(table, {}), True):
+            return None if self._files(table, "") else False
+        return bool(self._files(table, load_id))
+
     def remove_rows(self, chain: Sequence[Any], load_id: str) -> None:
-        self._remove([file for table in chain for file in self._files(table["name"], load_id)])
+        remove_files(self.client, [file for table in chain for file in self._files(table["name"], load_id)])
 
     def remove_load(self, load_id: str) -> None:
-        self._remove(self._files(self.client.schema.loads_table_name, load_id))
-
-    def _note(self, name: str) -> str:
-        return str(self.client.pathlib.join(self.client.dataset_path, NOTES, self._pipeline, name))
+        remove_files(self.client, self._files(self.client.schema.loads_table_name, load_id))
 
     def _files(self, table: str, load_id: str) -> list[str]:
         try:
@@ -184,18 +225,22 @@ class _Files(Destination):
         except DestinationUndefinedEntity:
             return []
 
-    def _remove(self, files: Sequence[str]) -> None:
-        for file in files:
-            with contextlib.suppress(FileNotFoundError):
-                self.client.fs_client.rm_file(file)
+
+_KINDS = {"duckdb": _DuckDB, "postgres": _Postgres, "filesystem": _Files}
 
 
-_KINDS = {"duckdb": _Database, "postgres": _Database, "filesystem": _Files}
+def _kind_of(pipeline: Pipeline) -> type[Destination] | None:
+    if kind := _KINDS.get(pipeline.destination.destination_type.removeprefix("dlt.destinations.")):
+        return kind
+    client = pipeline.destination.client_class
+    if issubclass(client, SqlJobClientBase):
+        return _Warehouse
+    return _Store if issubclass(client, WithStateSync) else None
 
 
 @contextlib.contextmanager
 def connected(pipeline: Pipeline, schema: Schema) -> Iterator[Destination]:
-    kind = _KINDS.get(pipeline.destination.destination_type.removeprefix("dlt.destinations."))
+    kind = _kind_of(pipeline)
     if kind is None:
         yield Destination(None, pipeline.pipeline_name)
         return

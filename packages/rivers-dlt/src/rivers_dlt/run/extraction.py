@@ -218,6 +218,7 @@ class Extraction:
                 owner = schema.tables[table].get("resource")
                 own[owner if owner in own else family[0]][table] = 0
             roots = {root for tables in own.values() for root in tables}
+            movers = {changes.resource_of(change) for change in moved}
             return Batch(
                 id=f"{time.time_ns()}-{uuid.uuid4().hex[:6]}",
                 step=self._step,
@@ -232,6 +233,7 @@ class Extraction:
                 files=files,
                 changes=moved,
                 read_as=_load_id(),
+                unmoved=[name for name in family if movers.isdisjoint([None, *self.reading.reads([name])])],
             )
 
         def share(family: Family) -> tuple[Family, list[str], list[changes.Change]]:

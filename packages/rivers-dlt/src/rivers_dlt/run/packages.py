@@ -69,6 +69,11 @@ class Packages:
         has_begun = internals.has_begun(package) or any(batch.is_refresh for batch in batches)
         return has_begun, {job.job_file_info.table_name for job in package.jobs["completed_jobs"]}
 
+    def jobs(self) -> Counter[str]:
+        """How many files the normalized packages have for each table."""
+        packages = self._infos(self.pipeline.list_normalized_load_packages())
+        return Counter(job.job_file_info.table_name for package in packages for job in package.jobs["new_jobs"])
+
     def failed_jobs(self, batches: Sequence[Batch]) -> dict[str, str]:
         """The errors, by table, of the jobs that dlt was told to ignore."""
         ids = {batch.load_ids[0] for batch in batches} & set(self.pipeline.list_completed_load_packages())

@@ -12,7 +12,7 @@ from dlt.common.versioned_state import compress_state, decompress_state
 import rivers_integration_kit as kit
 from rivers_dlt.errors import Refused
 from rivers_dlt.plan.batches import Batch, format_of, table_in
-from rivers_dlt.plan.refusals import table_appends
+from rivers_dlt.run import repeats
 from rivers_dlt.run.batch_store import BatchStore
 from rivers_dlt.run.destination import Destination
 
@@ -22,12 +22,11 @@ def announce(destination: Destination, store: BatchStore, batches: Sequence[Batc
     stays = not destination.keeps_notes
     for batch in batches:
         batch.stamped, batch.counted = [], {}
-        for root in dict.fromkeys(map(table_in, batch.files_to_load)) if destination.keeps_notes else ():
-            table = destination.client.prepare_load_table(root)  # plain files cannot merge, and append instead
-            if not table_appends(table):
-                continue
-            if destination.finds_rows(table, _has_load_id(store, batch, root)):
+        batch.checksums |= {root: store.checksum(batch, root) for root in repeats.at_risk(destination, batch)}
+        for root in repeats.appending(destination, batch) if destination.keeps_notes else ():
+            if destination.finds_rows(destination.client.prepare_load_table(root), _has_load_id(store, batch, root)):
                 batch.stamped.append(root)
+                batch.marks |= {table["name"]: destination.mark(table["name"]) for table in batch.chain(root)[1:]}
             elif (before := destination.count(root)) is not None:
                 batch.counted[root] = [before, before + sum(_rows(each, root) for each in batches)]
             else:
@@ -35,32 +34,36 @@ def announce(destination: Destination, store: BatchStore, batches: Sequence[Batc
     for batch in batches:
         batch.stays = stays
         store.save(batch)
+    return put_notes(destination, batches)
+
+
+def put_notes(destination: Destination, batches: Sequence[Batch]) -> dict[str, str]:
     noted = [batch for batch in batches if batch.stamped or batch.counted or batch.arrived or batch.is_refresh]
     notes = {batch.id: _note(batch) for batch in noted if destination.keeps_notes}
     if notes:
-        destination.put_notes(notes)
+        destination.notes.put(notes)
     return notes
 
 
 def empty(destination: Destination, superseded: Sequence[Batch]) -> None:
     """For a refresh. dlt empties only the tables that it knows, and it knows none from a load that broke off."""
     roots = {root for batch in superseded for root in (*batch.counted, *batch.arrived)}
-    if filled := [root for root in roots if destination.count(root) != 0]:
+    if filled := [root for root in roots if destination.holds(root, None, 0) is not False]:
         destination.client.initialize_storage(truncate_tables=filled)
 
 
 def conclude(destination: Destination, batches: Sequence[Batch], notes: dict[str, str]) -> list[Batch]:
     """After the package is loaded, remove its notes. Gives the batches that another run took for broken meanwhile."""
-    found = destination.notes()
+    found = destination.notes.read()
     if done := [batch.id for batch in batches if batch.id in found]:
-        destination.remove_notes(done)
+        destination.notes.remove(done)
     return [
         batch for batch in batches if batch.stamped and batch.id in notes and found.get(batch.id) != notes[batch.id]
     ]
 
 
 def _notes_of(destination: Destination) -> list[Batch]:
-    return [Batch.from_stored(decompress_state(text)) for _, text in sorted(destination.notes().items())]
+    return [Batch.from_stored(decompress_state(text)) for _, text in sorted(destination.notes.read().items())]
 
 
 def _take_back(destination: Destination, noted: Batch, others: Sequence[Batch]) -> None:
@@ -73,16 +76,23 @@ def _take_back(destination: Destination, noted: Batch, others: Sequence[Batch]) 
     """
     if _is_loaded(destination, noted):
         noted.is_loaded = True
+        repeats.sign(destination, [noted])  # for a run of another partition that overlaps it
         return
     if noted.load_ids and noted.stamped:
         destination.remove_load(noted.load_ids[0])  # the rows' package, when the state had one of its own
         for root in noted.stamped:
             destination.remove_rows(noted.chain(root), noted.load_ids[0])
-    noted.load_ids = []
+    for root, counts in list(noted.counted.items()):
+        # Rows that cannot be removed can still be looked for, if they hold the load id and have no nested ones.
+        is_findable = not counts and noted.load_ids and noted.is_of_dicts(root) and len(noted.chain(root)) == 1
+        if is_findable and destination.holds(root, noted.load_ids[0], 1) is False:
+            del noted.counted[root]
+    if noted.stamped or not noted.stays:  # else the machine that has its package may still finish it
+        noted.load_ids = []
     # A running load may have nested rows there before their parents.
     busy = {root for other in others if other is not noted and other.load_ids for root in other.stamped}
     for root in set(noted.stamped) - busy:
-        destination.remove_orphans(noted.chain(root))
+        destination.remove_orphans(noted.chain(root), noted.marks)
     noted.stamped = [root for root in noted.stamped if root in busy and len(noted.chain(root)) > 1]
     _count(destination, noted)
     _update(destination, noted)
@@ -105,9 +115,9 @@ def _is_loaded(destination: Destination, noted: Batch) -> bool:
 
 def _update(destination: Destination, noted: Batch) -> None:
     if noted.stamped or noted.counted or noted.arrived or noted.is_refresh:
-        destination.put_notes({noted.id: _note(noted)})
+        destination.notes.put({noted.id: _note(noted)})
     else:
-        destination.remove_notes([noted.id])
+        destination.notes.remove([noted.id])
 
 
 def recover(
@@ -154,10 +164,11 @@ def doubt(destination: Destination, noted: Batch, *, has_files: bool) -> Refused
         f"{root} (which had {counts[0]:,} rows before it, and has {destination.count(root):,})" if counts else root
         for root, counts in (noted.counted or {root: [] for root in noted.arrived}).items()
     ]
+    load = f"The load {noted.load_ids[0]}" if noted.load_ids else "A load"
     return Refused(
-        f"A load broke off, and may have appended a part of its rows, to {', '.join(tables)}. They hold no load id, so "
-        f"they cannot be taken back, and another run would append them again. {again} Or remove those rows yourself, "
-        f"and then the note of that load: {destination.how_to_remove_note(noted.id)}"
+        f"{load} broke off, and may have appended a part of its rows, to {', '.join(tables)}. "
+        f"They cannot be taken back, and another run would append them again. {again} Or remove those rows yourself, "
+        f"and then the note of that load: {destination.notes.how_to_remove(noted.id)}"
     )
 
 
@@ -168,12 +179,10 @@ def _note(batch: Batch) -> str:
 
 
 def _has_load_id(store: BatchStore, batch: Batch, root: str) -> bool:
-    files = [file for file in batch.files if table_in(file) == root]
+    files = batch.files_of(root)
     has_column = any(name.lower() == "_dlt_load_id" for name in batch.tables[root]["columns"])
     return has_column and all(format_of(file) == "typed-jsonl" or store.load_id_column(batch, file) for file in files)
 
 
 def _rows(batch: Batch, root: str) -> int:
-    if root not in map(table_in, batch.files_to_load):
-        return 0
-    return batch.normalized.get(root, sum(rows.get(root, 0) for rows in batch.rows.values()))
+    return batch.count(root) if root in map(table_in, batch.files_to_load) else 0

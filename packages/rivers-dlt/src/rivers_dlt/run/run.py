@@ -9,11 +9,12 @@ import rivers_integration_kit as kit
 from rivers_dlt.compat.cursor_bounds import Window
 from rivers_dlt.definition.tables import Target
 from rivers_dlt.errors import Refused, raise_if_stop
-from rivers_dlt.plan.batches import Batch
+from rivers_dlt.plan.batches import Batch, window_of
 from rivers_dlt.plan.reading import Reading
+from rivers_dlt.plan.receipts import span_of
 from rivers_dlt.plan.refusals import disposition_of
 from rivers_dlt.results.verdicts import Verdicts
-from rivers_dlt.run import spent_iterators
+from rivers_dlt.run import recovery, spent_iterators
 from rivers_dlt.run.backlog import Backlog
 from rivers_dlt.run.batch_store import BatchStore
 from rivers_dlt.run.delivery import Blocked, Delivery
@@ -44,7 +45,7 @@ class Run:
         self._pipeline, self._progress, self._partition, self._verdicts = pipeline, progress, partition, verdicts
         self._packages = Packages(pipeline, target, progress, verdicts.log)
         self._store = BatchStore(pipeline)
-        self._has_notes = False
+        self._has_notes = self._has_receipts = False
 
     def catch_up(self) -> bool:
         """Leave no package pending, and restore the state. False when the pipeline cannot go on."""
@@ -57,7 +58,10 @@ class Run:
                 packages.drop(batches)
             with packages.connected() as destination:
                 self._restore_state()
-                self._has_notes = bool(destination.notes())
+                self._has_notes = bool(destination.notes.read())
+                if self._partition:
+                    span = span_of(self._partition.key, window_of(self._partition))
+                    self._has_receipts = bool(destination.receipts.read(span))
         except (DltException, Refused) as error:
             raise_if_stop(error)
             self._verdicts.failed(self._verdicts.unfinished, error, packages.advice_on_pending())
@@ -74,9 +78,11 @@ class Run:
                 verdicts.skipped(name)
         extraction = Extraction(reading, self._pipeline, store, self._progress, window, verdicts.step)
         backlog = Backlog(reading, self._packages, store, verdicts)
-        delivery = Delivery(extraction, self._packages, store, verdicts, backlog.superseded)
         try:
-            if self._has_notes or store.all():
+            has_backlog = self._has_notes or bool(store.all())
+            may_repeat = has_backlog or self._has_receipts
+            delivery = Delivery(extraction, self._packages, store, verdicts, backlog.superseded, may_repeat=may_repeat)
+            if has_backlog:
                 delivery.send(Packing(backlog.due(extraction.state()), []))
             delivery.send(Packing([], reading.turns(verdicts.unfinished, extraction.state(), spent_iterators.has_one)))
         except Blocked:
@@ -103,4 +109,7 @@ class Run:
             self._verdicts.log.info(f"Loading what an earlier attempt or run left pending: {', '.join(pending)}")
             self._verdicts.changed.update(self._verdicts.unfinished)
             with packages.loading(converted=packages.normalize("pending packages", [])):
+                if own := [batch for batch in batches if not set(batch.load_ids).isdisjoint(pending)]:
+                    with packages.connected(own[0].schema, locks=False) as there:
+                        recovery.put_notes(there, own)  # their own run may not have got that far
                 packages.load("pending packages")
