@@ -156,6 +156,23 @@ def test_a_run_that_changes_nothing_leaves_everything_as_fresh_or_stale_as_it_wa
     assert run("a", verdict).staleness == {"a": "UpToDate", "b": "Stale"}
 
 
+def test_a_step_with_many_outputs_keeps_their_versions_too():
+    def versions(changed, storage):
+        def body(context):
+            with kit.Ledger(context, context.output_selection, title="") as ledger:
+                yield from (ledger.written(name, changed=changed) for name in ledger.pending)
+
+        materialize(
+            [kit.multi_asset(body, [rs.AssetDef(f"t{n}", code_version="1") for n in range(120)])], storage=storage
+        )
+        return {record.last_data_version for record in storage.get_asset_records()}
+
+    first = versions(True, storage := memory_storage())
+    assert len(first) == 120
+    assert versions(False, storage) == first
+    assert versions(True, storage).isdisjoint(first)
+
+
 def test_an_observation_of_the_bodys_own_keeps_the_version_too(run):
     def body():
         yield rs.Observation(output_name="a")

@@ -6,6 +6,7 @@ import graphlib
 import inspect
 import json
 import logging
+import math
 import os
 import random
 import re
@@ -170,7 +171,7 @@ class Run:
         self._selection: list[str] = record.node_names
         self._missing: dict[tuple[str, rs.PartitionKey | None], int] = {}
         self._settling = threading.RLock()
-        self._sets: set[str] = set()
+        self._sets: dict[str, tuple[float, list[str]]] = {}
 
     @functools.cached_property
     def steps(self) -> Mapping[str, rs.Asset]:
@@ -200,6 +201,20 @@ class Run:
                 levels[each] = max((levels[need] + 1 for need in needs[each]), default=0)
         return {name: levels.get(step, 0) for name, step in step_of.items()}
 
+    def records(self, names: Sequence[str]) -> Mapping[str, Any]:
+        """What rivers now holds on these assets, if it knows them. Many are faster to read all at once."""
+        found = self.storage.get_asset_records() if len(names) > _MANY else map(self.storage.get_asset_record, names)
+        return {record.asset_key: record for record in found if record}
+
+    def code_versions(self, names: Sequence[str]) -> Mapping[str, str | None]:
+        """Those that rivers would record for these assets."""
+        records = self._first_records if len(self._selection) > _MANY else self.records(names)
+        return {name: records[name].code_version for name in names if name in records}
+
+    @functools.cached_property
+    def _first_records(self) -> Mapping[str, Any]:
+        return self.records(self._selection)
+
     def definition(self, name: str) -> Any:
         """The `AssetDef` or the asset that has this asset's metadata, if the repository has one."""
         step = self.steps.get(name)
@@ -221,12 +236,19 @@ class Run:
                     raise
                 time.sleep(random.uniform(0, 0.02))
 
-    def members(self, name: str, always: str) -> list[str]:
+    def members(self, name: str, always: str, max_age: float = 0.0) -> list[str]:
         """A set that many runs can change at once, which `kv_set` cannot give. rivers warns of an empty one."""
         if name not in self._sets and not self.storage.has_dynamic_partition(name, always):
             self.store(self.storage.add_dynamic_partitions, name, [always])
-        self._sets.add(name)
-        return [member for member in self.storage.get_dynamic_partitions(name) if member != always]
+        read_at, members = self._sets.get(name, (-math.inf, []))
+        if (now := time.monotonic()) - read_at >= max_age:
+            members = [member for member in self.storage.get_dynamic_partitions(name) if member != always]
+            self._sets[name] = now, members
+        return members
+
+    def add_member(self, name: str, member: str) -> None:
+        self.store(self.storage.add_dynamic_partitions, name, [member])
+        self._sets.pop(name, None)
 
     def show_as_missing(self, name: str, partitions: Sequence[rs.PartitionKey | None], missing: bool = True) -> None:
         """Only an action can do that, and only once the run has recorded its results and freed its pools."""
@@ -262,6 +284,7 @@ class Run:
 
 
 _KEPT_RUNS = 64
+_MANY = 100
 _running: dict[object, rs.CodeRepository] = {}
 _owners: dict[str, rs.CodeRepository] = {}  # of jobs, which do not know their repository
 _runs: dict[str, Run] = {}

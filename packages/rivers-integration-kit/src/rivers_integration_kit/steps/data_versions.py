@@ -17,6 +17,7 @@ class Draft(NamedTuple):
 
     version: str
     was_true: bool
+    recorded: str | None
 
 
 def recorded(run: host.Run, output: str) -> str | None:
@@ -25,10 +26,11 @@ def recorded(run: host.Run, output: str) -> str | None:
 
 
 def draft(run: host.Run, outputs: Sequence[str]) -> dict[str, Draft]:
-    drafts = {}
+    drafts, records = {}, run.records(outputs)
     for output in outputs:
         earlier = journal.read(run, "version", output)
-        drafts[output] = Draft(str(uuid.uuid4()), earlier is None or earlier == recorded(run, output))
+        version = records[output].last_data_version if output in records else None
+        drafts[output] = Draft(str(uuid.uuid4()), earlier in (None, version), version)
         announce(run, output, drafts[output].version)
     return drafts
 
@@ -42,8 +44,13 @@ def withdraw(run: host.Run, drafts: Mapping[str, Draft]) -> None:
         _withdraw(run, output, each)
 
 
+def if_rewritten_alike(run: host.Run, output: str, draft: Draft) -> str:
+    """The version to materialize when this command changed no row."""
+    return draft.recorded if draft.recorded and _withdraw(run, output, draft) else draft.version
+
+
 def if_unchanged(run: host.Run, output: str, draft: Draft | None) -> str | None:
-    """The version of an output in which this command changed nothing. None if rivers has none."""
+    """The version to observe when this command left the output alone. None if rivers has none."""
     version = recorded(run, output)
     return version if not draft or _withdraw(run, output, draft) or not version else draft.version
 

@@ -67,11 +67,12 @@ def marked(run: host.Run, partitions: Partitions) -> set[str]:
 def mark(run: host.Run, output: str, partitions: Partitions, reason: str) -> None:
     for partition in _names(partitions):
         journal.write(run, {"run": run.id, "reason": reason}, "bad", output, partition)
-        run.store(run.storage.add_dynamic_partitions, _MARKS, [_Mark(output, partition).member])
+        run.add_member(_MARKS, _Mark(output, partition).member)
 
 
 def unmark(run: host.Run, output: str, partitions: Partitions) -> None:
-    for each in _marks(run):
+    # No other run can have marked it in the last moment of our own write, so a list that old will do.
+    for each in _marks(run, max_age=0.05):
         if each.asset == output and _concerns(each, partitions):
             run.store(run.storage.delete_dynamic_partition, _MARKS, each.member)
             journal.write(run, None, "bad", *each)
@@ -89,8 +90,8 @@ def _concerns(mark: _Mark, partitions: Partitions) -> bool:
     return not partitions or mark.partition in {None, *_names(partitions)}
 
 
-def _marks(run: host.Run) -> list[_Mark]:
-    members = run.members(_MARKS, always=f"format-{journal.FORMAT}")
+def _marks(run: host.Run, max_age: float = 0.0) -> list[_Mark]:
+    members = run.members(_MARKS, always=f"format-{journal.FORMAT}", max_age=max_age)
     return [_Mark(*json.loads(urllib.parse.unquote(member))) for member in members if not member.startswith("format-")]
 
 

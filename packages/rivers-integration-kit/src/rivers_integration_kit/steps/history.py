@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from rivers_integration_kit import host
 from rivers_integration_kit.errors import NoJournal
@@ -83,8 +83,7 @@ def _start_step(
     host.prove_lead_rule()
     if minds_marks:
         gate.refuse_bad_input(run, list(code_versions), partitions)
-    records: dict[str, Any] = {name: run.storage.get_asset_record(name) for name in code_versions}
-    return {name for name, record in records.items() if record and record.code_version != code_versions[name]}
+    return {name for name, stored in run.code_versions(list(code_versions)).items() if stored != code_versions[name]}
 
 
 def _written(
@@ -100,7 +99,7 @@ def _written(
     if version:
         data_versions.announce(run, output, version)
     elif draft:
-        version = (None if changed else data_versions.if_unchanged(run, output, draft)) or draft.version
+        version = draft.version if changed else data_versions.if_rewritten_alike(run, output, draft)
     return version
 
 
