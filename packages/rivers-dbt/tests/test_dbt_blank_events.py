@@ -7,6 +7,8 @@ from dbt_runs import each_dbt, errors, publisher, run, value
 
 from rivers_dbt import DbtResource
 
+pytestmark = pytest.mark.slow
+
 NUMBER_AS_KEY, INFINITE = {"sizes": {1: "small"}}, {"shelf_life": float("inf")}
 RETRY = rs.RetryPolicy(max_retries=1)
 
@@ -66,7 +68,6 @@ def model(dbt, session):
     assert "Not retrying: another attempt could write the rows of rye twice." in outcome.log
 
 
-@pytest.mark.slow
 def test_a_microbatch_model_that_is_stopped_half_way_closes_the_gate(project_with):
     batches = """
         {{ config(materialized='incremental', incremental_strategy='microbatch', concurrent_batches=false) }}

@@ -11,6 +11,8 @@ from dbt_runs import errors, run
 from rivers_dbt import DbtError, DbtProject, DbtResource
 from rivers_dbt.definition.repeats import may_append
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_copy_of_a_prepared_project_loads_its_own_seeds(tmp_path):
     original = project_of(tmp_path / "original", {"seeds/flour.csv": "id\n1\n"})

@@ -17,6 +17,8 @@ from rivers_dbt.definition.selection import pattern
 from rivers_dbt.plan.args import Args
 from rivers_integration_kit.testing import still_running
 
+pytestmark = pytest.mark.slow
+
 ONE = "select 1 as id"
 ALL = {"orders", "lines", "rye", "shops"}
 

@@ -11,6 +11,8 @@ from dbt_projects import outputs, project_of, query, step, write
 from rivers_dbt import DbtError, DbtResource
 from rivers_dbt.run import parse_cache
 
+pytestmark = pytest.mark.slow
+
 # Its alias and its meta are fixed when it is parsed.
 MODEL = "{{ config(alias=var('name', 'plain'), meta={'key': var('key', '')}) }} select 1 as id"
 

@@ -16,6 +16,8 @@ from rivers_dbt import DbtError, DbtResource
 from rivers_dbt.compat import versions
 from rivers_integration_kit.testing.runs import still_running, wait_until
 
+pytestmark = pytest.mark.slow
+
 SPY = """
 def model(dbt, session):
     import builtins, json, os, time
@@ -196,7 +198,6 @@ def test_the_patches_apply_only_to_tested_versions(monkeypatch, changed, applies
     assert versions.patches_apply.__wrapped__() is applies
 
 
-@pytest.mark.slow
 def test_the_index_of_fqns_finds_what_dbts_search_finds():
     matches = subprocess.check_output([sys.executable, Path(__file__).with_name("dbt_speed_fqns.py")])
     assert int(matches) > 1000

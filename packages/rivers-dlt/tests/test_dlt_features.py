@@ -21,6 +21,8 @@ from dlt_site import Site, rows
 from rivers_dlt import DltSourceAssets
 from rivers_dlt.compat import memos
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["duckdb", "postgres"])
 def database(request, site):

@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 
 from rivers_dlt.run import formats
 
+pytestmark = pytest.mark.slow
+
 ZONES = st.sampled_from([None, UTC, timezone(timedelta(hours=5, minutes=30)), timezone(timedelta(hours=-8))])
 # Without what sends a table as text. Hypothesis also draws the constants of whichever modules are imported.
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=12).filter(
@@ -86,7 +88,6 @@ def test_the_property_covers_every_data_type():
     assert set(VALUES) == set(DATA_TYPES)
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("small_is_large")
 @settings(
     derandomize=True,
@@ -135,7 +136,6 @@ def test_a_table_that_parquet_would_change_goes_as_text_and_no_other_does(tmp_pa
     assert ours.formats("money") == ours.formats("no_zero") == ours.formats("document") == {"parquet"}
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("small_is_large")
 @pytest.mark.parametrize(
     ("value", "hint"),

@@ -23,7 +23,7 @@ from rivers_onetl.compat.versions import SPARK
 from rivers_onetl.state.append_notes import Note
 from rivers_onetl.state.marks import Mark
 
-pytestmark = needs_jdbc
+pytestmark = [*needs_jdbc, pytest.mark.slow]
 
 ALL = [1, 2, 3, 4, 5, 6]
 IN_THREE_TASKS = Postgres.ReadOptions(numPartitions=3, partitionColumn="id", partitioningMode="mod")

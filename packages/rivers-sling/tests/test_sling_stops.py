@@ -17,6 +17,8 @@ from sling_site import SLOW, replication, rows_written
 from rivers_integration_kit.testing import materialize, still_running, wait_until
 from rivers_sling import SlingError, SlingReplication
 
+pytestmark = pytest.mark.slow
+
 
 def sleeping(postgres):
     query = "select 1 from pg_stat_activity where datname = current_database() and wait_event = 'PgSleep'"
@@ -101,7 +103,6 @@ def test_a_run_that_waits_for_a_killed_one_starts_only_when_its_write_is_over(po
 
 
 @pytest.mark.parametrize("how", ["stop", "power"])
-@pytest.mark.slow
 def test_a_duckdb_table_is_as_it_was_after_a_stop_in_the_middle_of_its_transaction(site, how):
     site.in_duck("create schema raw; create table raw.books as select 7 as id")
     begun = site.folder / "begun.csv"
@@ -156,7 +157,6 @@ def test_leaving_the_iteration_stops_sling_without_waiting_out_the_grace_period(
 @pytest.mark.parametrize(
     ("limit", "executor"), [("timeout", "in_process"), ("idle_timeout", "parallel")], indirect=["executor"]
 )
-@pytest.mark.slow
 def test_a_limit_ends_a_hung_sling_and_keeps_what_was_written(site, postgres, executor, limit):
     config = replication({"quick": {"sql": "select 1 as n"}, "slow": SLOW}, "PG", "PG")
     outcome = site.run(config, resource=site.resource(postgres, **{limit: 2}), executor=executor)
@@ -166,7 +166,6 @@ def test_a_limit_ends_a_hung_sling_and_keeps_what_was_written(site, postgres, ex
     wait_until(lambda: not sleeping(postgres), 8)
 
 
-@pytest.mark.slow
 def test_tables_that_were_ready_for_duckdb_arrive_although_another_timed_out(site, postgres):
     config = replication({"quick": {"sql": "select 1 as n"}, "slow": SLOW}, "DUCK", "PG")
     outcome = site.run(config, resource=site.resource(postgres, idle_timeout=2))
@@ -206,7 +205,6 @@ def test_a_retry_keeps_to_its_policy_and_does_not_append_twice(site, executor, r
     assert site.copied("select count(*) from books") == [(3,)]
 
 
-@pytest.mark.slow
 def test_two_steps_that_write_one_duckdb_file_both_wait_for_a_program_that_has_it_open(site):
     site.in_duck("create schema raw")
     connections = {"LIBRARY": f"sqlite://{site.library}", "DUCK": f"duckdb://{site.duck}"}

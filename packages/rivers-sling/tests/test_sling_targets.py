@@ -1,5 +1,6 @@
 """What PostgreSQL and MariaDB need as targets."""
 
+import pytest
 import rivers as rs
 from rivers.testing import memory_storage
 from sling_site import BREAKS_OFF, processes, replication, rows_written, step, value
@@ -7,6 +8,8 @@ from sling_site import BREAKS_OFF, processes, replication, rows_written, step, v
 from rivers_integration_kit.testing import materialize
 from rivers_sling import SlingConnection, SlingReplication
 from rivers_sling.run.run import Run
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_full_refresh_goes_under_a_view_and_names_the_view_that_it_cannot_keep(site, postgres):

@@ -13,6 +13,8 @@ from rivers_sling.definition.connections import Endpoint
 from rivers_sling.plan.loads import Load, Route
 from rivers_sling.run import source_files
 
+pytestmark = pytest.mark.slow
+
 # A type, and values as that database spells them. The last one also comes after Sling's sample of 900 rows.
 POSTGRES = {
     "int2": ["-32768"],
@@ -344,7 +346,6 @@ def test_a_files_values_go_into_a_text_column_as_they_are_written(target, site):
         assert {name: target.rows(table)[0][name] for name in TEXTS} == TEXTS
 
 
-@pytest.mark.slow
 def test_text_columns_and_empty_keys_are_found_in_mariadb_and_sqlite_too(site, mariadb):
     resource = site.resource(None, SlingConnection(name="MY", url=mariadb.url))
     mariadb.sql(tables_of_text(mariadb.database).replace('"', "`"))
@@ -449,7 +450,6 @@ def test_a_value_that_a_target_cannot_get_fails_by_name_and_the_fix_works(site, 
     assert mariadb.sql("select * from odd") == [("1", "NaN", "infinity", "0.33333333333333333333")]
 
 
-@pytest.mark.slow
 def test_a_numeric_update_key_loads_each_row_once(target, postgres):
     source = SlingConnection(name="PG", url=postgres.url)
     postgres.sql("create table ticks as select 1 as id, 1.0000001 as at")
@@ -481,7 +481,6 @@ def test_a_table_from_an_earlier_load_never_rounds_a_value(target, site):
     assert not any(map(target.rows, names))
 
 
-@pytest.mark.slow
 def test_select_where_limit_and_the_users_types_keep_their_meaning(target, postgres):
     postgres.sql("""create table "Log" as select n as id, n * 0.125 as "Cost (net)", time '12:00' as at, 'x' as secret,
         date '2024-01-01' + n as day from generate_series(9, 1, -1) n""")
@@ -528,7 +527,6 @@ def test_reading_a_file_takes_the_same_memory_whatever_its_size(tmp_path, suffix
     assert peak(60_000) < 1.3 * peak(20_000)
 
 
-@pytest.mark.slow
 def test_files_go_into_s3_and_come_back_with_their_odd_values(site, bucket, monkeypatch):
     monkeypatch.setenv("DUCKDB_USE_INSTALLED_EXTENSIONS", "true")
     site.change("create table zips (zip text)")
