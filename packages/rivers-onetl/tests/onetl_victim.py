@@ -40,7 +40,7 @@ def main(folder, postgres):
 
     def before(owner, method, point, nth):
         original = getattr(owner, method)
-        setattr(owner, method, lambda *arguments: reach(point, nth) or original(*arguments))
+        setattr(owner, method, lambda *args, **options: reach(point, nth) or original(*args, **options))
 
     threading.excepthook = lambda failure: traceback.print_exception(failure.exc_value) or os._exit(1)
     before(Mark, "check", "before_read", 1)
