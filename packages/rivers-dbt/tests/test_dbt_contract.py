@@ -1,6 +1,7 @@
 """The kit's contract, and each statement of the plugin's reference."""
 
 import asyncio
+import importlib.metadata
 import json
 import logging
 import os
@@ -44,6 +45,7 @@ class TestDbt(PluginContract):
             run=lambda context, dbt: dbt.cli(args, context),
             resource=DbtResource(project_dir=project),
             steady="rye",
+            counts_rows=not importlib.metadata.version("dbt-duckdb").startswith("1.9."),
             fragile="spelt",
             writes=lambda name: len(query(project, f"from {name}")) if name in tables(project) else 0,
             sabotage=lambda: write(folder, {"models/spelt.sql": APPEND + "select '{{ var('api_token') }}'::int"}),

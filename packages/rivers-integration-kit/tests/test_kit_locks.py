@@ -140,3 +140,15 @@ lines = iter(kit.Process(["sh", "-c", "echo; exec sleep 120"])); next(lines)
     with holder(program, tmp_path) as process:
         [tool] = [child for child in psutil.Process(process.pid).children() if child.name() in ("sh", "sleep")]
     wait_until(lambda: not still_running([tool]), 20)
+
+
+def test_a_fork_leaves_its_parents_lock_alone(table):
+    program = """
+import os, sys, rivers_integration_kit as kit
+with kit.locked(tables=[sys.argv[1]]):
+    if not os.fork():
+        os._exit(0)
+    os.wait()
+"""
+    done = subprocess.run([sys.executable, "-Wignore", "-c", program, table], capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, b"")

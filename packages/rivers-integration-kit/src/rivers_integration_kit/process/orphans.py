@@ -55,12 +55,13 @@ def kept_open(descriptor: int) -> Iterator[None]:
 
     A descriptor that waits unread in a socket counts as open, and the guard has that socket.
     """
-    sender, holder = _sockets()
+    owner, (sender, holder) = os.getpid(), _sockets()
     socket.send_fds(sender, [b"."], [descriptor])
     try:
         yield
     finally:
-        os.close(socket.recv_fds(holder, 1, 1)[1][0])
+        if os.getpid() == owner:  # a fork ends the block too, when it forgets its parent's locks
+            os.close(socket.recv_fds(holder, 1, 1)[1][0])
 
 
 def _sockets() -> list[socket.socket]:

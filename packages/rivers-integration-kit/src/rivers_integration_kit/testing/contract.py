@@ -33,6 +33,7 @@ class Scenario:
         repair: Undoes `sabotage`.
         check: Calls the plugin's `check()`. The default calls that of the resource.
         hurried: Like `run`, with a `timeout` too short for the tool. The default sets the resource's.
+        counts_rows: False only if this version of the tool does not tell how many rows it wrote.
     """
 
     assets: Callable[..., Callable[[Callable[..., Any]], rs.MultiAsset]]
@@ -45,6 +46,7 @@ class Scenario:
     repair: Callable[[], object]
     check: Callable[[], Iterable[Finding]] | None = None
     hurried: Callable[[Any, Any], Iterable[Any]] | None = None
+    counts_rows: bool = True
 
 
 class PluginContract:
@@ -89,7 +91,7 @@ class PluginContract:
         assert outcome.failed == {}
         assert set(outcome.materialized) == {scenario.fragile}
         assert (scenario.writes(scenario.steady), scenario.writes(scenario.fragile)) == (0, 1)
-        assert "table/rows_written" in outcome.materialized[scenario.fragile]
+        assert ("table/rows_written" in outcome.materialized[scenario.fragile]) == scenario.counts_rows
 
     def test_check_finds_the_connections_good_and_writes_nothing(self, scenario: Scenario) -> None:
         check = scenario.check or getattr(scenario.resource, "check", None)
