@@ -2,7 +2,7 @@ from datetime import datetime
 
 import pytest
 import rivers as rs
-from onetl.connection import Hive, Iceberg, SparkLocalFS
+from onetl.connection import Hive, SparkLocalFS
 from onetl.db import DBReader, DBWriter
 from onetl.file import FileDFReader, FileDFWriter
 from onetl.file.format import CSV, Parquet
@@ -151,6 +151,8 @@ def test_an_hour_does_not_replace_its_day_but_a_day_replaces_itself(db, onetl, t
 
 
 def test_a_partition_replaces_partitions_in_iceberg_only_in_a_table_of_its_own(onetl):
+    from onetl.connection import Iceberg  # onETL cannot import it on our lowest pydantic
+
     # Iceberg's jar is not installed, so its connection is only declared. The refusal comes before any use of it.
     lake = Iceberg.model_construct(catalog_name="lake")
     reader = DBReader(connection=Hive(cluster="lab", spark=onetl.spark), source="raw.visits")
