@@ -95,7 +95,7 @@ def test_a_snapshot_serves_without_a_connection_and_follows_the_source(site, cap
     site.change("alter table log_south rename to log_west")
     assert define(refresh=False) == found
     assert "main.log_west" in (found := define())
-    assert '"main"."log_west" appeared, and "main"."log_south" vanished' in caplog.text
+    assert '"main"."log_west" appeared, and "main"."log_south" vanished' in "".join(caplog.messages)
 
     site.library.unlink()
     assert define() == found
