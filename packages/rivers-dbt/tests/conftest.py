@@ -1,9 +1,20 @@
 import shutil
 
 import pytest
-from dbt_projects import project_of
+from dbt_projects import V2, project_of
 
 from rivers_dbt import DbtProject
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "v1: only for dbt v1, and deselected where v2 is installed")
+    config.addinivalue_line("markers", "v2: only for dbt v2, and deselected where v1 is installed")
+
+
+def pytest_collection_modifyitems(config, items):
+    other = "v1" if V2 else "v2"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other)])
+    items[:] = [item for item in items if not item.get_closest_marker(other)]
 
 
 @pytest.fixture(scope="module")

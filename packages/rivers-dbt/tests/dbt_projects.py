@@ -14,9 +14,16 @@ from rivers_dbt import DbtProject, DbtResource
 
 os.environ.setdefault("DO_NOT_TRACK", "1")
 os.environ.setdefault("DBT_SEND_ANONYMOUS_USAGE_STATS", "false")
+os.environ.setdefault("DBT_DISABLE_VERSION_CHECK", "1")
+# With this, v2 looks for every driver in ADBC_DRIVER_PATH, and downloads none.
+os.environ.setdefault("DBT_LOAD_STANDARD_SNOWFLAKE_DRIVER", "1")
+os.environ.setdefault("DBT_ALLOW_EXPERIMENTAL_ADAPTERS", "true")  # PostgreSQL
 
 DBT = str(Path(sys.executable).with_name("dbt"))
-HAS_FUNCTIONS = not importlib.metadata.version("dbt-core").startswith(("1.9.", "1.10."))
+# The tests run on the dbt that is installed. Those marked `v1` or `v2` are left out on the other.
+VERSION = next(each.version for name in ("dbt-core", "dbt") for each in importlib.metadata.distributions(name=name))
+V2 = not VERSION.startswith("1.")
+HAS_FUNCTIONS = not VERSION.startswith(("1.9.", "1.10."))
 DUCKDB = {"type": "duckdb", "path": "wh.duckdb", "threads": 2}
 TABLE = "{{ config(materialized='table') }} "
 APPEND = "{{ config(materialized='incremental') }} "
@@ -59,8 +66,9 @@ def _parsed_macros():
 
 def project_of(folder, files, **fields):
     project = unparsed(folder, files, **fields)
-    project.manifest_path.parent.mkdir(parents=True, exist_ok=True)
-    project.manifest_path.with_name("partial_parse.msgpack").write_bytes(_parsed_macros())
+    if not V2:
+        project.manifest_path.parent.mkdir(parents=True, exist_ok=True)
+        project.manifest_path.with_name("partial_parse.msgpack").write_bytes(_parsed_macros())
     project.prepare()
     return project
 
@@ -71,8 +79,13 @@ def with_tests(**tests_by_model):
     return {"version": 2, "models": models}
 
 
+def generic(name, config=None, **arguments):
+    """A generic test. v2 wants its arguments under a key that dbt 1.9 does not know."""
+    return {name: ({"arguments": arguments} if V2 else arguments) | ({"config": config} if config else {})}
+
+
 def refers_to(model):
-    return {"relationships": {"to": f"ref('{model}')", "field": "id"}}
+    return generic("relationships", to=f"ref('{model}')", field="id")
 
 
 def step(project, *commands, **options):

@@ -12,7 +12,7 @@ from rivers_integration_kit import testing
 
 # Another executable starts cold each time.
 each_dbt = pytest.mark.parametrize(
-    "executable", [None, pytest.param(DBT, marks=pytest.mark.slow)], ids=["worker", "executable"]
+    "executable", [None, pytest.param(DBT, marks=pytest.mark.slow)], ids=["installed", "executable"]
 )
 
 

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .any_connection import parse_for_any_connection
 from .cache_warming import repeat_in_server
 from .versions import patches_apply
 
@@ -382,4 +383,5 @@ PATCHES = (
     secrets_found_quickly,
     callers_named_quickly,
     date_grammar_built_once,
+    parse_for_any_connection,
 )

@@ -1,4 +1,4 @@
-"""dbt's JSON log and result files, as typed events."""
+"""What dbt reports, as typed events, and how v1's JSON log and the result files give them."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict
 
 import rivers_integration_kit as kit
 
+_VERSION = re.compile(r"Running with dbt=(\S+)")
 _EXCERPT = re.compile(r"LINE \d+: .*")
 _CUT_WORD = re.compile(r"(?<=: \.\.\.)\S+|(?<!\S)\S+\.\.\.(?=$|\\n)")  # dbt also logs the `repr` of an error
 
@@ -67,8 +68,15 @@ class Test(NamedTuple):
 class Log:
     level: str
     message: str
-    invocation_id: str = ""
     unique_id: str = ""  # of the node that it is about
+
+
+@dataclass(frozen=True)
+class Identified:
+    """Which command this is, and which version of dbt runs it."""
+
+    invocation_id: str
+    version: str = ""
 
 
 @dataclass(frozen=True)
@@ -119,18 +127,22 @@ class Strays:
 
 
 Progress = Planned | Started | DbtResult | Unreported | Described | Raised
+Event = Log | Identified | Progress | Strays
 
 
-def decode(line: str) -> Iterator[Log | Progress | Strays]:
+def decode(line: str) -> Iterator[Event]:
     """The events of one line. A line that is not of dbt's JSON log, such as a `print()`, has the level `raw`."""
     try:
         parsed = json.loads(line)
         info, data = parsed["info"], parsed.get("data", {})
         name, node = info["name"], data.get("node_info", {})
-        log = Log(info["level"], _whole_words(info["msg"]), info.get("invocation_id", ""), node.get("unique_id", ""))
+        log = Log(info["level"], whole_words(info["msg"]), node.get("unique_id", ""))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         yield Log("raw", line)
         return
+    if info.get("invocation_id"):
+        found = _VERSION.match(log.message)
+        yield Identified(info["invocation_id"], found[1] if found else "")
     yield log
     # dbt leaves an event blank if it cannot serialize it. That node's result is then among the final ones.
     if name == "NodeFinished" and node.get("unique_id"):
@@ -150,7 +162,7 @@ def decode(line: str) -> Iterator[Log | Progress | Strays]:
     elif name == "Note" and log.message.startswith("type LogStartLineMsg is not serializable"):
         yield Started("")
     elif name == "GenericExceptionOnRun":
-        yield Raised(data["unique_id"], _whole_words(data["exc"].removeprefix("Exception on worker thread. ")))
+        yield Raised(data["unique_id"], whole_words(data["exc"].removeprefix("Exception on worker thread. ")))
     elif name == "RiversPlanned":
         tests = {key: Test(*test) for key, test in data["tests"].items()}
         yield Planned(tests, frozenset(data["batched"]), data["exact"])
@@ -165,7 +177,7 @@ def final_results(artifact: Mapping[str, Any], known: Container[str]) -> list[Db
     return [_result(result, "") for result in artifact["results"] if result["unique_id"] not in known]
 
 
-def _whole_words(message: str) -> str:
+def whole_words(message: str) -> str:
     """A database quotes only the middle of a long line, and the masker would not know a secret that is cut in two."""
     return _EXCERPT.sub(lambda line: _CUT_WORD.sub(lambda word: "." * len(word[0]), line[0]), message)
 
@@ -179,7 +191,7 @@ def _result(result: Mapping[str, Any], name: str) -> DbtResult:
         resource_type=parts[0],
         status=result["status"],
         relation=result.get("relation_name") or None,
-        message=_whole_words(str(result.get("message") or result.get("error") or "")),
+        message=whole_words(str(result.get("message") or result.get("error") or "")),
         execution_time=result.get("execution_time") or 0.0,
         failures=result.get("failures")
         if parts[0] == "test" and result["status"] in ("pass", "warn", "fail")

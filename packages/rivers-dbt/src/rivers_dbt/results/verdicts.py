@@ -118,7 +118,8 @@ class Verdicts:
             if result.unique_id not in self.results:
                 self._judge(result, ran=result.status != "skipped")
         for key in (started & self.planned.batched) - self.results.keys():
-            self._fail(key, "dbt stopped before it had confirmed all its batches", spoiler=self._if_written(key))
+            why = "".join(f": {message}" for message in dict.fromkeys(self._raised.get(key, ())))
+            self._fail(key, f"dbt stopped before it had confirmed all its batches{why}", spoiler=self._if_written(key))
         if final is None and self._missed_a_result:
             self._distrust_untested(started)
         self._describes = False
@@ -300,7 +301,7 @@ def _reason(result: DbtResult) -> str:
         nodes = ", ".join(key.split(".", 2)[-1] for key in result.tested)
         rows = "" if result.failures is None else f" with {result.failures} failing row{'s' * (result.failures != 1)}"
         verb = "failed" if result.status == "fail" else "could not run"
-        return f"the test {result.name}{f' on {nodes}' if nodes else ''} {verb}{rows}: {result.message}"
+        return f"the test {result.name}{f' on {nodes}' if nodes else ''} {verb}{rows}: {result.message}".rstrip(": ")
     if result.failed_batches:
         batches = ", ".join(f"{start:%Y-%m-%d %H:%M}".removesuffix(" 00:00") for start, _ in result.failed_batches)
         return f"{result.status}, these batches are not built: {batches}: {result.message}"

@@ -7,8 +7,9 @@ from typing import Any
 
 import rivers_integration_kit as kit
 from rivers_dbt.compat.report_options import ReportOptions, shortened
-from rivers_dbt.definition.manifest import read_manifest
+from rivers_dbt.definition.manifest import Manifest, read_manifest
 from rivers_dbt.results.events import DbtResult, Described, Planned, Test, final_results
+from rivers_dbt.results.otel import is_batched
 
 RUN_RESULTS = "run_results.json"
 
@@ -23,39 +24,38 @@ def read_artifact(path: Path) -> dict[str, Any]:
 
 def results_of(invocation_id: str, target_path: Path, known: Container[str]) -> list[DbtResult] | None:
     """The command's final results that are not `known`. A kept target path can also hold an earlier command's."""
-    for name in (RUN_RESULTS, "sources.json"):
+    for name in ("sources.json", RUN_RESULTS):  # v2 writes an empty second beside the first
         artifact = read_artifact(target_path / name)
         if artifact and artifact["metadata"]["invocation_id"] == invocation_id:
             return final_results(artifact, known)
     return None
 
 
-class OwnManifest:
-    """For `executable=`, the events that our worker would send, as far as the command's own manifest can tell."""
+def own_manifest(invocation_id: str, target_path: Path) -> Manifest | None:
+    """The manifest that this command wrote, if it has. A kept target path can also hold an earlier command's."""
+    try:
+        manifest = read_manifest(target_path / "manifest.json")
+    except (OSError, ValueError):
+        return None
+    return manifest if manifest.identity.startswith(f"{invocation_id} ") else None
 
-    def __init__(self, target_path: Path, report: ReportOptions) -> None:
-        self._target_path, self._report = target_path, report
-        self._entries = read_manifest(target_path / "manifest.json").entries
 
-    def planned(self) -> Planned:
-        entries = self._entries.items()
-        return Planned(
-            tests={key: Test(entry.fqn, entry.attached, entry.parents) for key, entry in entries if entry.is_test},
-            batched=frozenset(
-                key
-                for key, entry in entries
-                if entry.is_table and entry.props["config"].get("incremental_strategy") == "microbatch"
-            ),
-        )
+def plan_in(manifest: Manifest) -> Planned:
+    """Every test of the project, since a manifest does not say which are selected."""
+    entries = manifest.entries.items()
+    return Planned(
+        tests={key: Test(entry.fqn, entry.attached, entry.parents) for key, entry in entries if entry.is_test},
+        batched=frozenset(key for key, entry in entries if is_batched(entry)),
+    )
 
-    def described(self, unique_id: str) -> Iterator[Described]:
-        if unique_id not in self._entries or not self._entries[unique_id].is_table:
-            return
-        props = self._entries[unique_id].props
-        declared = props["columns"].values() if self._report.columns else ()
-        columns = [
-            kit.Column(each["name"], each.get("data_type") or "unknown", each["description"]) for each in declared
-        ]
-        file = self._target_path / "compiled" / props["package_name"] / props["original_file_path"]
-        sql = file.read_text("utf-8", "replace") if self._report.compiled_sql and file.is_file() else None
-        yield Described(unique_id, columns, sql and shortened(sql))
+
+def declared(unique_id: str, manifest: Manifest, target_path: Path, report: ReportOptions) -> Iterator[Described]:
+    """For another v1 program, what our worker would send, as far as the command's files can tell."""
+    if not manifest.is_table(unique_id):
+        return
+    props = manifest.entries[unique_id].props
+    listed = props["columns"].values() if report.columns else ()
+    columns = [kit.Column(each["name"], each.get("data_type") or "unknown", each["description"]) for each in listed]
+    file = target_path / "compiled" / props["package_name"] / props["original_file_path"]
+    sql = file.read_text("utf-8", "replace") if report.compiled_sql and file.is_file() else None
+    yield Described(unique_id, columns, sql and shortened(sql))

@@ -85,8 +85,10 @@ class Execution:
             ledger.title, ledger.unreported = f"dbt {command.args.command} {outcome}", _STOPPED
             final = results_of(verdicts.invocation_id, command.target_path, known=verdicts.results)
             error = "\n".join(transcript.errors) or transcript.tail()
+            if transcript.refused and not final:
+                final = None  # v2 writes its results even then
             if code and final is None:
-                yield from self._break_off(error, refused=code == 2)
+                yield from self._break_off(error, refused=transcript.refused)
             else:
                 yield from verdicts.conclude(final)
                 if code and not any(result.failed for result in verdicts.results.values()):
@@ -167,7 +169,7 @@ class Execution:
                         verdicts.edited |= self._edits.of_seed(event.unique_id, self._outputs.values())
                     yield from verdicts.hear(event)
             verdicts.invocation_id = transcript.invocation_id
-            race = transcript.returncode == 2 and _SCHEMA_RACE.search("\n".join(transcript.errors))
+            race = transcript.refused and _SCHEMA_RACE.search("\n".join(transcript.errors))
             if strays:
                 ledger.log.warning(f"Not building {', '.join(strays)}: no output stands for it. {REFRESH_MANIFEST}")
                 request = next(others)

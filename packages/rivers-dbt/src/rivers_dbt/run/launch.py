@@ -5,22 +5,27 @@ import dataclasses
 import functools
 import importlib.util
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import rivers_integration_kit as kit
 from rivers_dbt.compat.report_options import ReportOptions
+from rivers_dbt.definition.manifest import Entry, read_manifest
 from rivers_dbt.errors import INSTALL_DBT, DbtError
 from rivers_dbt.plan.args import Args
+from rivers_dbt.results.events import Event, decode
+from rivers_dbt.results.otel import OtelDecoder
 from rivers_dbt.run import warm_server
 from rivers_dbt.run.destination import target_of
+from rivers_dbt.run.engines import engine_of
 from rivers_dbt.run.parse_cache import ParseCache
 
 PARTIAL_PARSE = "partial_parse.msgpack"
 _GRACE = 25.0
 _LONGEST_EVENT = 64 << 20  # one event lists every selected test
 _NO_TARGET_PATH = ("clean", "debug", "deps", "init")
+_RUNS_NODES = ("build", "clone", "compile", "retry", "run", "seed", "show", "snapshot", "test")
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,46 +57,82 @@ class Request:
     manifest: Path | None = None
     parse_key: str | None = None
 
+    @property
+    def is_v2(self) -> bool:
+        return engine_of(self.executable, self.args.env).is_v2
+
+
+def decoder_for(request: Request) -> Callable[[str], Iterable[Event]]:
+    """Gives the events of each line that this request's process writes."""
+    if not request.is_v2:
+        return decode
+    return OtelDecoder(functools.cache(lambda: _nodes_in(request.saved_parse.with_name("manifest.json")))).decode
+
 
 @contextlib.contextmanager
 def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
-    """A process, not yet started, whose lines `events.decode` understands. Iterate it inside the block."""
+    """A process, not yet started, whose lines `decoder_for` understands. Iterate it inside the block."""
+    if request.executable and request.is_v2:
+        # With RUST_BACKTRACE, each error of a model would take a second, and end in a list of unknown frames.
+        env = {"RUST_LIB_BACKTRACE": "0", **request.args.env}
+        yield _process([request.executable, *_with_v2_flags(request).words], request, masker, env)
+        return
     target = target_of(request.args, request.project_dir)
     parse = ParseCache(request.saved_parse, request.target_path / PARTIAL_PARSE, request.args, target, masker)
     if not warm_server.has_parsed(request.parse_key):
         parse.lend()
-    args = list(_with_output_flags(request).words)
+    args = list(_with_v1_flags(request).words)
     forks = not request.executable and warm_server.idle_seconds(request.args.env)
     spawn = functools.partial(warm_server.spawn, str(target.settings.get("type")), request.parse_key)
     with kit.private_dir() as private:
         command = [request.executable, *args] if request.executable else _worker_command(request, args, private)
-        process = kit.Process(
-            command,
-            name="dbt",
-            env=request.args.env,
-            cwd=request.project_dir,
-            masker=masker,
-            timeout=request.timeout,
-            idle_timeout=request.idle_timeout,
-            grace=_GRACE,
-            max_line=_LONGEST_EVENT,
-            spawn=spawn if forks else kit.spawn_command,
-        )
+        process = _process(command, request, masker, request.args.env)
+        process.spawn = spawn if forks else kit.spawn_command
         yield process
     # `prepare` puts its parse in the place of the saved one.
     if process.returncode in (0, 1) and not (request.keep_artifacts and request.args.command == "parse"):
         parse.keep()
 
 
-def _with_output_flags(request: Request) -> Args:
+def _process(command: list[str], request: Request, masker: kit.Masker, env: Mapping[str, str]) -> kit.Process:
+    return kit.Process(
+        command,
+        name="dbt",
+        env=env,
+        cwd=request.project_dir,
+        masker=masker,
+        timeout=request.timeout,
+        idle_timeout=request.idle_timeout,
+        grace=_GRACE,
+        max_line=_LONGEST_EVENT,
+    )
+
+
+def _with_paths(request: Request, *, no_log: str) -> Args:
     args = request.args
-    if not args.command:
-        return args
     if args.command not in _NO_TARGET_PATH:
         args = args.plus("--target-path", str(request.target_path))
     keeps_log = request.keep_artifacts or args.value("--log-path")
-    args = args.default("--log-level-file", args.value("--log-level-file") or ("debug" if keeps_log else "none"))
-    args = args.default("--log-path", args.value("--log-path") or request.target_path)
+    level = args.value("--log-level-file") or ("debug" if keeps_log else "none")
+    args = args.without("--log-level-file").plus("--log-level-file", no_log if level in ("none", "off") else level)
+    return args.default("--log-path", args.value("--log-path") or request.target_path)
+
+
+def _with_v2_flags(request: Request) -> Args:
+    if not request.args.command:
+        return request.args
+    args = _with_paths(request, no_log="off").without("--write-json", "--no-write-json")
+    args = args.default("--log-format-file", args.value("--log-format-file") or "text")
+    if args.command in _RUNS_NODES:
+        args = args.plus("--show", "schedule", "nodes")
+    level = "debug" if request.report.debug else "info"
+    return args.plus("--write-json", "--no-quiet", "--log-level", level, "--log-format", "otel")
+
+
+def _with_v1_flags(request: Request) -> Args:
+    if not request.args.command:
+        return request.args
+    args = _with_paths(request, no_log="none")
     if request.executable:  # results are debug events, and its manifest says which test belongs to which model
         args = args.default("--log-format-file", args.value("--log-format-file") or "debug")
         args = args.without("--write-json", "--no-write-json")
@@ -112,6 +153,19 @@ def _worker_command(request: Request, args: list[str], private: Path) -> list[st
     }
     (private / "job.json").write_text(json.dumps(job, default=str))
     return [*warm_server.WORKER, "run", str(private / "job.json")]
+
+
+def _nodes_in(manifest: Path) -> Mapping[str, Entry]:
+    try:
+        stat = manifest.stat()
+        return _read_once(manifest, (stat.st_ino, stat.st_mtime_ns))
+    except (OSError, ValueError):  # a command can run in a project that was never prepared
+        return {}
+
+
+@functools.lru_cache(maxsize=1)
+def _read_once(manifest: Path, stamp: object) -> Mapping[str, Entry]:
+    return read_manifest(manifest).entries
 
 
 def _has_core() -> bool:

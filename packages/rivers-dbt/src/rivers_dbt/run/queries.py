@@ -9,10 +9,11 @@ from typing import NamedTuple
 import rivers_integration_kit as kit
 from rivers_dbt.compat.report_options import ReportOptions
 from rivers_dbt.errors import DbtError
-from rivers_dbt.results.events import Log, decode
+from rivers_dbt.results.events import Log
 from rivers_dbt.run.command import Command
-from rivers_dbt.run.launch import launch
+from rivers_dbt.run.launch import decoder_for, launch
 from rivers_dbt.run.settings import Settings
+from rivers_dbt.run.transcript import LOG
 
 _LAST_LINES = 20
 
@@ -39,7 +40,8 @@ def query(
     with kit.private_dir() as scratch:
         command = Command(settings, words, partition, masker, kept=None, scratch=scratch, last_run=b"")
         request = dataclasses.replace(command.request(command.args, ReportOptions()), manifest=manifest)
-        with launch(request, masker) as process:
+        decode = decoder_for(request)
+        with command.locks((), LOG, hooks=False), launch(request, masker) as process:
             logs = [event for line in process for event in decode(line.raw) if isinstance(event, Log)]
         if process.returncode:
             said = [log.message for log in logs if log.level == "error"] or [log.message for log in logs]

@@ -34,8 +34,9 @@ _READ_AT_START = ("PYTHON", "LANG", "LC_", "TZ", "LD_", "DYLD_", "MALLOC", "OMP_
 
 def idle_seconds(env: Mapping[str, str]) -> float:
     """How long a server waits for the next run. 0 means that there is no server."""
+    default = 0 if env.get("RIVERS_STEP_POD") == "1" else _DEFAULT_IDLE  # such a pod ends with its one step
     try:
-        seconds = float(env.get(_IDLE) or _DEFAULT_IDLE)
+        seconds = float(env.get(_IDLE) or default)
         if not 0 <= seconds <= 1e9:
             raise ValueError
     except ValueError:

@@ -1,0 +1,157 @@
+"""The `otel` log of dbt v2, as the same events that v1's log gives."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from rivers_dbt.definition.manifest import Entry
+from rivers_dbt.results.events import DbtResult, Event, Identified, Log, Planned, Raised, Started, Test, whole_words
+
+_LEVELS = {"TRACE": "debug", "DEBUG": "debug", "INFO": "info", "WARN": "warn"}
+_TEST_STATUS = {"TEST_OUTCOME_PASSED": "pass", "TEST_OUTCOME_WARNED": "warn"}
+_TESTS = ("test", "unit_test")
+_RUN = "EXECUTION_PHASE_RUN"
+
+
+class OtelDecoder:
+    """Decodes the lines of one command, which needs `--show schedule nodes` to tell its plan.
+
+    Args:
+        prepared: Gives the nodes of the project's manifest. v2 writes the command's own only at its end.
+    """
+
+    def __init__(self, prepared: Callable[[], Mapping[str, Entry]]) -> None:
+        self._prepared = prepared
+        self._parents: dict[str, list[str]] | None = None  # from the schedule, until the plan is whole
+        self._selected: dict[str, str] = {}
+        self._errors: dict[str, list[str]] = {}
+
+    def decode(self, line: str) -> list[Event]:
+        try:
+            record = json.loads(line)
+            return list(self._events(record["event_type"].rpartition(".")[2], record, record["attributes"]))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            return [Log("raw", line)]
+
+    def _events(self, kind: str, record: Mapping[str, Any], about: Mapping[str, Any]) -> Iterator[Event]:
+        key, has_ended = about.get("unique_id", ""), record["record_type"] == "SpanEnd"
+        if self._parents is not None and kind == "ListItemOutput":
+            self._selected[key] = about["content"]
+            return
+        if self._parents is not None and self._selected:
+            yield from self._plan()
+        match kind:
+            case "NodeEvaluated" if about.get("phase") == _RUN and not has_ended and "node_outcome" not in about:
+                yield Started(key)
+                yield Log("info", f"START {_title(key, about)}", key)
+            case "NodeProcessed" if has_ended and about.get("in_selection"):
+                yield from self._finished(key, about)
+            case "HookProcessed" if has_ended and about.get("hook_outcome") != "HOOK_OUTCOME_CANCELED":
+                status = "success" if about.get("hook_outcome") == "HOOK_OUTCOME_SUCCESS" else "error"
+                yield from self._result(key, about, status, (record.get("status") or {}).get("message") or "")
+            case "LogMessage" | "UserLogMessage" | "StdoutMessage" | "StderrMessage":
+                level, message = _LEVELS.get(record["severity_text"], "error"), whole_words(record["body"])
+                yield Log(level, message, key)
+                if level == "error" and key:
+                    self._errors.setdefault(key, []).append(message)
+                    yield Raised(key, message)
+            case "ShowResult" if about["result_type"] == "schedule":
+                self._parents = _parents_in(about["content"])
+            case "ListItemOutput" | "ShowDataOutput" | "ShowResult":
+                yield Log("info", about["content"], key)
+            case "CompiledCodeInline":
+                yield Log("info", about["sql"])
+            case "QueryExecuted" if not has_ended:
+                yield Log("debug", about["sql"], key)
+            case "ProgressMessage":
+                words = (about.get(part) for part in ("action", "target", "description"))
+                yield Log(_LEVELS.get(record["severity_text"], "error"), " ".join(filter(None, words)), key)
+            case "Invocation" if not has_ended:
+                yield Identified(about["invocation_id"], about["process_info"]["version"])
+
+    def _plan(self) -> Iterator[Planned]:
+        """Without the parents of every test there is no plan, since any output might then be waiting for it."""
+        parents, self._parents, prepared = self._parents or {}, None, self._prepared()
+        tests = {}
+        for key, fqn in self._selected.items():
+            if key.partition(".")[0] in _TESTS:
+                if key not in parents:
+                    return
+                tests[key] = _test(fqn, parents[key], prepared.get(key))
+        batched = frozenset(key for key in self._selected if key in prepared and is_batched(prepared[key]))
+        yield Planned(tests, batched, exact=True)
+
+    def _finished(self, key: str, about: Mapping[str, Any]) -> Iterator[Event]:
+        """A node that was cancelled, or skipped for another reason than its upstream, is left to the final results."""
+        outcome, skipped_for = about.get("node_outcome"), about.get("node_skip_reason")
+        is_test, test = key.partition(".")[0] in _TESTS, about.get("node_test_detail")
+        if key.startswith("source."):
+            return
+        if outcome == "NODE_OUTCOME_ERROR":
+            yield from self._result(key, about, "error", test.get("diff_table", "") if test else "")
+        elif outcome == "NODE_OUTCOME_SUCCESS" and is_test and test is not None:
+            status = _TEST_STATUS.get(test.get("test_outcome", "TEST_OUTCOME_PASSED"), "fail")  # a default is left out
+            yield from self._result(key, about, status, test.get("diff_table", ""), int(test.get("failing_rows", 0)))
+        elif outcome == "NODE_OUTCOME_SUCCESS" and not is_test and about.get("last_phase") == _RUN:
+            yield from self._result(key, about, "success", "OK")
+        elif skipped_for == "NODE_SKIP_REASON_CACHED" and not is_test:
+            yield Started(key)
+            yield from self._result(key, about, "reused", "Reused")
+        elif skipped_for == "NODE_SKIP_REASON_UPSTREAM":
+            yield from self._result(key, about, "skipped", "")
+
+    def _result(
+        self, key: str, about: Mapping[str, Any], status: str, message: str, failures: int | None = None
+    ) -> Iterator[Event]:
+        kind, seconds = key.partition(".")[0], int(about.get("duration_ms", 0)) / 1000
+        word = {"success": "OK", "skipped": "SKIP"}.get(status, status.upper())
+        count = f" {failures}" if failures else ""
+        yield Log("warn" if status == "warn" else "info", f"{word}{count} {_title(key, about)} in {seconds:.2f}s", key)
+        is_table = kind in ("model", "seed", "snapshot")
+        yield DbtResult(
+            unique_id=key,
+            name=about.get("name") or key.rpartition(".")[2],
+            resource_type=kind,
+            status=status,
+            relation=self._relation(key, about) if is_table else None,
+            message="\n".join(dict.fromkeys(self._errors.pop(key, ()))) or message,
+            execution_time=seconds,
+            failures=failures if kind == "test" else None,
+            # 0 is also what a driver says that has no count, as DuckDB's does for a new table.
+            rows_affected=int(about.get("rows_affected", 0)) or None if is_table else None,
+        )
+
+    def _relation(self, key: str, about: Mapping[str, Any]) -> str | None:
+        """The log has the parts of the name. The manifest knows how they are quoted."""
+        parts = [about.get(part) or None for part in ("database", "schema", "identifier")]
+        props = entry.props if (entry := self._prepared().get(key)) and entry.is_table else {}
+        if parts == [props.get(part) or None for part in ("database", "schema", "alias")]:
+            return props.get("relation_name")
+        quote = "`" if "`" in (props.get("relation_name") or "") else '"'
+        return ".".join(f"{quote}{part}{quote}" for part in parts if part)
+
+
+def is_batched(entry: Entry) -> bool:
+    return entry.is_table and entry.props["config"].get("incremental_strategy") == "microbatch"
+
+
+def _parents_in(schedule: str) -> dict[str, list[str]]:
+    """The schedule is a table. Its first column is a node, and its last one what that depends on."""
+    rows = (line.split("|") for line in schedule.splitlines()[2:])
+    return {row[0].strip(): [key for key in row[-1].strip().split(", ") if key] for row in rows}
+
+
+def _test(fqn: str, parents: list[str], prepared: Entry | None) -> Test:
+    """A test that is newer than the manifest counts against all that it reads."""
+    if not prepared:
+        return Test(fqn.split("."), None, parents)
+    if prepared.resource_type == "unit_test":  # it is scheduled before its model, and depends on that one's parents
+        return Test(prepared.fqn, None, prepared.parents)
+    return Test(prepared.fqn, prepared.attached, parents)
+
+
+def _title(key: str, about: Mapping[str, Any]) -> str:
+    kind = key.partition(".")[0]
+    if kind in (*_TESTS, "operation"):
+        return about.get("name") or key
+    return f"{kind} {about.get('schema')}.{about.get('identifier')}"
