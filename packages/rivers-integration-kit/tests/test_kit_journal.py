@@ -336,8 +336,8 @@ def test_a_step_that_cannot_reach_the_journal_fails_and_names_the_version(monkey
 
 @pytest.mark.parametrize("lead", [0, -1])
 def test_on_an_untested_rivers_the_lead_rule_is_tried_out(monkeypatch, request, lead):
-    monkeypatch.setattr(host, "RIVERS", kit.TestedVersions("rivers", ("0.1",)))
-    monkeypatch.setattr(host, "lead_output", lambda context: context.output_selection[lead])
+    monkeypatch.setattr(host.steps, "RIVERS", kit.TestedVersions("rivers", ("0.1",)))
+    monkeypatch.setattr(host.steps, "lead_output", lambda context: context.output_selection[lead])
     host.prove_lead_rule.cache_clear()
     request.addfinalizer(host.prove_lead_rule.cache_clear)
     error = materialize([step("a")]).failed.get("a", "")

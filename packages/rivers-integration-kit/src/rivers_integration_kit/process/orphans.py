@@ -16,6 +16,8 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+GUARD = Path(__file__).with_name("guard.py")
+
 _tokens = itertools.count()
 _sending, _making_sockets = threading.Lock(), threading.Lock()
 _socket_pair: list[socket.socket] = []
@@ -77,7 +79,7 @@ def start_guard() -> subprocess.Popen[bytes]:
     with _sending:
         if _guard is None or _guard.poll() is not None:
             _guard = subprocess.Popen(
-                [sys.executable, "-I", "-S", str(Path(__file__).with_name("guard.py"))],
+                [sys.executable, "-I", "-S", str(GUARD)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

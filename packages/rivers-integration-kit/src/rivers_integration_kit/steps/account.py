@@ -38,6 +38,9 @@ class Account:
     Attributes:
         stoppers: Of the async runs that are under way.
         edited: The outputs that are written by other code than rivers would record.
+        unrepeatable: Those that a tool may have written, and that must not run again if the pod dies now.
+        rechecked: Those that had finished, and on which a later command has yet to give its verdict.
+        save: Called when a pod that follows this one would need to know of a change.
     """
 
     def __init__(self, outputs: Iterable[str], log: logging.Logger, gate: Gate, memory: Mapping[str, Any]) -> None:
@@ -46,6 +49,11 @@ class Account:
         self.stoppers: dict[object, Stopper] = {}
         self._failure: Failure | None = None
         self.edited: set[str] = set()
+        self.on_schema_change = "warn"
+        self.alerts: set[object] = set()  # so that a retry raises none twice
+        self.unrepeatable: set[str] = set()
+        self.rechecked: set[str] = set()
+        self.save: Callable[[], None] = lambda: None
         self._outputs = list(outputs)
         self._written: set[str] = set()
         self._failed: set[str] = set()  # in this attempt
@@ -64,7 +72,18 @@ class Account:
     def opened(self, output: str) -> None:
         self._untouched.pop(output, None)
 
+    def starting(self, outputs: Collection[str], *, read_only: bool) -> None:
+        """A tool is about to run. Until its plugin says otherwise, it may append."""
+        self.rechecked |= self._finished.intersection(outputs)
+        self.unrepeatable.update(() if read_only else outputs)
+        self.save()
+
+    def repeatable(self, outputs: Collection[str]) -> None:
+        self.unrepeatable.difference_update(outputs)
+        self.save()
+
     def written(self, output: str, *, edited: bool) -> None:
+        self.rechecked.discard(output)
         if edited:
             self.edited.add(output)
         self._bad.discard(output)
@@ -72,6 +91,7 @@ class Account:
         self._written.add(output)
 
     def left_alone(self, output: str, observation: Any) -> None:
+        self.rechecked.discard(output)
         self._observations[id(observation)] = observation
         if output not in self._failed:
             self._untouched[output] = observation
@@ -83,6 +103,7 @@ class Account:
             self._bad.add(output)
         if not retry:
             self._unsafe_to_repeat.add(output)
+            self.unrepeatable.add(output)
 
     def raised(self, failure: Failure) -> None:
         self._failure = failure
@@ -93,6 +114,9 @@ class Account:
         self._failed.clear()
 
     def end_attempt(self, error: BaseException) -> None:
+        # The verdicts now say what is safe. A finished output stays, since its record can still get lost.
+        self.unrepeatable &= self._finished
+        self.rechecked.clear()
         if not (self._failure and self._failure.error in causes(error)):
             self._untouched.clear()  # the body broke off, perhaps before the command that writes them
 

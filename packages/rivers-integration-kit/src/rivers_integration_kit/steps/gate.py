@@ -64,6 +64,12 @@ def marked(run: host.Run, partitions: Partitions) -> set[str]:
     return {mark.asset for mark in _marks(run) if _concerns(mark, partitions)}
 
 
+def reasons(run: host.Run, output: str, partitions: Partitions) -> list[str]:
+    """Why the output is marked in these partitions."""
+    own = (mark for mark in _marks(run) if mark.asset == output and _concerns(mark, partitions))
+    return [entry["reason"] for mark in own if (entry := journal.read(run, "bad", *mark))]
+
+
 def mark(run: host.Run, output: str, partitions: Partitions, reason: str) -> None:
     for partition in _names(partitions):
         journal.write(run, {"run": run.id, "reason": reason}, "bad", output, partition)

@@ -3,7 +3,22 @@
 import random
 from typing import Any
 
+import rivers as rs
+
+from rivers_integration_kit import host
 from rivers_integration_kit.errors import causes
+
+_POD_DEATHS = ("infrastructure", "out_of_memory")
+
+
+def for_dead_pods(policy: dict[str, Any] | None) -> rs.RetryPolicy | None:
+    """The part of a policy that a step cannot apply itself, for rivers. It also keeps the default policy away."""
+    if not policy or not host.in_pod():
+        return None
+    retry_on = policy["retry_on"]
+    wanted = _POD_DEATHS if isinstance(retry_on, str) else retry_on["match"].get("reasons", ())
+    reasons = [reason for reason in _POD_DEATHS if reason in wanted]
+    return host.policy_from({**policy, "retry_on": {"match": {"exceptions": [], "reasons": reasons}}})
 
 
 def retry_delay(policy: dict[str, Any], error: BaseException, failures: int) -> float | None:

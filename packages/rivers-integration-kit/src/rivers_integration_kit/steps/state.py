@@ -1,6 +1,7 @@
 """The attempts of one running step: what it retries, what rivers gets and when, and whether the gate closes."""
 
 import contextlib
+import dataclasses
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ import rivers as rs
 
 from rivers_integration_kit import host
 from rivers_integration_kit.errors import ToolError
+from rivers_integration_kit.steps import handover
 from rivers_integration_kit.steps.account import Account
 from rivers_integration_kit.steps.history import History
 from rivers_integration_kit.steps.metadata import RESULTS, masked, of_edited_code, replaced
@@ -16,6 +18,7 @@ from rivers_integration_kit.steps.options import Gate
 from rivers_integration_kit.steps.retries import retry_delay
 
 _ENDINGS = (KeyboardInterrupt, SystemExit)
+_DIED = "The step's last pod ended before the step had."
 
 
 class StepState:
@@ -40,6 +43,10 @@ class StepState:
         self._failures = 0
         self._error: BaseException | None = None
         self._delay: float | None = 0.0
+        self._recorded_earlier: list[str] = []
+        self._handover: handover.Handover | None = None
+        if host.in_pod() and context.run_id:
+            self._take_over()
 
     def delays(self) -> Iterator[float]:
         """For each attempt, the seconds to wait before it."""
@@ -52,6 +59,7 @@ class StepState:
         account, log = self.account, self._context.log
         account.begin_attempt()
         self._error = self._delay = None
+        self._hand_over(attempts=self._failures + 1, error=None)
         log.addFilter(masker := account.masker)
         try:
             yield host.standing_in(
@@ -63,6 +71,8 @@ class StepState:
             account.end_attempt(error)
             self._delay = self._retry_delay(error)
             self._error = account.masker.scrub(error)
+            refusal = account.why_not_retry() if account.unfinished() else "every output had finished"
+            self._hand_over(refusal=refusal, error=f"{type(error).__name__}: {self._error}")
             if self._delay is not None:
                 log.warning(f"Attempt {self._failures} failed: {self._error}")
                 log.warning(f"Retrying in {self._delay:.1f} s: {', '.join(account.unfinished())}")
@@ -85,13 +95,12 @@ class StepState:
         """Yield the lead unless the gate is closed, then raise the last attempt's error."""
         error = self._error
         yield from filter(self._passes, self.account.release_observations())
-        if self._held and (reason := self._why_closed()):
+        for name in self._recorded_earlier:  # rivers fails an output that it gets nothing for
+            reason = {"reason": "an earlier pod of this run has recorded it"}
+            yield rs.Observation(output_name=name, metadata=reason, data_version=self._history.observed(name))
+        if self._held and (note := self._why_lead_fails()):
             if not isinstance(self._held[0], rs.Observation):
                 self._history.untrue(self._lead)
-            note = (
-                f"The gate keeps downstream steps from running, because {reason}. For that, {self._lead} is reported "
-                f"as failed although it finished: rivers looks at no other output (gate={self._gate!r})."
-            )
             if isinstance(error, ToolError):
                 error.args = (f"{error}\n{note}",)
             elif not isinstance(error, _ENDINGS):
@@ -103,6 +112,44 @@ class StepState:
         if error:
             raise error
 
+    def _take_over(self) -> None:
+        """Go on from where the earlier pods of this step stopped, if there were any."""
+        account = self.account
+        earlier, self._recorded_earlier = host.on_run(self._context, handover.read, self._context.output_selection)
+        self._handover, self._failures = earlier, earlier.attempts
+        account.save = self._hand_over
+        account.unrepeatable.update(earlier.unrepeatable)
+        if not earlier.attempts:
+            return
+        for name in self._recorded_earlier:
+            account.finish(name)
+        # With nothing else left to do, the lead runs again: the body may not have got to its end.
+        if earlier.lead and self._lead in account.unfinished() and (earlier.error or len(account.unfinished()) > 1):
+            self._passes(handover.unpacked(self._lead, earlier.lead))
+        unfinished = account.unfinished()
+        account.memory["kit/finished"] = sorted(set(self._context.output_selection) - set(unfinished))
+        refusal = earlier.refusal
+        if unsafe := account.unrepeatable.intersection(unfinished):
+            refusal = refusal or f"another attempt could write the rows of {', '.join(sorted(unsafe))} twice"
+        if self._policy and earlier.attempts > self._policy["max_retries"]:
+            refusal = refusal or f"the policy allows no more than {earlier.attempts} attempts"
+        if refusal:
+            self._error, self._delay = ToolError(f"{earlier.error or _DIED}\nNot retrying: {refusal}."), None
+        else:
+            self._context.log.warning(f"Attempt {earlier.attempts + 1}, in a new pod: {', '.join(unfinished)}")
+
+    def _hand_over(self, **changes: Any) -> None:
+        if not self._handover:
+            return
+        account = self.account
+        now = dataclasses.replace(self._handover, unrepeatable=sorted(account.unrepeatable), **changes)
+        if not now.error:
+            skipped = ", ".join(sorted(account.rechecked - ({self._lead} if self._held else set())))
+            now.refusal = f"a retry would skip {skipped}, which a later command had not finished" if skipped else None
+        self._handover = now
+        stored = dataclasses.replace(now, lead=None) if self._lead in account.rechecked else now
+        host.on_run(self._context, handover.write, min(self._context.output_selection), stored)
+
     def _with_true_versions(self, result: Any) -> Any:
         name = getattr(result, "output_name", None)
         if name in self.account.edited:
@@ -110,14 +157,15 @@ class StepState:
                 self._history.untrue(name)
             if isinstance(result, rs.Materialization):  # an `Output` must still hand its value on
                 return of_edited_code(name, result.metadata or {})
-        elif name and isinstance(result, rs.Observation) and not result.data_version and not self._has_version():
+        elif name and isinstance(result, rs.Observation) and not result.data_version and not self._version():
             return replaced(result, data_version=self._history.observed(name))  # without one, rivers erases it
         return result
 
-    def _has_version(self) -> bool:
+    def _version(self) -> str | None:
+        """The data version that the body has registered."""
         if (version := self._context.drain_data_version()) is not None:
             self._context.register_data_version(version)
-        return version is not None
+        return version
 
     def _passes(self, result: Any) -> bool:
         """Whether rivers gets this result now. The lead's waits for the end, since yielding it opens the gate."""
@@ -126,8 +174,10 @@ class StepState:
             return True
         if not self.account.finish(name):
             return False
-        if name == self._lead and self._gate != "never":
+        if name == self._lead and (self._gate != "never" or host.in_pod()):
+            lead = self._handover and handover.packed(result, self._context.output_metadata or {}, self._version())
             self._held = (result, host.set_aside(self._context))
+            self._hand_over(lead=lead)
             return False
         return True
 
@@ -139,9 +189,17 @@ class StepState:
             return None
         return retry_delay(self._policy, error, self._failures)
 
-    def _why_closed(self) -> str | None:
-        if bad := self.account.bad_outputs():
-            return f"there is bad data in {', '.join(bad)}"
-        if self._gate == "any_failure" and (self._error or self.account.unfinished()):
-            return "the step failed"
-        return None
+    def _why_lead_fails(self) -> str | None:
+        has_failed = self._error or self.account.unfinished()
+        if self._gate != "never" and (bad := self.account.bad_outputs()):
+            reason = f"there is bad data in {', '.join(bad)}"
+        elif has_failed and self._gate == "any_failure":
+            reason = "the step failed"
+        elif has_failed and host.in_step_pod():
+            return f"{self._lead} finished, but is reported as failed: in a pod, no other output can fail the run."
+        else:
+            return None
+        return (
+            f"The gate keeps downstream steps from running, because {reason}. For that, {self._lead} is reported "
+            f"as failed although it finished: rivers looks at no other output (gate={self._gate!r})."
+        )

@@ -1,4 +1,4 @@
-"""One writer at a time per DuckDB file or target table, across the processes of one user on one machine.
+"""One writer at a time per DuckDB file or target table, among one user's processes on one machine, and across pods.
 
 Each name stands for one byte of one lock file. A step can so hold thousands of tables with one descriptor, and the
 system frees them when the holder dies. On Linux that waits until the guard has ended the holder's tools.
@@ -17,6 +17,7 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from rivers_integration_kit import host
 from rivers_integration_kit.errors import ToolError, ToolTimeout
 from rivers_integration_kit.process.iteration import sleep
 from rivers_integration_kit.process.orphans import kept_open
@@ -46,7 +47,7 @@ def locked(
 
     Args:
         tables: Addresses, or texts of their form `host:port/database/schema.table`. Case does not matter. They
-            appear in the log, so leave credentials out.
+            appear in the log, so leave credentials out. These turns also hold across pods.
         duckdb_files: Database files. The wait also covers programs that have the file open without this lock.
         log: Told what the step is waiting for.
         in_process: The tool runs in this process, where it can share a DuckDB file that is already open.
@@ -54,12 +55,8 @@ def locked(
     """
     log = log or logging.getLogger(__name__)
     files = [os.path.realpath(file) for file in duckdb_files]
-    names = {_offset(name): name for name in (*map(str, tables), *files)}
-    remind = _Reminder(log)
-    while (busy := _take(names)) is not None:
-        remind(f"Waiting for {names[busy]}: another step is writing it.")
-        sleep(_POLL)
-    try:
+    names, remind = [*map(str, tables)], _Reminder(log)
+    with _on_this_machine([*names, *files], remind), host.turn_across_pods(names, remind.of_step, log):
         deadline = time.monotonic() + patience
         for file in files:
             while _is_open(file) and not (in_process and _is_open_here(file)):
@@ -68,14 +65,24 @@ def locked(
                 remind(f"Waiting for {file}: a connection has it open.")
                 sleep(4 * _POLL)
         yield
-    finally:
-        with _changing:
-            _release(names)
 
 
 def mutex(*names: str, log: logging.Logger | None = None) -> contextlib.AbstractContextManager[None]:
-    """Take turns on something that is no table, such as a folder. The log says "Waiting for <name>"."""
-    return locked(tables=names, log=log)
+    """Take turns on something that only this machine has, such as a folder. The log says "Waiting for <name>"."""
+    return _on_this_machine(names, _Reminder(log or logging.getLogger(__name__)))
+
+
+@contextlib.contextmanager
+def _on_this_machine(wanted: Iterable[str], remind: "_Reminder") -> Iterator[None]:
+    names = {_offset(name): name for name in wanted}
+    while (busy := _take(names)) is not None:
+        remind.of_step(names[busy])
+        sleep(_POLL)
+    try:
+        yield
+    finally:
+        with _changing:
+            _release(names)
 
 
 class _Reminder:
@@ -86,6 +93,9 @@ class _Reminder:
         if message != self.last or time.monotonic() > self.due:
             self.log.info(message)
             self.last, self.due = message, time.monotonic() + _REMIND_EVERY
+
+    def of_step(self, name: str) -> None:
+        self(f"Waiting for {name}: another step is writing it.")
 
 
 def _offset(name: str) -> int:

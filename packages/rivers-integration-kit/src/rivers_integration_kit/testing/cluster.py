@@ -1,0 +1,169 @@
+"""Runs a repository under rivers' Kubernetes executor. This module plays the part of rivers' operator."""
+
+import contextlib
+import json
+import os
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import rivers as rs
+
+from rivers_integration_kit.testing.control_plane import RIVERS_OBJECTS, control_plane, storage_server
+from rivers_integration_kit.testing.kubelet import PODS, Api, Kubelet
+from rivers_integration_kit.testing.runs import wait_until
+
+ISOLATED = "RIVERS_TEST_ISOLATED"
+PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "ip", "openssl", "setpriv", "unshare")
+_LOCATION = {"RIVERS_CODE_LOCATION_ID": "test"}
+
+
+@contextlib.contextmanager
+def running_cluster() -> Iterator["Cluster"]:
+    if ISOLATED not in os.environ:
+        raise RuntimeError("The cluster starts only under `python -m rivers_integration_kit.testing.isolated`.")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        storage_server(Path(folder)) as endpoint,
+        control_plane(Path(folder)) as api,
+        (kubelet := Kubelet(api, Path(folder))).running(),
+    ):
+        with mock.patch.dict(os.environ, _LOCATION):
+            storage = rs.Storage.connect(endpoint)
+        yield Cluster(api, kubelet, endpoint, storage)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """One code location's worth of storage, so give the assets of different tests different names."""
+
+    api: Api
+    kubelet: Kubelet
+    endpoint: str
+    storage: rs.Storage
+
+    def build(self, image: Path, module: str, env: Mapping[str, str]) -> None:
+        """Import the module while the image can still be written, as a Dockerfile's last step does."""
+        self._python(image, f"import {module}", env, "rw")
+
+    def deploy(self, image: Path, module: str, env: Mapping[str, str]) -> "Deployment":
+        """Store the graph and the pools of the module's `repo`, as a code location's server does."""
+        resolve = f"import rivers, {module}; {module}.repo.resolve(storage=rivers.Storage.connect({self.endpoint!r}))"
+        self._python(image, resolve, {**env, **_LOCATION}, "ro")
+        name = f"code-{uuid.uuid4().hex[:8]}"
+        self.create("CodeLocation", name, {"image": str(image), "module": module, "env": _listed(env)})
+        return Deployment(self, name, image, module, env)
+
+    def create(self, kind: str, name: str, spec: object) -> Any:
+        body = {"apiVersion": "rivers.io/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+        return self.api("POST", f"{RIVERS_OBJECTS}/{kind.lower()}s", body)
+
+    def _python(self, image: Path, code: str, env: Mapping[str, str], access: str) -> None:
+        with tempfile.TemporaryFile() as log:
+            if self.kubelet.start("setup", image, ["python", "-c", code], env, log, access).wait():
+                log.seek(0)
+                raise RuntimeError(log.read().decode(errors="replace"))
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A code location."""
+
+    cluster: Cluster
+    name: str
+    image: Path
+    module: str
+    env: Mapping[str, str]
+
+    def start(self, *selection: str) -> "PodRun":
+        """Start a run of these assets, and do not wait for it."""
+        run_id = str(uuid.uuid4())
+        self.cluster.storage._create_run(run_id, "", "NotStarted", time.time_ns(), node_names=list(selection))
+        uid = self.cluster.create("Run", f"run-{run_id}", {})["metadata"]["uid"]
+        run = PodRun(self, run_id, uid, selection)
+        run.launch()
+        return run
+
+
+class PodRun:
+    """A run, with a pod of its own and one for each step.
+
+    Attributes:
+        id: The run's id.
+        pod: The name of the run's own pod.
+    """
+
+    def __init__(self, deployment: Deployment, run_id: str, uid: str, selection: Sequence[str]) -> None:
+        self.id, self.pod = run_id, ""
+        self._deployment, self._cluster, self._uid, self._selection = deployment, deployment.cluster, uid, selection
+
+    def launch(self) -> None:
+        """Start the run's pod. A second one resumes the run, as after a crash."""
+        code, endpoint = self._deployment, self._cluster.endpoint
+        args = ["execute", code.module, f"--run-id={self.id}", f"--surreal-endpoint={endpoint}"]
+        args += [f"--target={','.join(self._selection)}", *(["--resume"] if self.pod else [])]
+        env = {
+            **code.env,
+            **_LOCATION,
+            "RIVERS_CODE_LOCATION_IMAGE": str(code.image),
+            "RIVERS_CODE_LOCATION_NAME": code.name,
+            "RIVERS_MODULE": code.module,
+            "RIVERS_NAMESPACE": "default",
+            "RIVERS_RUN_CR_NAME": f"run-{self.id}",
+            "RIVERS_RUN_CR_UID": self._uid,
+            "RIVERS_SURREAL_ENDPOINT": endpoint,
+        }
+        container = {"name": "step", "image": str(code.image), "command": ["rivers"], "args": args, "env": _listed(env)}
+        pod = {"metadata": {"generateName": "run-"}, "spec": {"restartPolicy": "Never", "containers": [container]}}
+        self.pod = self._cluster.api("POST", PODS, pod)["metadata"]["name"]
+
+    def wait(self, seconds: float = 400) -> str:
+        """The run's outcome: `Success`, `Failure` or `Cancelled`."""
+        wait_until(lambda: self._cluster.kubelet.has_ended(self.pod), seconds)
+        outcome = self._cluster.storage.kv_get(f"run_outcome:{self.id}")
+        assert outcome, self.log(self.pod)
+        return str(next(iter(json.loads(outcome))))
+
+    def events(self, kind: str) -> dict[str, list[rs.StoredEvent]]:
+        """By asset, the run's events of one kind, such as `Materialization` or `StepFailure`."""
+        found: dict[str, list[rs.StoredEvent]] = {}
+        for event in self._cluster.storage.get_events_for_run(self.id):
+            if event.event_type == kind:
+                found.setdefault(event.asset_key or "", []).append(event)
+        return found
+
+    def errors(self) -> dict[str, str]:
+        """The last error of each asset that has had one."""
+        return {name: dict(events[-1].metadata).get("error", "") for name, events in self.events("StepFailure").items()}
+
+    def pods(self, output: str | None = None) -> list[str]:
+        """The step pods that have not been deleted, oldest first: all, or those for one output."""
+        pods = self._cluster.api("GET", f"{PODS}?labelSelector=rivers.io/run-id={self.id}")["items"]
+        pods.sort(key=lambda pod: pod["metadata"]["creationTimestamp"])
+        return [pod["metadata"]["name"] for pod in pods if not output or output in pod["spec"]["containers"][0]["args"]]
+
+    def log(self, pod: str) -> str:
+        file = self._cluster.kubelet.log(pod)
+        return file.read_text(errors="replace") if file.exists() else ""
+
+    def kill(self, pod: str) -> None:
+        """End the pod with no warning, as when its node is lost."""
+        self._cluster.kubelet.kill(pod)
+
+    def evict(self, pod: str) -> None:
+        """Delete the pod, as when its node is drained. It gets SIGTERM, and is killed after 30 s."""
+        self._cluster.api("DELETE", f"{PODS}/{pod}")
+
+    def cancel(self) -> None:
+        self._cluster.storage.request_cancellation(self.id)
+        jobs = f"/apis/batch/v1/namespaces/default/jobs?labelSelector=rivers.io/run-id={self.id}"
+        self._cluster.api("DELETE", f"{jobs}&propagationPolicy=Background")
+
+
+def _listed(env: Mapping[str, str]) -> list[dict[str, str]]:
+    return [{"name": name, "value": value} for name, value in env.items()]
