@@ -5,11 +5,12 @@ import shutil
 from datetime import date
 
 import pytest
+import rivers as rs
 from dbt_projects import DBT, HAS_FUNCTIONS, ONE, TABLE, outputs, project_of, query, step, unparsed, write
 from dbt_runs import errors, run
 
 from rivers_dbt import DbtError, DbtProject, DbtResource
-from rivers_dbt.definition.repeats import may_append
+from rivers_dbt.definition.repeats import fails_late, may_append
 
 pytestmark = pytest.mark.slow
 
@@ -100,8 +101,35 @@ def test_the_body_and_the_signature_of_a_function_are_in_the_code_version_of_its
         ("trino", {"unique_key": "id"}, True),
         ("spark", {"unique_key": "id", "incremental_strategy": "merge"}, False),
         ("clickhouse", {"unique_key": "id", "incremental_strategy": "delete+insert", "inserts_only": True}, True),
+        ("clickhouse", {"unique_key": "id"}, False),
+        ("clickhouse", {"incremental_strategy": "microbatch"}, True),
         ("clickhouse", {"materialized": "table"}, False),
+        ("clickhouse", {"materialized": "materialized_view"}, True),
+        ("bigquery", {"incremental_strategy": "insert_overwrite", "partitions": ["current_date"]}, True),
+        ("redshift", {"incremental_strategy": "microbatch", "incremental_predicates": ["day > 1"]}, True),
+        ("databricks", {"unique_key": "id"}, False),
+        ("databricks", {"unique_key": "id", "incremental_strategy": "replace_where"}, True),
+        ("spark", {"materialized": "seed", "location_root": "/lake"}, True),
+        ("home_made", {"unique_key": "id", "incremental_strategy": "merge"}, True),
     ],
 )
 def test_only_what_is_known_to_replace_its_rows_is_safe_to_repeat(adapter, config, appends):
     assert may_append({"materialized": "incremental", **config}, adapter) is appends
+
+
+def test_a_model_that_fails_has_written_nothing_only_where_it_is_one_transaction():
+    adapters = ("duckdb", "postgres", "clickhouse", "snowflake", "home_made")
+    assert [each for each in adapters if not fails_late({"materialized": "incremental"}, each)] == [*adapters[:2]]
+    assert fails_late({"materialized": "insert_by_period"}, "postgres")
+
+
+def test_a_strategy_that_the_project_has_rewritten_is_not_trusted(tmp_path):
+    macro = "{% macro get_incremental_default_sql(a) %}{{ get_incremental_append_sql(a) }}{% endmacro %}"
+    files = {
+        "macros/strategy.sql": macro,
+        "models/rye.sql": "{{ config(materialized='incremental', unique_key='id') }} select 1 as id",
+        "tests/fails.sql": "select * from {{ ref('rye') }}",
+    }
+    project = project_of(tmp_path, files)
+    outcome = run(project, project.model_assets(retry=rs.RetryPolicy(max_retries=1)))
+    assert (set(outcome.failed), query(project, "from rye")) == ({"rye"}, [(1,)])

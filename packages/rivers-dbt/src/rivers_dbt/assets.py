@@ -1,16 +1,18 @@
 """A dbt project, and the assets that its manifest defines."""
 
+import contextlib
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import rivers as rs
 from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationInfo, field_validator
 
 import rivers_integration_kit as kit
-from rivers_dbt.definition.manifest import manifest_at
+from rivers_dbt.definition.manifest import Manifest, manifest_at
 from rivers_dbt.definition.node import DbtNode, meta_of, node_of
 from rivers_dbt.definition.outputs import Outputs
 from rivers_dbt.definition.partition_mappings import mapped_deps
@@ -24,10 +26,25 @@ from rivers_dbt.plan.args import Args, words_of
 from rivers_dbt.resource import IS_DBT_STEP, DbtResource, bind, settings_of
 from rivers_dbt.run.destination import target_of
 from rivers_dbt.run.listing import selected_ids
-from rivers_dbt.run.prepare import fingerprint_if_parsed, prepare
+from rivers_dbt.run.prepare import Prepared, fingerprint_if_parsed, prepare
 from rivers_dbt.run.settings import ProjectFields, Settings, absolute, absolute_profiles_dir, absolute_program
 
+if TYPE_CHECKING:
+    from rivers_dbt.lineage.graph import ColumnLineage
+
 _SPLIT = "Use DbtProject.model_assets(), or split the models into two definitions with select= and exclude=."
+
+
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    """Definitions make many objects that all stay. Looking for garbage among them would double the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class SourceOptions(TypedDict, total=False):
@@ -71,9 +88,12 @@ class DbtProject(ProjectFields):
     asset_def_fn: Callable[[DbtNode], rs.AssetDef] | None = None
     source_asset_fn: SourceAssetFn | None = None
 
+    _prepared: Prepared | None = PrivateAttr(default=None)
     # By the unique id of a source.
     _external_names: dict[str, str] = PrivateAttr(default_factory=dict)
     _unlinked: set[str] = PrivateAttr(default_factory=set)
+    # Every definition holds this one object, and so knows what later ones add.
+    _assets: dict[str, tuple[str, tuple[str, ...]]] = PrivateAttr(default_factory=dict)
     # The names of the assets so far that have partitions.
     _partitioned: set[str] = PrivateAttr(default_factory=set)
 
@@ -99,7 +119,8 @@ class DbtProject(ProjectFields):
 
     @property
     def manifest_path(self) -> Path:
-        return self.project_dir / self.target_path / "manifest.json"
+        """The manifest's file. For a project that cannot be written, `prepare` may put it in a temporary folder."""
+        return (self._prepared.target_dir if self._prepared else self.project_dir / self.target_path) / "manifest.json"
 
     def prepare(self, *, if_stale: bool = False) -> None:
         """Run `dbt parse`, and replace the manifest in one step. Many processes may call it at once.
@@ -110,8 +131,11 @@ class DbtProject(ProjectFields):
         Raises:
             DbtError: dbt cannot parse the project.
         """
-        prepare(self._settings(), if_stale=if_stale)
+        settings = settings_of(DbtResource(self), self.project_dir / self.target_path)
+        prepared = prepare(settings, if_stale=if_stale)
+        self._prepared = None if prepared == Prepared(settings.target_dir) else prepared
 
+    @_without_gc()
     def assets(
         self, *, select: str = "fqn:*", exclude: str = "", selector: str = "", **options: Unpack[kit.NamedStepOptions]
     ) -> Callable[[Callable[..., Any]], rs.MultiAsset]:
@@ -145,6 +169,7 @@ class DbtProject(ProjectFields):
 
         return decorate
 
+    @_without_gc()
     def model_assets(
         self,
         *,
@@ -195,7 +220,7 @@ class DbtProject(ProjectFields):
         Raises:
             ValueError: An earlier definition reads one of these sources, and so has no dep on it.
         """
-        manifest, resource = manifest_at(self.manifest_path), resource or DbtResource(self)
+        manifest, resource = self._manifest(), resource or DbtResource(self)
         target = target_of(self._settings().args(["parse"]), self.project_dir)
         sources = [node_of(entry.props) for entry in manifest.entries.values() if entry.resource_type == "source"]
         sources = [source for source in sources if not self._loaders(source)]
@@ -215,18 +240,34 @@ class DbtProject(ProjectFields):
             for each, name in zip(sources, names.values(), strict=True)
         ]
 
+    def column_lineage(self, *, run_queries: bool = False) -> "ColumnLineage":
+        """Trace every column, from the project's compiled SQL and the columns that its tables have now.
+
+        Args:
+            run_queries: Also compile the models whose Jinja can run a query. Otherwise they are listed as unknown.
+
+        Raises:
+            DbtError: dbt cannot parse the project, or cannot reach the warehouse.
+        """
+        from rivers_dbt.lineage.project import column_lineage  # a run must not pay for this import
+
+        return column_lineage(self._settings(), run_queries=run_queries)
+
+    def _manifest(self) -> Manifest:
+        return manifest_at(self.manifest_path, self._prepared.move if self._prepared else None)
+
     def _settings(self) -> Settings:
         return settings_of(DbtResource(self), self.manifest_path.parent)  # with what the environment adds
 
     def _outputs(self, selection: Selection) -> Outputs:
-        settings, manifest = self._settings(), manifest_at(self.manifest_path)
+        settings, manifest = self._settings(), self._manifest()
         target, selected = (
             target_of(settings.args(["parse"]), self.project_dir),
             selected_ids(selection, manifest, settings),
         )
         asset_def_fn = self.asset_def_fn or DbtNode.output_def
         origin = Origin(fingerprint_if_parsed(settings), settings.profiles_dir, settings.profile, settings.target)
-        base = Definition({}, settings.target_dir, settings.inputs, origin)
+        base = Definition({}, settings.target_dir, settings.inputs, origin, assets=self._assets)
         return Outputs(manifest, base, target, selection, selected, asset_def_fn, self._source_deps)
 
     def _mapped_deps(self, defs: Sequence[rs.AssetDef], options: kit.StepOptions) -> dict[str, list[rs.DepDef]]:

@@ -14,6 +14,7 @@ from rivers_dbt.compat.report_options import ReportOptions
 from rivers_dbt.definition.step import Definition, Inputs
 from rivers_dbt.doctor import check
 from rivers_dbt.plan.args import words_of
+from rivers_dbt.run.engines import installed_v2
 from rivers_dbt.run.run import DbtInvocation
 from rivers_dbt.run.settings import ProjectFields, Settings, absolute, absolute_profiles_dir, absolute_program
 
@@ -39,6 +40,7 @@ class DbtResource(kit.ToolResource):
         column_schema: Record each table's columns as `rivers/schema`.
         compiled_sql: Record `dbt/compiled_sql`.
         row_count: Record `dbt/row_count`, at the cost of a query for each output.
+        reuse: Leave a model alone when building it could not change it.
     """
 
     # Not DBT_: a profile's own DBT_TIMEOUT must not become this resource's timeout.
@@ -55,6 +57,7 @@ class DbtResource(kit.ToolResource):
     column_schema: bool = True
     compiled_sql: bool = True
     row_count: bool = False
+    reuse: bool = False
 
     _definition: Definition | None = PrivateAttr(default=None)
 
@@ -122,10 +125,11 @@ def settings_of(resource: DbtResource, target_dir: Path = Path("target"), inputs
         profiles_dir=resource.profiles_dir,
         profile=resource.profile,
         target=resource.target,
-        executable=resource.executable,
+        executable=resource.executable or installed_v2(),
         state_path=resource.state_path,
         inputs=(inputs or Inputs()).under(Inputs(resource.vars, resource.env)),
         timeout=resource.timeout,
         idle_timeout=resource.idle_timeout,
+        reuse=resource.reuse,
         report=ReportOptions(resource.column_schema, resource.compiled_sql, resource.row_count),
     )

@@ -6,17 +6,11 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .columns import HAS_CHEAP_CATALOG, Column, columns_of
 from .report_options import ReportOptions, shortened
 
 _SHORTEST_PAUSE = 1.0
 _PAUSE_PER_SECOND_OF_WORK = 10
-# Here one query for many tables is exact and costs nothing. Elsewhere the catalog rounds types, lags, or is billed.
-_HAS_CHEAP_CATALOG = ("duckdb", "postgres")
-_DUCKDB_COLUMNS = """
-    select database_name as table_database, schema_name as table_schema, table_name,
-        column_name, column_index, data_type as column_type, comment as column_comment
-    from duckdb_columns() where lower(table_name) in ({})
-"""
 
 
 class Describer:
@@ -36,7 +30,7 @@ class Describer:
         self._idle: set[str] = set()
         self._working = threading.Lock()
         self._closed = threading.Event()
-        self._in_batches = adapter.type() in _HAS_CHEAP_CATALOG
+        self._in_batches = adapter.type() in HAS_CHEAP_CATALOG
         if in_background and self._in_batches:
             _in_thread(self._keep_up)
 
@@ -47,7 +41,8 @@ class Describer:
         if self._in_batches:
             self._queue.extend(nodes)
         else:  # in the thread that built it, whose connection an adapter can reuse
-            self._describe(nodes)
+            for node in nodes:
+                self._describe([node])
 
     def close(self) -> None:
         """Describe what is left, and use no connection afterwards."""
@@ -80,49 +75,25 @@ class Describer:
             self._send("RiversDescribed", described)
 
     def _ask(self, what: str, query: Callable[[Any], Any], about: Any) -> Any:
+        # Databricks picks the compute by the node, and would otherwise wake the default one.
+        node = None if self._in_batches else about[0] if isinstance(about, list) else about
         try:
-            with self._adapter.connection_named("rivers_metadata"):
+            with self._adapter.connection_named("rivers_metadata", node):
                 return query(about)
         except Exception as error:
             self._send("", {}, "warn", f"Could not fetch the {what} for the metadata: {error}")
             return None
 
-    def _columns(self, nodes: list[Any]) -> dict[str, list[tuple[str, str, str | None]]]:
-        by_table: dict[tuple[str, ...], list[Any]] = {}
-        catalogs = {"duckdb": self._duckdb_catalog, "postgres": self._catalog}
-        for row in catalogs.get(self._adapter.type(), self._each_relation)(nodes):
-            by_table.setdefault(_key(row["table_database"], row["table_schema"], row["table_name"]), []).append(row)
-        found = {}
+    def _columns(self, nodes: list[Any]) -> dict[str, list[Column]]:
+        found = columns_of(self._adapter, nodes)
         for node in nodes:
-            rows = sorted(by_table.get(_key(node.database, node.schema, node.alias), []), key=_position)
             texts = {name.casefold(): column.description for name, column in node.columns.items()}
             found[node.unique_id] = [
-                (name, str(row["column_type"]), texts.get(name.casefold()) or row.get("column_comment"))
-                for row in rows
-                for name in [str(row["column_name"])]
+                (name, kind, texts.get(name.casefold()) or comment) for name, kind, comment in found[node.unique_id]
             ]
         if missing := [key for key, columns in found.items() if not columns]:
             self._send("", {}, "warn", f"The warehouse's catalog has no columns for {', '.join(missing)}.")
         return found
-
-    def _catalog(self, nodes: list[Any]) -> Any:
-        relations = {self._adapter.Relation.create_from(self._adapter.config, node) for node in nodes}
-        schemas = frozenset((node.database, node.schema) for node in nodes)
-        return self._adapter.get_filtered_catalog(nodes, schemas, relations)[0]
-
-    def _each_relation(self, nodes: list[Any]) -> Any:
-        for node in nodes:
-            table = {"table_database": node.database, "table_schema": node.schema, "table_name": node.alias}
-            relation = self._adapter.Relation.create_from(self._adapter.config, node)
-            for index, column in enumerate(self._adapter.get_columns_in_relation(relation)):
-                yield {**table, "column_name": column.name, "column_index": index, "column_type": column.data_type}
-
-    def _duckdb_catalog(self, nodes: list[Any]) -> Any:
-        """The adapter's own query compares each of the nodes with every column of the database."""
-        names = ", ".join("lower('{}')".format(node.alias.replace("'", "''")) for node in nodes)
-        _, cursor = self._adapter.connections.add_query(_DUCKDB_COLUMNS.format(names), auto_begin=False)
-        fields = [field[0] for field in cursor.description]
-        return [dict(zip(fields, row, strict=True)) for row in cursor.fetchall()]
 
     def _has_rows(self, node: Any) -> bool:
         """If not, it may have been rebuilt empty."""
@@ -137,11 +108,3 @@ def _in_thread(function: Callable[[], None]) -> threading.Thread:
     thread = threading.Thread(target=contextvars.copy_context().run, args=(function,), daemon=True)
     thread.start()
     return thread
-
-
-def _key(*parts: object) -> tuple[str, ...]:
-    return tuple(str(part or "").casefold() for part in parts)
-
-
-def _position(row: Any) -> int:
-    return int(row["column_index"])

@@ -43,6 +43,25 @@ class Macro(NamedTuple):
     calls: list[str]
 
 
+class Move(NamedTuple):
+    """The target's schema when the manifest was parsed, and now."""
+
+    old: str
+    new: str
+
+    def apply(self, props: dict[str, Any]) -> None:
+        """Give a node the schema that dbt's own `generate_schema_name` would."""
+        custom, old = props["config"].get("schema"), props["schema"]
+        suffix = "" if custom is None else f"_{custom.strip()}"
+        if props["resource_type"] == "source" or props["config"].get("target_schema") or old != self.old + suffix:
+            return
+        props["schema"] = self.new + suffix
+        if relation := props.get("relation_name"):
+            place, *name = relation.rpartition(props["alias"])
+            before, _, after = place.rpartition(old)
+            props["relation_name"] = "".join([before, props["schema"], after, *name])
+
+
 @dataclass(frozen=True, eq=False)
 class Manifest:
     """`identity` differs from one parse to the next."""
@@ -87,23 +106,23 @@ class Manifest:
         return children
 
 
-_by_path: dict[Path, tuple[tuple[int, ...], Manifest]] = {}
+_by_path: dict[Path, tuple[object, Manifest]] = {}
 
 
-def manifest_at(path: Path) -> Manifest:
+def manifest_at(path: Path, move: Move | None = None) -> Manifest:
     """The manifest, read again only when the file has changed."""
     if not path.exists():
         raise FileNotFoundError(f"There is no dbt manifest at {path}. Call DbtProject.prepare(), or run `dbt parse`.")
     stat = path.stat()
-    stamp = (stat.st_ino, stat.st_mtime_ns, stat.st_size)
+    stamp = (stat.st_ino, stat.st_mtime_ns, stat.st_size, move)
     if path not in _by_path or _by_path[path][0] != stamp:
-        _by_path[path] = (stamp, read_manifest(path))
+        _by_path[path] = (stamp, read_manifest(path, move))
     return _by_path[path][1]
 
 
-def read_manifest(path: Path) -> Manifest:
+def read_manifest(path: Path, move: Move | None = None) -> Manifest:
     try:
-        whole = json.loads(path.read_bytes(), object_hook=_reduce)
+        whole = json.loads(path.read_bytes(), object_hook=functools.partial(_reduce, move))
         about = whole["metadata"]
         entries = {key: entry for section in _SECTIONS for key, entry in whole.get(section, {}).items()}
         identity = f"{about['invocation_id']} {about['generated_at']}"
@@ -112,13 +131,18 @@ def read_manifest(path: Path) -> Manifest:
         raise ValueError(f"{path} is not a whole dbt manifest ({error!r}). Call DbtProject.prepare().") from None
 
 
-def _reduce(item: dict[str, Any]) -> Any:
+def _reduce(move: Move | None, item: dict[str, Any]) -> Any:
     """Shrink each node as soon as it is parsed, so that the whole manifest is never in memory."""
     if "original_file_path" not in item or "unique_id" not in item:
         return item
     kind, depends_on = item["resource_type"], item.get("depends_on") or {}
     if kind == "macro":
         return Macro(item["name"], item["package_name"], item["macro_sql"], depends_on.get("macros", []))
+    if kind in OUTPUT_TYPES:
+        item["config"].setdefault("materialized", kind)  # v2 leaves it out for a seed
+    is_kept = kind in OUTPUT_TYPES or kind in ("source", "function")
+    if move and is_kept and item["original_file_path"]:
+        move.apply(item)
     return Entry(
         unique_id=item["unique_id"],
         resource_type=kind,
@@ -127,5 +151,5 @@ def _reduce(item: dict[str, Any]) -> Any:
         attached=item.get("attached_node"),
         is_table=kind in OUTPUT_TYPES and item["config"]["materialized"] != "ephemeral",
         is_foreign=not item["original_file_path"],  # a plugin such as dbt-loom brought it from another project
-        packed=marshal.dumps(item) if kind in OUTPUT_TYPES or kind in ("source", "function") else b"",
+        packed=marshal.dumps(item) if is_kept else b"",
     )

@@ -16,6 +16,7 @@ class Meta(BaseModel):
     pool: str | list[str] | None = None
     deps: str | list[str] = []
     asset: str | list[str] | Literal[False] | None = None
+    reuse: bool | None = None
 
 
 _NO_META = Meta()

@@ -11,7 +11,7 @@ from rivers_dbt.definition.code_versions import CodeVersions
 from rivers_dbt.definition.manifest import Entry, Manifest
 from rivers_dbt.definition.node import DbtNode, meta_of, node_of
 from rivers_dbt.definition.profile import ProfileTarget
-from rivers_dbt.definition.repeats import may_append, only_adds
+from rivers_dbt.definition.repeats import fails_late, may_append, only_adds, rewritten
 from rivers_dbt.definition.selection import Selection, pattern, source_pattern
 from rivers_dbt.definition.shared_tests import assign_checks, premature_tests
 from rivers_dbt.definition.step import Definition, Output
@@ -53,6 +53,7 @@ class Outputs:
         self.defs: dict[str, rs.AssetDef] = {}
         self._runs: dict[str, Output] = {}
         self._views: list[str] = []
+        self._rewritten = rewritten(manifest)
         every = dict(self._define(asset_def_fn))
         kit.check_names(every.items())
         self._names = {key: output.name or "" for key, output in every.items()}
@@ -67,7 +68,14 @@ class Outputs:
         else:
             whole = Selection(selection.select, " ".join([selection.exclude, *too_early])).words()
         runs = {self._names[key]: run for key, run in self._runs.items()}
-        return dataclasses.replace(self._base, outputs=runs, whole=tuple(whole))
+        owned = {key for run in runs.values() for key in (*run.guards, *run.checks)} | {t.unique_id for t in tests}
+        loose = _patterns(
+            entry
+            for key, entry in self._manifest.entries.items()
+            if entry.is_test and key in self._selected and key not in owned
+            if not (len(entry.parents) == 1 and entry.parents[0] in self.defs)
+        )
+        return dataclasses.replace(self._base, outputs=runs, whole=tuple(whole), loose_tests=loose)
 
     def as_separate_steps(self) -> Definition:
         """Each output also gets a dep on the other tables that its tests read."""
@@ -104,6 +112,8 @@ class Outputs:
         sources = {key: node_of(entry.props) for key, entry in read.items() if entry.resource_type == "source"}
         assets = {key: [name] for key, name in self._names.items()}
         assets |= {key: source_assets(source) for key, source in sources.items()}
+        relations = {key: source.props.get("relation_name") or "" for key, source in sources.items()}
+        self._base.assets.update({key: (relations.get(key, ""), tuple(names)) for key, names in assets.items()})
 
         def inputs(key: str) -> tuple[str, ...]:
             entries = self._reads.get(key) or self._manifest.reads(key)
@@ -120,6 +130,7 @@ class Outputs:
         functions = [each for each in reads if each.resource_type == "function" and each.unique_id in self._selected]
         checks = self._checks.get(entry.unique_id, ())
         guards = [test for test in checks if not any(manifest.is_table(key) for key in test.parents)]
+        is_rewritten = config["materialized"] in self._rewritten
         return Output(
             unique_id=entry.unique_id,
             pattern=pattern(entry.fqn),
@@ -127,9 +138,9 @@ class Outputs:
             table=address_of(props),
             relation=props["relation_name"],
             code_version=code_version,
-            appends=may_append(config, manifest.adapter),
-            fails_late=any(config.get(key) for key in ("post-hook", "grants", "persist_docs")),
-            only_adds=only_adds(config),
+            appends=is_rewritten or may_append(config, manifest.adapter),
+            fails_late=is_rewritten or fails_late(config, manifest.adapter),
+            only_adds=not is_rewritten and only_adds(config),
             is_empty=entry.resource_type == "model" and not props.get("raw_code", "").strip(),
             reads=tuple(each.unique_id for each in reads),
             sources=tuple(source_pattern(each.fqn) for each in reads if each.resource_type == "source"),

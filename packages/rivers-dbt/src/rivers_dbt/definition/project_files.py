@@ -24,6 +24,10 @@ _FOLDERS = {
 }
 _PARSED = (".sql", ".py", ".csv", ".yml", ".yaml", ".md", ".js", ".jinja", ".jinja2", ".j2")
 _SETTINGS = ("dbt_project.yml", "selectors.yml", "vars.yml", "catalogs.yml", ".dbtignore", ".env")
+_ONLY_ENV_VAR = re.compile(
+    r"""\{\{ *env_var\((['"])(?P<name>\w+)\1(?:, *(?:(['"])(?P<text>[^'"\\\n]*)\3|(?P<number>[1-9]\d*)))?\)"""
+    r"(?: *\| *as_(?:bool|native|number|text))? *\}\}"
+)
 PACKAGE_LISTS = ("packages.yml", "dependencies.yml", "package-lock.yml")
 
 
@@ -44,6 +48,8 @@ def render(value: Any, env: Mapping[str, str], variables: Mapping[str, Any]) -> 
         return [render(item, env, variables) for item in value]
     if not isinstance(value, str) or not re.search(r"\{[{%]", value):
         return value
+    if found := _ONLY_ENV_VAR.fullmatch(value):  # the usual case, and every process would pay to import Jinja
+        return env.get(found["name"], found["text"] or found["number"] or "")
     from jinja2.sandbox import SandboxedEnvironment
 
     jinja = SandboxedEnvironment(finalize=lambda result: "" if result is None else result)

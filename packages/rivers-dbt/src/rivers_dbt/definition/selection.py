@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+_SPECIAL = re.compile(r"[\s,*?\[\]]")
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -29,8 +31,8 @@ def pattern(fqn: Sequence[str]) -> str:
 
     A plain `fqn:` also matches a folder of that name, and cannot hold a space. With a wildcard, dbt matches the whole.
     """
-    text = re.sub(r"[\s,*?\[\]]", "?", ".".join(fqn))
-    return f"fqn:{text[:-1]}[{text[-1]}]" if re.match(r"\w", text[-1]) else f"fqn:{text[:-1]}?"
+    text = _SPECIAL.sub("?", ".".join(fqn))
+    return f"fqn:{text[:-1]}[{text[-1]}]" if text[-1].isalnum() or text[-1] == "_" else f"fqn:{text[:-1]}?"
 
 
 def source_pattern(fqn: Sequence[str]) -> str:

@@ -30,7 +30,7 @@ class Output(NamedTuple):
         relation: The same as SQL.
         code_version: Ours, whatever an `asset_def_fn` made of it.
         appends: Building it twice could add its rows twice.
-        fails_late: It has hooks, grants or comments, which can fail after its rows were committed.
+        fails_late: It can fail after its rows were committed, as in a hook.
         only_adds: If its main statement touches no row, the table is as it was.
         is_empty: Its file holds no code, so dbt passes over it.
         inputs: The names of the assets that it reads.
@@ -42,6 +42,7 @@ class Output(NamedTuple):
         guards: The tests on the sources and ephemeral models that it reads.
         checks: The tests on several tables that it runs.
         left_out: Tests on it that the definition does not hold.
+        only_tested: This command keeps its table, and only runs its tests.
     """
 
     unique_id: str
@@ -63,6 +64,7 @@ class Output(NamedTuple):
     guards: Mapping[str, str] = {}
     checks: Mapping[str, str] = {}
     left_out: tuple[str, ...] = ()
+    only_tested: bool = False
 
     @property
     def kind(self) -> str:
@@ -90,6 +92,9 @@ class Definition:
         exclude: The definition's own, for tests that are newer than the manifest.
         whole: Arguments that select all the outputs at once, which dbt evaluates far faster than a list of them.
         shared: Each output is a step of its own, and a command serves those that are ready.
+        assets: For each table and source that a definition of the project knows, by unique id: its relation, and the
+            assets that write it.
+        loose_tests: The selected tests that belong to no output, such as one on a source that no model reads.
     """
 
     outputs: Mapping[str, Output]
@@ -101,3 +106,5 @@ class Definition:
     exclude: str = ""
     whole: tuple[str, ...] = ()
     shared: bool = False
+    assets: dict[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)
+    loose_tests: Mapping[str, str] = field(default_factory=dict)

@@ -12,6 +12,7 @@ from rivers_dbt.definition.project_files import read_yaml
 from rivers_dbt.definition.selection import Selection
 from rivers_dbt.plan import plan
 from rivers_dbt.plan.args import Args
+from rivers_dbt.run.cache_dir import cache_dir
 from rivers_dbt.run.command import Command
 from rivers_dbt.run.queries import query
 from rivers_dbt.run.settings import Settings
@@ -43,7 +44,9 @@ def selected_ids(selection: Selection, manifest: Manifest, settings: Settings) -
     inputs = kit.code_version(
         _FORMAT, manifest.identity, rules, settings.profile, settings.target, flags, settings.inputs
     )
-    cache = settings.target_dir / _CACHE
+    if key in (known := _read(settings.target_dir / _CACHE, inputs)):
+        return frozenset(known[key])
+    cache = cache_dir(settings.target_dir) / _CACHE
     if key not in (known := _read(cache, inputs)):
         known = {key: _list(selection.words(), settings, manifest=settings.target_dir / "manifest.json")}
         known |= _read(cache, inputs)
@@ -84,5 +87,5 @@ def _read(cache: Path, inputs: str) -> dict[str, list[str]]:
 
 
 def _write(cache: Path, content: object) -> None:
-    with contextlib.suppress(OSError), kit.replacing(cache) as draft:  # it may be read-only
+    with contextlib.suppress(OSError), kit.replacing(cache) as draft:  # the disk may be full
         draft.write_text(json.dumps(content))

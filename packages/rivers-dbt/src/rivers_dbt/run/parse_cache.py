@@ -7,9 +7,11 @@ import shutil
 from pathlib import Path
 
 import rivers_integration_kit as kit
+from rivers_dbt.compat.any_connection import MARKER
 from rivers_dbt.definition.profile import ProfileTarget
 from rivers_dbt.definition.project_files import package_dirs
 from rivers_dbt.plan.args import Args
+from rivers_dbt.run.stamp import read_stamp
 
 _FOLDER = "rivers-parses"
 _FORMAT = 1
@@ -32,6 +34,7 @@ class ParseCache:
 
     def __init__(self, saved: Path, used: Path, args: Args, target: ProfileTarget, masker: kit.Masker) -> None:
         self._saved, self._used, self._project_dir = saved, used, target.project_dir
+        self._target = target
         self._lent: int | None = None
         given = [args.value("--vars"), args.value("--profile"), args.value("--target", "-t")]
         public = {key: str(value) for key, value in target.settings.items() if not _is_secret(value, masker)}
@@ -43,6 +46,7 @@ class ParseCache:
         self._is_shared = os.access(saved.parent, os.W_OK) and not _is_secret(given, masker)
 
     def lend(self) -> None:
+        self._used.with_name(MARKER).unlink(missing_ok=True)
         if _same_folder(self._saved.parent, self._used.parent):
             if _has_seeds_elsewhere(self._used, self._project_dir):
                 self._used.unlink()
@@ -55,11 +59,14 @@ class ParseCache:
                 shutil.copyfile(source, self._used)
                 stat = source.stat()
                 os.utime(self._used, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+                if source == self._saved and read_stamp(source.parent).suits_any_connection(self._used, self._target):
+                    self._used.with_name(MARKER).touch()
                 break
         self._lent = _written(self._used)
 
     def keep(self) -> None:
         """Keep the parse, if dbt wrote a new one."""
+        self._used.with_name(MARKER).unlink(missing_ok=True)
         if _same_folder(self._saved.parent, self._used.parent) or _written(self._used) == self._lent:
             return
         folder = self._folder()

@@ -1,38 +1,38 @@
 """Writes a project's manifest, and knows whether it is still true."""
 
-import hashlib
-import json
 import os
-import re
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import rivers_integration_kit as kit
-from rivers_dbt.definition.profile import ProfileTarget
-from rivers_dbt.definition.project_files import PACKAGE_LISTS, package_dirs, parsed_files, read_yaml, survey
-from rivers_dbt.plan.args import Args
-from rivers_dbt.run.artifacts import read_artifact
+from rivers_dbt.definition.manifest import Move
+from rivers_dbt.definition.project_files import PACKAGE_LISTS, package_dirs, read_yaml, survey
+from rivers_dbt.run.cache_dir import cache_dir, is_writable
 from rivers_dbt.run.destination import target_of
 from rivers_dbt.run.launch import PARTIAL_PARSE
 from rivers_dbt.run.run import DbtInvocation
 from rivers_dbt.run.settings import Settings
+from rivers_dbt.run.stamp import STAMP, Stamp, read_stamp, stamp_of
 from rivers_dbt.run.transcript import LOG
 
-_STAMP = "rivers-prepared.json"
-_FORMAT = 1
-_LARGEST_READ = 1 << 20
-_ENV_VAR = re.compile(rb"""env_var\s*\(\s*["'](\w+)""")
-_PLACEMENT = ("type", "database", "dbname", "catalog", "project", "schema", "dataset", "path")
+_MANIFEST = "manifest.json"
+# These name schemas by dbt's own rule.
+_MOVABLE = ("bigquery", "clickhouse", "databricks", "duckdb", "postgres", "redshift", "snowflake", "spark", "trino")
 
 
-def prepare(settings: Settings, *, if_stale: bool) -> None:
+class Prepared(NamedTuple):
+    """The folder with the manifest, and the change of schema that makes it true."""
+
+    target_dir: Path
+    move: Move | None = None
+
+
+def prepare(settings: Settings, *, if_stale: bool) -> Prepared:
     target_dir = settings.target_dir
-    manifest, stamp_file = target_dir / "manifest.json", target_dir / _STAMP
-    with kit.mutex(os.path.realpath(manifest), log=LOG):
-        earlier = read_artifact(stamp_file)
-        installed = earlier.get("packages")
+    with kit.mutex(os.path.realpath(target_dir / _MANIFEST), log=LOG):
+        earlier = read_stamp(target_dir)
+        installed = earlier.packages
         if if_stale and _needs_packages(settings.project_dir, installed):
             DbtInvocation(settings, ["deps"]).wait()
         if if_stale or not installed:  # a plain parse must not hide that the list has changed
@@ -40,33 +40,43 @@ def prepare(settings: Settings, *, if_stale: bool) -> None:
         # Taken before the parse, so that an edit during it is seen next time.
         args = settings.args(["parse"])
         target = target_of(args, settings.project_dir)
-        inputs = _inputs(settings, args, target)
-        stamp = {"format": _FORMAT, "packages": installed, "target": target.name, "inputs": inputs}
-        if if_stale and manifest.exists() and earlier == {**stamp, "manifest": _identity(manifest)}:
-            return
-        target_dir.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="rivers-parse-", dir=target_dir) as name:
-            scratch = Path(name)
+        now = stamp_of(settings, args, target)._replace(packages=installed)
+        if if_stale and earlier.packages == installed and earlier.vouches_for(target_dir / _MANIFEST, now):
+            if earlier.schema == now.schema:
+                return Prepared(target_dir)
+            # A parse that cannot be kept would be repeated by every pod, also by those that run no dbt.
+            is_lost = not is_writable(target_dir) or os.getenv("RIVERS_STEP_POD")
+            can_move = earlier.schema and now.schema and not now.reads_schema
+            if is_lost and can_move and target.settings.get("type") in _MOVABLE:
+                return Prepared(target_dir, Move(earlier.schema, now.schema))
+        folder = cache_dir(target_dir)
+        cached = read_stamp(folder) if folder != target_dir else Stamp()
+        if not (if_stale and cached.schema == now.schema and cached.vouches_for(folder / _MANIFEST, now)):
             # dbt's partial parse does not notice that the profile picks another target with the same connection.
-            afresh = ["--no-partial-parse"] if earlier.get("target", target.name) != target.name else []
-            DbtInvocation(settings, ["parse", "--write-json", *afresh], target_path=scratch).wait()
-            (scratch / _STAMP).write_text(json.dumps({**stamp, "manifest": _identity(scratch / manifest.name)}))
-            for file in (scratch / PARTIAL_PARSE, scratch / manifest.name, scratch / _STAMP):
-                if file.exists():
-                    os.replace(file, target_dir / file.name)
+            _parse(settings, folder, now, afresh=earlier.target not in (None, now.target))
+        return Prepared(folder)
+
+
+def _parse(settings: Settings, folder: Path, stamp: Stamp, *, afresh: bool) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="rivers-parse-", dir=folder) as name:
+        scratch, flags = Path(name), ["--no-partial-parse"] if afresh else []
+        DbtInvocation(settings, ["parse", "--write-json", *flags], target_path=scratch).wait()
+        stamp.write(scratch / _MANIFEST, scratch / PARTIAL_PARSE)
+        for file in (scratch / PARTIAL_PARSE, scratch / _MANIFEST, scratch / STAMP):
+            if file.exists():
+                os.replace(file, folder / file.name)
 
 
 def fingerprint_if_parsed(settings: Settings) -> str:
     """The fingerprint of the project's files if the manifest was parsed from them, and else nothing."""
-    manifest, files = settings.target_dir / "manifest.json", survey(settings.project_dir)
+    manifest, files = settings.target_dir / _MANIFEST, survey(settings.project_dir)
     if files.newest <= manifest.stat().st_mtime_ns:
         return files.fingerprint
     # A checkout or an install gives new times to files that are as they were.
-    stamp, args = read_artifact(settings.target_dir / _STAMP), settings.args(["parse"])
-    if stamp.get("manifest") != _identity(manifest):
-        return ""
-    is_same = stamp.get("inputs") == _inputs(settings, args, target_of(args, settings.project_dir))
-    return files.fingerprint if is_same else ""
+    args = settings.args(["parse"])
+    now = stamp_of(settings, args, target_of(args, settings.project_dir))
+    return files.fingerprint if read_stamp(settings.target_dir).vouches_for(manifest, now) else ""
 
 
 def _needs_packages(project_dir: Path, earlier: str | None) -> bool:
@@ -77,39 +87,3 @@ def _needs_packages(project_dir: Path, earlier: str | None) -> bool:
 
 def _packages(project_dir: Path) -> str:
     return kit.code_version([repr(read_yaml(project_dir / name)) for name in PACKAGE_LISTS])
-
-
-def _inputs(settings: Settings, args: Args, target: ProfileTarget) -> str:
-    """A hash of all that a parse depends on. It goes by content, since a checkout or an image changes file times."""
-    digest, variables = _hash_files(parsed_files(settings.project_dir), settings.project_dir)
-    return kit.code_version(
-        digest,
-        _expanded(settings.inputs.vars),
-        {name: _expanded(args.env.get(name)) for name in variables if not name.startswith("DBT_ENV_SECRET")},
-        [args.value("--profile"), args.value("--target"), settings.executable],
-        [target.settings.get(key) for key in _PLACEMENT],
-    )
-
-
-def _expanded(value: Any) -> Any:
-    """A process that only loads the definitions may lack a variable that dbt would need."""
-    try:
-        return kit.resolve(value, kit.Masker())
-    except ValueError:
-        return value
-
-
-def _hash_files(files: Iterable[str], project_dir: Path) -> tuple[str, set[str]]:
-    digest, variables = hashlib.sha256(), set[str]()
-    for file in files:
-        # dbt does not look inside a large seed either.
-        content = b"" if file.endswith(".csv") and os.path.getsize(file) > _LARGEST_READ else Path(file).read_bytes()
-        digest.update(os.fsencode(f"{file.removeprefix(str(project_dir))} {len(content)} ") + content)
-        variables.update(name.decode() for name in _ENV_VAR.findall(content))
-    return digest.hexdigest(), variables
-
-
-def _identity(manifest: Path) -> str:
-    """The start of a manifest holds the time and the id of the command that wrote it."""
-    with manifest.open("rb") as file:
-        return hashlib.sha256(file.read(1024)).hexdigest()

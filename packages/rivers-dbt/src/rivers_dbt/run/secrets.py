@@ -52,6 +52,7 @@ def refuse_secrets(typed: Args, args: Args) -> None:
     for option in filter(args.has, DATA_OPTIONS):
         if masker.mask(text := args.value(option) or "") != text:
             raise DbtError(
-                f"{option} holds a secret, a value that is named like one, or a ${{VAR}}. With executable= it would be "
-                "on dbt's command line, where other users can read it. Read it with env_var() in the project instead."
+                f"{option} holds a secret, a value that is named like one, or a ${{VAR}}. With executable= or dbt v2 "
+                "it would be on dbt's command line, where other users can read it. Read it with env_var() in the "
+                "project instead."
             )

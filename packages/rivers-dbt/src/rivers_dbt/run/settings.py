@@ -50,6 +50,7 @@ class Settings:
     inputs: Inputs = field(default_factory=Inputs)
     timeout: float | None = None
     idle_timeout: float | None = None
+    reuse: bool = False
     report: ReportOptions = field(default_factory=ReportOptions)
 
     def args(self, words: Sequence[str]) -> Args:
