@@ -14,7 +14,10 @@ from rivers_integration_kit.secrets.masker import Masker
 from rivers_integration_kit.secrets.settings import is_secret_name, secrets_in
 from rivers_integration_kit.secrets.variables import resolve
 from rivers_integration_kit.steps.account import memory_of
+from rivers_integration_kit.steps.actions import Action, action_of
+from rivers_integration_kit.steps.alerts import Alert, alert_sensor
 from rivers_integration_kit.steps.gate import check_gate
+from rivers_integration_kit.steps.inputs import Inputs, InputVersion
 from rivers_integration_kit.steps.journal import Journal
 from rivers_integration_kit.steps.ledger import Ledger
 from rivers_integration_kit.steps.metadata import Result
@@ -27,14 +30,19 @@ from rivers_integration_kit.tables.address import TableAddress, table_metadata
 from rivers_integration_kit.tables.columns import Column, column_schema
 from rivers_integration_kit.tables.locks import locked, mutex
 from rivers_integration_kit.tables.partitions import Partition, names_partition, partition_of, partitions_of
+from rivers_integration_kit.tables.summary import TestResult
 
 __all__ = [
+    "Action",
+    "Alert",
     "BadInput",
     "Child",
     "Column",
     "Context",
     "Finding",
     "Gate",
+    "InputVersion",
+    "Inputs",
     "Iteration",
     "Journal",
     "Ledger",
@@ -46,12 +54,15 @@ __all__ = [
     "Result",
     "StepOptions",
     "TableAddress",
+    "TestResult",
     "TestedVersions",
     "TimeLimit",
     "ToolError",
     "ToolResource",
     "ToolTimeout",
+    "action_of",
     "activate",
+    "alert_sensor",
     "asset_name",
     "asset_per_output",
     "causes",

@@ -39,6 +39,14 @@ def announce(run: host.Run, output: str, version: str | None) -> None:
     journal.write(run, version, "version", output)
 
 
+def renew(run: host.Run, drafts: Mapping[str, Draft]) -> dict[str, Draft]:
+    """Announce again the drafts that another run has replaced, and return those."""
+    lost = [output for output, each in drafts.items() if journal.read(run, "version", output) != each.version]
+    for output in lost:
+        announce(run, output, drafts[output].version)
+    return {output: drafts[output]._replace(was_true=False) for output in lost}
+
+
 def withdraw(run: host.Run, drafts: Mapping[str, Draft]) -> None:
     for output, each in drafts.items():
         _withdraw(run, output, each)

@@ -1,4 +1,4 @@
-"""Keeps the gate's marks and the data versions in step with one ledger's verdicts."""
+"""Keeps what the journal knows in step with one ledger's verdicts."""
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -6,7 +6,10 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from rivers_integration_kit import host
 from rivers_integration_kit.errors import NoJournal
-from rivers_integration_kit.steps import data_versions, gate
+from rivers_integration_kit.steps import actions, alerts, data_versions, gate, schemas
+from rivers_integration_kit.steps.outputs import About, about
+from rivers_integration_kit.tables.partitions import partitions_of
+from rivers_integration_kit.tables.schema_change import SchemaChange
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -35,6 +38,13 @@ class History:
     def may_write(self, outputs: Sequence[str]) -> None:
         self._drafts = self._call(data_versions.draft, outputs) or {}
 
+    def has_locks(self) -> None:
+        self._drafts |= self._call(data_versions.renew, self._drafts) or {}
+
+    def version_before(self, output: str) -> str | None:
+        draft = self._drafts.get(output)
+        return draft.recorded if draft and draft.was_true else None
+
     def written(self, output: str, *, changed: bool, version: str | None) -> str | None:
         """The data version to record."""
         self._overwriting.discard(output)
@@ -60,7 +70,20 @@ class History:
         self._call(_bad, output, self._partitions, reason if self._keeps_marks else None)
 
     def good(self, output: str) -> None:
-        self._call(gate.unmark, output, self._partitions)
+        self._call(_good, output, self._partitions, self._keeps_marks)
+
+    def compare_columns(
+        self, output: str, columns: Mapping[str, str], *, strict: bool
+    ) -> tuple[SchemaChange | None, bool]:
+        return self._call(schemas.compare, output, self._partitions, columns, strict) or (None, False)
+
+    def about(self, output: str) -> About:
+        return self._call(about, output) or About(None, None)
+
+    def alert(self, raised: Sequence[alerts.Alert]) -> None:
+        if raised:
+            keys = [partition.key for partition in partitions_of(self._context)]
+            self._call(alerts.queue, raised, "..".join(dict.fromkeys(keys[:1] + keys[-1:])) or None)
 
     def bad_outputs(self) -> set[str]:
         return (self._call(gate.marked, self._partitions) if self._keeps_marks else None) or set()
@@ -71,7 +94,9 @@ class History:
 
     def start_step(self, code_versions: Mapping[str, str | None]) -> set[str]:
         """Check the gate. Returns the outputs for which rivers would record another code version than these."""
-        return self._call(_start_step, code_versions, self._partitions, self._keeps_marks) or set()
+        action = actions.running_action(self._context)
+        is_gated = self._keeps_marks and (not action or action.effect == "loads")
+        return self._call(_start_step, code_versions, self._partitions, is_gated) or set()
 
     def _call(self, function: Callable[Concatenate[host.Run, P], T], *args: P.args, **options: P.kwargs) -> T | None:
         return host.on_run(self._context, function, *args, **options) if self._context else None
@@ -109,6 +134,12 @@ def _bad(run: host.Run, output: str, partitions: gate.Partitions, reason: str | 
     else:
         gate.mark(run, output, partitions, reason)
     _untrue(run, output, partitions)
+
+
+def _good(run: host.Run, output: str, partitions: gate.Partitions, keeps_marks: bool) -> None:
+    gate.unmark(run, output, partitions)
+    if keeps_marks:
+        schemas.mark_again(run, output)
 
 
 def _untrue(run: host.Run, output: str, partitions: gate.Partitions) -> None:

@@ -3,7 +3,7 @@
 import contextvars
 import logging
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
 
@@ -13,10 +13,15 @@ from rivers_integration_kit import host
 from rivers_integration_kit.errors import ToolError, ToolTimeout
 from rivers_integration_kit.process.iteration import Stopped, current_stopper
 from rivers_integration_kit.secrets.masker import Masker
+from rivers_integration_kit.steps import schemas
 from rivers_integration_kit.steps.account import Failure, account_of
+from rivers_integration_kit.steps.alerts import Alert
 from rivers_integration_kit.steps.history import History
 from rivers_integration_kit.steps.metadata import Result, masked, of_edited_code
 from rivers_integration_kit.steps.options import Gate
+from rivers_integration_kit.tables.columns import Column, column_schema
+from rivers_integration_kit.tables.schema_change import SchemaChange
+from rivers_integration_kit.tables.summary import TestResult, summary
 
 PROGRESS_EVERY = 30.0
 _LONGEST_REASON, _MOST_REASONS = 12_000, 50
@@ -65,6 +70,7 @@ class Ledger:
         self._total = len(self._pending)
         self._failures: dict[str, list[str]] = {}
         self._maybe_changed: set[str] = set()
+        self._tests: dict[str, list[TestResult]] = {}
         self._problems: list[str] = []
         self._cause: BaseException | None = None
         self._closed = threading.Event()
@@ -85,12 +91,21 @@ class Ledger:
         """The log of the step that has this output. It differs from `log` in a shared run."""
         return self._account.of(output).log if self._account else self.log
 
+    def has_locks(self) -> None:
+        """Call this after the wait for the tables' locks. What another run recorded meanwhile is about to be untrue."""
+        self._history.has_locks()
+
+    def version_before(self, output: str) -> str | None:
+        """A pending output's data version. None if a write may have gone unrecorded, or is under way."""
+        return self._history.version_before(output)
+
     def written(
         self,
         output: str,
         metadata: Mapping[str, Any] | None = None,
         *,
         rows_written: int | None = None,
+        columns: Sequence[Column] | None = None,
         data_version: str | None = None,
         changed: bool = True,
         edited: bool = False,
@@ -101,12 +116,30 @@ class Ledger:
             output: The output's name.
             metadata: It is masked. A value of None is left out, and a list or a dict becomes JSON.
             rows_written: Recorded as `table/rows_written`. Give it whenever the tool tells.
+            columns: They are compared with the last load's, and are `rivers/schema` unless `metadata` has that key.
+                Where the target keeps old columns, give the source's.
             data_version: The tool's own version of the data, if it has one.
             changed: False when the tool certainly changed no row. The output then keeps its data version.
             edited: The code that ran is not the code that the definitions loaded. The asset then shows as missing.
         """
+        change, is_refused = self._compare(output, columns or ())
+        if change and is_refused:
+            self.failed(output, schemas.refusal(change), bad_data=True, retry=False)
+            withheld = rs.Observation(output_name=output)
+            assert self._account  # only a step of the kit can refuse
+            self._account.of(output).left_alone(output, withheld)
+            return withheld
         self._settle(output, "written")
-        values = self._masked({**(metadata or {}), "table/rows_written": rows_written})
+        values = self._masked(
+            {
+                **(metadata or {}),
+                "table/rows_written": rows_written,
+                "table/schema_change": change and change.as_metadata(),
+                "table/summary": self._summary(output, columns or ()),
+            }
+        )
+        if columns and "rivers/schema" not in values:
+            values["rivers/schema"] = column_schema(columns, self.masker)
         version = self._history.written(output, changed=changed, version=data_version)
         if self._account:
             self._account.of(output).written(output, edited=edited)
@@ -125,7 +158,8 @@ class Ledger:
         real ones, such as a sample, and the asset shows as missing.
         """
         self._settle(output, f"not written: {reason}")
-        values = self._masked({"reason": reason, **(metadata or {})})
+        tested = self._summary(output, ()) if output in self._tests else None
+        values = self._masked({"reason": reason, **(metadata or {}), "table/summary": tested})
         if spoiled:
             self._history.untrue(output)
         version = None if spoiled else self._history.observed(output)
@@ -140,6 +174,27 @@ class Ledger:
         It counts as bad data, for `reason`, until it is `written`, or `failed` with `changed=False`.
         """
         self._history.overwriting(output, self._brief(reason, _SHORTEST_ERROR))
+
+    def repeatable(self, outputs: Iterable[str]) -> None:
+        """Wherever the tool is killed, running these outputs again writes no row twice. Say so before it starts.
+
+        Only they are retried after their pod has died.
+        """
+        if self._account:
+            self._account.repeatable(list(outputs))
+
+    def tested(self, output: str, results: Iterable[TestResult]) -> None:
+        """These tests of the output have run. They go into its summary and raise alerts, but give no verdict."""
+        results = [result._replace(name=self.masker.mask(result.name, words=False)) for result in results]
+        self._tests.setdefault(output, []).extend(results)
+        self._alert(
+            output,
+            [
+                Alert("test_warned" if status == "warn" else "test_failed", output, name, failures)
+                for name, status, failures in results
+                if status in ("warn", "fail", "error")
+            ],
+        )
 
     def passed(self, output: str) -> None:
         """The tests that failed for this output have passed, which opens the gate for it. It still needs a verdict."""
@@ -187,6 +242,8 @@ class Ledger:
             self._history.enter_plain_asset(self.log)
         if not self._read_only:
             self._history.may_write(self.pending)
+        if self._account:
+            self._account.starting(self.pending, read_only=self._read_only)
         if not self._account:
             self.log.addFilter(self.masker)
         elif stopper := current_stopper():
@@ -221,6 +278,27 @@ class Ledger:
             # A step of the kit masks the causes itself, after its retry policy has seen their types.
             self._account.raised(Failure(failure, outputs, self._failure))
             raise failure
+
+    def _compare(self, output: str, columns: Sequence[Column]) -> tuple[SchemaChange | None, bool]:
+        """How the columns have changed, and whether the step refuses that."""
+        if not columns:
+            return None, False
+        strict = self._account is not None and self._account.of(output).on_schema_change == "fail"
+        types = {self.masker.mask(name, words=False): self.masker.mask(kind, words=False) for name, kind, *_ in columns}
+        change, is_new = self._history.compare_columns(output, types, strict=strict)
+        if change:
+            self.log_of(output).warning(f"{output}: its columns changed: {change}")
+            self._alert(output, [Alert("schema_changed", output, str(change), change.size)] if is_new else [])
+        return change, bool(change and strict and change.breaks_readers)
+
+    def _alert(self, output: str, alerts: Sequence[Alert]) -> None:
+        raised = self._account.of(output).alerts if self._account else set()
+        self._history.alert([alert for alert in alerts if alert not in raised])
+        raised.update(alerts)
+
+    def _summary(self, output: str, columns: Sequence[Column]) -> rs.MetadataValue | None:
+        text = summary(*self._history.about(output), columns, self._tests.get(output, ()), self.masker)
+        return rs.MetadataValue.md(text) if text else None
 
     def _failure(self, outputs: Collection[str]) -> ToolError:
         failure = self._error(self._message(outputs))

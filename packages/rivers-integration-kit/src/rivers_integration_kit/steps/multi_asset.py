@@ -10,9 +10,15 @@ from typing import Any, Unpack, get_args
 import rivers as rs
 
 from rivers_integration_kit import host
+from rivers_integration_kit.errors import ToolError
+from rivers_integration_kit.steps import tracebacks
+from rivers_integration_kit.steps.actions import Offers, offered
 from rivers_integration_kit.steps.metadata import RESULTS, replaced
-from rivers_integration_kit.steps.options import Gate, NamedStepOptions, StepOptions
+from rivers_integration_kit.steps.options import Gate, NamedStepOptions, OnSchemaChange, StepOptions
 from rivers_integration_kit.steps.ordering import watch
+from rivers_integration_kit.steps.retries import for_dead_pods
+from rivers_integration_kit.steps.schemas import ACCEPT_SCHEMA
+from rivers_integration_kit.steps.signatures import declare, positional
 from rivers_integration_kit.steps.state import StepState
 
 Body = Callable[..., Any]
@@ -25,6 +31,7 @@ def multi_asset(
     bind: Callable[[Any], Any] | None = None,
     memory: Mapping[str, Any] | None = None,
     how_to_split: str = "Split the step in two.",
+    offers: Offers = (),
     **options: Unpack[NamedStepOptions],
 ) -> rs.MultiAsset:
     """Build one step with these outputs.
@@ -35,25 +42,37 @@ def multi_asset(
         bind: Replaces each of the body's arguments but the context, for example with a resource that knows the outputs.
         memory: What `memory_of(context)` holds when the step starts.
         how_to_split: Ends the error that a repository raises when another asset comes between two of the outputs.
-        options: `gate`, `retry`, and the arguments of `rivers.Asset.from_multi`.
+        offers: The actions that the body can run, or a function that gives them for an output's name.
+        options: `gate`, `retry`, `on_schema_change`, and the arguments of `rivers.Asset.from_multi`.
     """
     rivers_options: dict[str, Any] = dict(options)
-    gate, retry = rivers_options.pop("gate", "bad_data"), rivers_options.pop("retry", None)
-    if gate not in get_args(Gate):
-        raise ValueError(f"gate must be one of {', '.join(map(repr, get_args(Gate)))}, not {gate!r}.")
+    gate, retry = _choice(rivers_options, "gate", Gate), rivers_options.pop("retry", None)
+    on_schema_change = _choice(rivers_options, "on_schema_change", OnSchemaChange)
     if retry is not None and not isinstance(retry, rs.RetryPolicy):
         raise ValueError(f"retry={retry!r}: a step cannot look a policy up by name. Pass the rs.RetryPolicy itself.")
     policy = host.policy_fields(retry) if retry else None
+    rivers_options["retry"] = for_dead_pods(policy)
     versions = {output.name or "": output.code_version or options.get("code_version") for output in outputs}
-    rivers_options["actions"] = [*(options.get("actions") or ()), host.MARK_MISSING]
     host.watch_repositories()
 
     def new_state(context: host.Context) -> StepState:
         host.refuse_merged_step(context, versions.keys())
-        return StepState(context, gate, policy, memory or {}, versions)
+        state = StepState(context, gate, policy, memory or {}, versions)
+        state.account.on_schema_change = on_schema_change
+        return state
 
-    step = rs.Asset.from_multi(_wrap(body, new_state, bind), output_defs=list(outputs), **rivers_options)
-    return watch(step, outputs, how_to_split)
+    wrapper, actions = _wrap(body, new_state, bind), list(options.get("actions") or ())
+    actions += offered(offers, list(versions), wrapper, taken={action.name for action in actions})
+    rivers_options["actions"] = [*actions, host.MARK_MISSING, *([ACCEPT_SCHEMA] if on_schema_change == "fail" else [])]
+    return watch(rs.Asset.from_multi(wrapper, output_defs=list(outputs), **rivers_options), outputs, how_to_split)
+
+
+def _choice(options: dict[str, Any], name: str, literal: Any) -> Any:
+    """Take the option out. Its default is the first of its values."""
+    values = get_args(literal)
+    if (value := options.pop(name, values[0])) not in values:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, values))}, not {value!r}.")
+    return value
 
 
 def asset_per_output(
@@ -61,6 +80,7 @@ def asset_per_output(
     run_for: Callable[[str], Body],
     *,
     resource_key: str,
+    offers: Offers = (),
     **options: Unpack[StepOptions],
 ) -> list[rs.MultiAsset]:
     """Build one step for each output, so that a failure skips exactly that output's dependents.
@@ -70,6 +90,7 @@ def asset_per_output(
         run_for: Given an output's name, returns the function `(context, resource)` that gives its results. That
             function is pickled for every step, so it should hold no more than this output needs.
         resource_key: The name of the resource in the repository.
+        offers: As for `multi_asset`.
         options: Go to `multi_asset`.
     """
     if "name" in options:
@@ -78,14 +99,14 @@ def asset_per_output(
     def step(output: rs.AssetDef) -> rs.MultiAsset:
         run = run_for(output.name or "")
         body = taking(lambda context, resource: run(context, resource), resource_key)
-        return multi_asset(body, [output], name=output.name, **options)
+        return multi_asset(body, [output], name=output.name, offers=offers, **options)
 
     return [step(output) for output in outputs]
 
 
 def taking(body: Body, *names: str, context: type = rs.AssetExecutionContext) -> Body:
     """Make rivers call `body` with a context, and then the resources or inputs of these names. Changes it in place."""
-    _declare(body, [_positional("context", context), *map(_positional, names)])
+    declare(body, [positional("context", context), *map(positional, names)])
     return body
 
 
@@ -108,7 +129,11 @@ def _wrap(body: Body, new_state: Callable[[host.Context], StepState], bind: Call
                 with contextlib.closing(_results(call(state, attempt, arguments))) as results:
                     for result in results:
                         yield from state.admit(result)
-        yield from state.conclude()
+        try:
+            yield from state.conclude()
+        except ToolError as error:
+            tracebacks.trim(error)
+            raise
 
     async def async_step(context: host.Context, *arguments: Any) -> AsyncIterator[Any]:
         import asyncio
@@ -126,14 +151,18 @@ def _wrap(body: Body, new_state: Callable[[host.Context], StepState], bind: Call
                     # Python closes an `async for` that was left early only some time later.
                     stopping = [asyncio.wrap_future(stop()) for stop in list(state.account.stoppers.values())]
                     await asyncio.shield(asyncio.gather(*stopping, return_exceptions=True))
-        for result in state.conclude():
-            yield result
+        try:
+            for result in state.conclude():
+                yield result
+        except ToolError as error:
+            tracebacks.trim(error)
+            raise
 
     is_async = inspect.isasyncgenfunction(body) or inspect.iscoroutinefunction(body)
     # With the body's name, rivers' workers import the step instead of pickling the body and its globals.
     wrapper: Body = functools.wraps(body)(async_step if is_async else step)
-    declared = [_positional(parameter.name, parameter.annotation) for parameter in parameters]
-    _declare(wrapper, declared if takes_context else [_positional("context"), *declared])
+    declared = [positional(parameter.name, parameter.annotation) for parameter in parameters]
+    declare(wrapper, declared if takes_context else [positional("context"), *declared])
     return wrapper
 
 
@@ -158,12 +187,3 @@ async def _async_results(returned: Any) -> Any:
 
 def _named(name: str, value: Any) -> Any:
     return replaced(value, output_name=name) if isinstance(value, RESULTS) else rs.Output(value, output_name=name)
-
-
-def _positional(name: str, annotation: Any = inspect.Parameter.empty) -> inspect.Parameter:
-    return inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=annotation)
-
-
-def _declare(function: Body, parameters: list[inspect.Parameter]) -> None:
-    vars(function)["__signature__"] = inspect.Signature(parameters)
-    function.__annotations__ = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}

@@ -10,19 +10,23 @@ else:
     IOHandler = object  # a protocol that only rivers' stubs have
 
 Gate = Literal["bad_data", "any_failure", "never"]
+OnSchemaChange = Literal["warn", "fail"]
 
 
 class StepOptions(TypedDict, total=False):
-    """For a function that builds many steps: `**options: Unpack[StepOptions]`. All but the first two are rivers' own.
+    """For a function that builds many steps: `**options: Unpack[StepOptions]`. All but the first three are rivers'.
 
     Attributes:
         gate: Which failures keep downstream steps from running: `"bad_data"` (the default), `"any_failure"` or
             `"never"`.
         retry: Runs the step again after an error, with only the unfinished outputs selected.
+        on_schema_change: With `"fail"`, a removed or retyped column is bad data until the action `accept_schema` has
+            run. The default, `"warn"`, only reports it.
     """
 
     gate: Gate
     retry: rs.RetryPolicy | None
+    on_schema_change: OnSchemaChange
     tags: list[str] | None
     kinds: str | list[str] | None
     group: str | None

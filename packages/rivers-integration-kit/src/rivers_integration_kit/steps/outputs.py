@@ -4,9 +4,11 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import rivers as rs
+
+from rivers_integration_kit import host
 
 T = TypeVar("T")
 
@@ -57,3 +59,13 @@ def complete(
     known = {dep.name for dep in present}
     output.deps = [*present, *(rs.AssetDef.dep(name) for name in dict.fromkeys(deps) if name not in known)]
     return output
+
+
+class About(NamedTuple):
+    description: str | None
+    owner: str | None
+
+
+def about(run: host.Run, output: str) -> About:
+    metadata = getattr(run.definition(output), "metadata", None) or {}
+    return About(metadata.get("table/description"), metadata.get("table/owner"))

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, Unpack
 
 import rivers as rs
@@ -19,6 +20,7 @@ from rivers_integration_kit import host
 from rivers_integration_kit.errors import ToolError
 from rivers_integration_kit.process.iteration import Stopped, stop_on
 from rivers_integration_kit.steps.account import Account, Failure, account_of
+from rivers_integration_kit.steps.actions import Offers
 from rivers_integration_kit.steps.multi_asset import multi_asset, taking
 from rivers_integration_kit.steps.options import StepOptions
 
@@ -35,6 +37,7 @@ def shared_steps(
     resource_key: str | None,
     config: type | None = None,
     options_for: Callable[[str], StepOptions] | None = None,
+    offers: Offers = (),
     **options: Unpack[StepOptions],
 ) -> list[rs.MultiAsset]:
     """Build one step for each output. Those of one run that are ready together share one call of `command`.
@@ -49,6 +52,7 @@ def shared_steps(
         resource_key: The name of the resource in the repository, if the command needs one.
         config: The class of `context.config`. Only steps with equal config share.
         options_for: Given a step's name, returns options for it alone.
+        offers: The actions that the command can run.
         options: Go to `multi_asset`.
     """
     if "name" in options:
@@ -67,7 +71,7 @@ def shared_steps(
 
         taking(body, *filter(None, [resource_key]), context=context_type[config] if config else context_type)
         own: StepOptions = {**options, **(options_for(name) if options_for else {})}
-        return multi_asset(body, group, name=name, **own)
+        return multi_asset(body, group, name=name, offers=offers, **own)
 
     return [step(group) for group in groups]
 
@@ -142,7 +146,7 @@ class Family:
             self._changed.wait(_QUIET)
             if len(queue.members) > count:
                 last_arrival = time.monotonic()
-            elif time.process_time() - cpu_time < _QUIET / 4 or time.monotonic() - last_arrival > _LONGEST_WAIT:
+            elif time.monotonic() - last_arrival > _LONGEST_WAIT or _is_idle(time.process_time() - cpu_time):
                 return
 
     def _serve(self, run_id: str | None, queue: "_Queue") -> None:
@@ -157,6 +161,15 @@ class Family:
                 if not queue.members:
                     del self._queues[run_id]
                     return
+
+
+def _is_idle(cpu_time: float) -> bool:
+    """A process that waits for a core uses little CPU too. Linux tells: more threads than this one want to run."""
+    wanting = 0
+    for stat in Path("/proc/self/task").glob("*/stat"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            wanting += stat.read_bytes().rpartition(b") ")[2].startswith(b"R")
+    return cpu_time < _QUIET / 4 and wanting <= 1
 
 
 def _same_level(run: host.Run, name: str, family: Collection[str]) -> set[str]:
@@ -219,6 +232,21 @@ class _Batch(Account):
     def of(self, output: str) -> Account:
         member = self._by_name.get(output)
         return member.account if member and member.is_waiting else self
+
+    def starting(self, outputs: Collection[str], *, read_only: bool) -> None:
+        for account, own in self._by_step(outputs).items():
+            account.starting(own, read_only=read_only)
+
+    def repeatable(self, outputs: Collection[str]) -> None:
+        for account, own in self._by_step(outputs).items():
+            account.repeatable(own)
+
+    def _by_step(self, outputs: Collection[str]) -> dict[Account, list[str]]:
+        steps: dict[Account, list[str]] = {}
+        for output in outputs:
+            if (account := self.of(output)) is not self:
+                steps.setdefault(account, []).append(output)
+        return steps
 
     def raised(self, failure: Failure) -> None:
         self._failures.append(failure)

@@ -1,6 +1,7 @@
 """Runs assets, and reads back what rivers recorded."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -57,21 +58,25 @@ def materialize(
     config: dict[str, Any] | None = None,
     storage: rs.Storage | None = None,
     pool_limits: dict[str, int] | None = None,
+    sensors: Sequence[rs.Sensor] = (),
+    action: str | None = None,
 ) -> Outcome:
     """Run the assets once, in-process by default, and do not raise when they fail.
 
     rivers runs a lone step in-process under any executor. Under the parallel one, an idle step is added beside the
     others, so that those without deps really go to a worker. Give several runs one `storage` to test what lasts.
+    With `action`, that runs instead, and what it leaves unchanged is in `observed`.
     """
-    company = [_company(partition)] if isinstance(executor, rs.Executor.Parallel) else []
+    company = [_company(partition)] if isinstance(executor, rs.Executor.Parallel) and not action else []
     repo = rs.CodeRepository(
         assets=[*assets, *company],
         resources=dict(resources or {}),
         default_executor=executor or rs.Executor.in_process(),
         pool_limits=pool_limits,
+        sensors=list(sensors),
     )
     repo.resolve(storage or memory_storage())
-    result = repo.materialize(
+    result = (functools.partial(repo.run_action, action) if action else repo.materialize)(
         selection and [*selection, *(asset.name for asset in company)],
         partition_key=rs.PartitionKey.single(partition) if partition else None,
         config=config,
@@ -84,9 +89,8 @@ def materialize(
 
     logs = repo.storage.get_run_logs(result.run_id)
     log = "\n".join(text for row in logs for text in (row.stdout, row.stderr, row.logs, row.traceback) if text)
-    return Outcome(
-        result.success, recorded("Materialization"), recorded("Observation"), dict(result.failed_assets), log, repo
-    )
+    observed = recorded("ActionCompleted" if action else "Observation")
+    return Outcome(result.success, recorded("Materialization"), observed, dict(result.failed_assets), log, repo)
 
 
 _COMPANY = "_company"

@@ -1,0 +1,69 @@
+"""Each output's columns in the journal: those of its last load, or those that were last accepted."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import rivers as rs
+
+from rivers_integration_kit import host
+from rivers_integration_kit.steps import gate, journal
+from rivers_integration_kit.tables.schema_change import SchemaChange
+
+_ADVICE = "If that is intended, run the action accept_schema on this asset."
+
+
+def compare(
+    run: host.Run, output: str, partitions: gate.Partitions, columns: Mapping[str, str], strict: bool
+) -> tuple[SchemaChange | None, bool]:
+    """The change, and whether no earlier load has met it. One that `strict` refuses waits for `accept`."""
+    entry = journal.read(run, "columns", output) or {}
+    change = SchemaChange.between(entry.get("known", columns), columns)
+    refused = entry.get("refused") or {}
+    is_new = refused.get("columns") != columns
+    if change and strict and change.breaks_readers:
+        # In other partitions, the marks keep the reason that they were made with.
+        reasons = refused.get("reasons", {}) | dict.fromkeys(partitions or [""], refusal(change))
+        journal.write(run, {**entry, "refused": {"columns": columns, "reasons": reasons}}, "columns", output)
+    elif entry != {"known": columns}:
+        journal.write(run, {"known": columns}, "columns", output)
+    return change, is_new
+
+
+def refusal(change: SchemaChange) -> str:
+    return f"its columns changed: {change}. {_ADVICE}"
+
+
+def mark_again(run: host.Run, output: str) -> None:
+    """Tests that pass do not accept a change."""
+    for partition, reason in _refused(run, output).get("reasons", {}).items():
+        gate.mark(run, output, [partition] if partition else [], reason)
+
+
+def _refused(run: host.Run, output: str) -> Any:
+    return (journal.read(run, "columns", output) or {}).get("refused") or {}
+
+
+def _accept(run: host.Run, output: str) -> bool:
+    if not (refused := _refused(run, output)):
+        return False
+    journal.write(run, {"known": refused["columns"]}, "columns", output)
+    for partition in refused["reasons"]:
+        partitions = [partition] if partition else []
+        # A mark for another reason, such as a test that has failed since, stays.
+        if all(reason.endswith(_ADVICE) for reason in gate.reasons(run, output, partitions)):
+            gate.unmark(run, output, partitions)
+    return True
+
+
+def _accept_schema(context: Any) -> None:
+    name = context.asset_name
+    was_refused = host.on_run(context, _accept, name)
+    context.log.info(f"{name}: its new columns are accepted." if was_refused else f"{name}: no change was waiting.")
+
+
+ACCEPT_SCHEMA = rs.AssetAction(
+    "accept_schema",
+    rs.Outcome.Unchanged,
+    partitioning=rs.ActionPartitioning.Keyless,
+    description="Accept the columns of the last load, and let the steps that read this table run again.",
+)(_accept_schema)
