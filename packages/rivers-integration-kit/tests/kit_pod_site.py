@@ -33,6 +33,8 @@ def load(context):
                 )
             if error:
                 ledger.failed(name, error, changed=False)
+            elif "spoiling" in name and psql(f"SELECT 1 / (count(*) - 2) FROM starts WHERE name = '{name}'"):
+                ledger.failed(name, "its second load is half written", bad_data=True)
             else:
                 yield ledger.written(name, {"note": rs.MetadataValue.md("*three*")}, rows_written=3)
 
@@ -65,6 +67,9 @@ steps = [
     step("j_shared_by_one"),
     step("j_shared_by_two"),
     step("j_neighbour"),
+    step("l_spoiling"),
+    step("l_spoiling_here", metadata=IN_RUN_POD),
+    step("l_reader", after="l_spoiling_here"),
     step("k_appending", body=async_load, metadata=IN_RUN_POD),
     step("k_replacing", body=async_load, metadata=IN_RUN_POD),
 ]

@@ -1,17 +1,13 @@
 """The promises under rivers' Kubernetes executor. Most of a run is waiting, so all the stories begin together."""
 
 import shutil
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from rivers_integration_kit.testing import wait_until
+from rivers_integration_kit.testing.stories import side_by_side, until
 
 pytestmark = pytest.mark.cluster
-
-PATIENCE = 180
 
 
 class Site:
@@ -37,15 +33,11 @@ class Site:
         active = "SELECT pid FROM pg_stat_activity WHERE state = 'active' AND query LIKE 'DO%'"
         return self.sql(f"{active} AND strpos(query, '''{name}''') > 0")
 
-    def until(self, condition, seconds=PATIENCE):
-        """Each look starts a program, so look less often than `wait_until` would."""
-        return wait_until(lambda: condition() or time.sleep(0.5), seconds)
-
     def until_held(self, name):
-        self.until(lambda: self.queries(name))
+        until(lambda: self.queries(name))
 
     def until_waiting(self, run, name):
-        self.until(lambda: any("another step is writing it" in run.log(pod) for pod in run.pods(name)))
+        until(lambda: any("another step is writing it" in run.log(pod) for pod in run.pods(name)))
 
 
 def an_output_other_than_the_lead_fails_the_run(site):
@@ -93,12 +85,12 @@ def cancelling_the_run_interrupts_the_tool_and_records_nothing(site):
     names = ["f_cancelled", "f_cancelled_async"]
     site.hold(*names)
     run = site.start(*names)
-    site.until(lambda: all(map(site.queries, names)))
+    until(lambda: all(map(site.queries, names)))
     pods = run.pods()
     run.cancel()
     # Only an interrupt cancels the query. After a kill, the server would go on with it.
-    site.until(lambda: not any(map(site.queries, names)), 60)
-    site.until(lambda: all(map(site.cluster.kubelet.has_ended, pods)))
+    until(lambda: not any(map(site.queries, names)), 60)
+    until(lambda: all(map(site.cluster.kubelet.has_ended, pods)))
     assert run.wait() == "Cancelled"
     assert run.events("Materialization") == {}
 
@@ -106,10 +98,10 @@ def cancelling_the_run_interrupts_the_tool_and_records_nothing(site):
 def a_killed_pod_is_retried_only_where_that_is_safe(site):
     site.hold("g3_replacing", "h2")
     run = site.start("g1", "g2", "g3_replacing", "h1", "h2")
-    site.until(lambda: site.queries("g3_replacing") and site.queries("h2") and "g2" in run.events("StepSuccess"))
+    until(lambda: site.queries("g3_replacing") and site.queries("h2") and "g2" in run.events("StepSuccess"))
     for pod in run.pods():
         run.kill(pod)
-    site.until(lambda: site.count("starts", "g3_replacing") == 2)
+    until(lambda: site.count("starts", "g3_replacing") == 2)
     site.release("g3_replacing", "h2")
     assert run.wait() == "Failure"
     assert sorted(run.events("Materialization")) == ["g1", "g2", "g3_replacing"]
@@ -125,9 +117,9 @@ def a_pod_that_is_evicted_frees_its_table_and_one_that_is_killed_loses_it(site):
     [evicted] = run.pods()
     [first] = storage.get_pool_slot_holders(f"writer of {name}")
     run.evict(evicted)
-    site.until(lambda: site.cluster.kubelet.has_ended(evicted))
+    until(lambda: site.cluster.kubelet.has_ended(evicted))
     assert first.run_id not in [holder.run_id for holder in storage.get_pool_slot_holders(f"writer of {name}")]
-    site.until(lambda: site.count("starts", name) == 2)
+    until(lambda: site.count("starts", name) == 2)
     run.kill(run.pods()[-1])
     site.release(name)
     assert run.wait() == "Success"
@@ -139,7 +131,7 @@ def two_runs_take_turns_on_one_table(site):
     first = site.start("j_shared_by_one", "j_neighbour")
     site.until_held("j_shared_by_one")
     site.release("j_neighbour")  # when a pod ends, rivers frees all the slots of its run
-    site.until(lambda: any(map(site.cluster.kubelet.has_ended, first.pods("j_neighbour"))))
+    until(lambda: any(map(site.cluster.kubelet.has_ended, first.pods("j_neighbour"))))
     second = site.start("j_shared_by_two")
     site.until_waiting(second, "j_shared_by_two")
     assert site.count("starts", "j_shared_by_two") == 0
@@ -151,14 +143,25 @@ def steps_in_the_runs_own_pod_stop_cleanly_and_resume_safely(site):
     names = ["k_appending", "k_replacing"]
     site.hold(*names)
     run = site.start(*names)
-    site.until(lambda: all(map(site.queries, names)))
+    until(lambda: all(map(site.queries, names)))
     run.evict(run.pod)
-    site.until(lambda: not any(map(site.queries, names)), 60)
+    until(lambda: not any(map(site.queries, names)), 60)
     site.release(*names)
     run.launch()
     assert (run.wait(), run.pods()) == ("Failure", [])
     assert list(run.events("Materialization")) == ["k_replacing"]
     assert "could write the rows of k_appending twice" in run.errors()["k_appending"]
+
+
+def bad_data_shows_as_missing_and_stops_a_later_runs_pod(site):
+    names = ["l_spoiling", "l_spoiling_here"]
+    assert site.start(*names).wait() == "Success"
+    spoiling = site.start(*names)
+    assert spoiling.wait() == "Failure"
+    until(lambda: {site.cluster.storage.compute_staleness()[name][0] for name in names} == {"Missing"}, 60)
+    reading = site.start("l_reader")
+    assert reading.wait() == "Failure"
+    assert f"l_spoiling_here, since run {spoiling.id}" in reading.errors()["l_reader"]
 
 
 STORIES = [
@@ -170,6 +173,7 @@ STORIES = [
     a_steps_own_policy_is_not_multiplied_by_the_default_one,
     the_default_policys_new_pod_runs_only_what_is_unfinished,
     cancelling_the_run_interrupts_the_tool_and_records_nothing,
+    bad_data_shows_as_missing_and_stops_a_later_runs_pod,
     steps_in_the_runs_own_pod_stop_cleanly_and_resume_safely,
 ]
 
@@ -177,9 +181,8 @@ STORIES = [
 @pytest.fixture(scope="module")
 def stories(request, cluster, shared_postgres, tmp_path_factory):
     site = Site(cluster, shared_postgres.new_database(), tmp_path_factory.mktemp("image"))
-    chosen = [item.callspec.params["story"] for item in request.session.items if item.module is request.module]
-    with ThreadPoolExecutor(4) as pool:
-        yield {story: pool.submit(story, site) for story in chosen}
+    with side_by_side(request, lambda: site) as started:
+        yield started
 
 
 @pytest.mark.parametrize("story", STORIES)

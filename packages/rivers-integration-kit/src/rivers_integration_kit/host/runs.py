@@ -46,7 +46,7 @@ class Run:
         self.storage = repository.storage
         self.location = os.environ.get("RIVERS_CODE_LOCATION_ID") or "default"
         self.repository = repository
-        self._selection: list[str] = record.node_names
+        self._selection: list[str] = [] if in_step_pod() else record.node_names  # there, no other step will come
         self._missing: dict[tuple[str, rs.PartitionKey | None], int] = {}
         self._settling = threading.RLock()
         self._sets: dict[str, tuple[float, list[str]]] = {}

@@ -100,6 +100,7 @@ class Process:
         grace: Seconds between the interrupt and the kill.
         max_line: Bytes of a line that are kept, at least 65,536.
         spawn: Starts the tool in another way than as a new command.
+        ticks: Also yield an empty line several times a second, so that the caller can work while the tool is silent.
     """
 
     command: Sequence[str | Path]
@@ -112,6 +113,7 @@ class Process:
     grace: float = 5.0
     max_line: int = 1 << 20
     spawn: Callable[["Process"], Child] = spawn_command
+    ticks: bool = False
     returncode: int | None = field(default=None, init=False)
     timed_out: ToolTimeout | None = field(default=None, init=False)
 
@@ -220,6 +222,8 @@ def _batches(processes: Sequence[Process], together: bool = True) -> Generator[l
                         for stopped in tools if together else [tool]:
                             stopped.begin_stop()
                 yield from _one_tick(tools, queue)
+                if ticks := [Line("", False, process) for process in processes if process.ticks]:
+                    yield ticks
         finally:
             queue.close()
             _stop_all(tools)

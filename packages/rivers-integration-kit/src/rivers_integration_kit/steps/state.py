@@ -96,7 +96,7 @@ class StepState:
         error = self._error
         yield from filter(self._passes, self.account.release_observations())
         for name in self._recorded_earlier:  # rivers fails an output that it gets nothing for
-            reason = {"reason": "an earlier pod of this run has recorded it"}
+            reason: dict[str, Any] = {"reason": "an earlier pod of this run has recorded it"}
             yield rs.Observation(output_name=name, metadata=reason, data_version=self._history.observed(name))
         if self._held and (note := self._why_lead_fails()):
             if not isinstance(self._held[0], rs.Observation):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rivers_integration_kit.testing.kubelet import Api
 from rivers_integration_kit.testing.runs import wait_until
-from rivers_integration_kit.testing.servers import free_port
+from rivers_integration_kit.testing.servers import free_port, running
 
 RIVERS_OBJECTS = "/apis/rivers.io/v1alpha1/namespaces/default"
 
@@ -78,12 +78,9 @@ def control_plane(folder: Path) -> Iterator[Api]:
 def _serving(folder: Path, program: str, *arguments: str) -> Iterator[None]:
     with (
         (folder / f"{Path(program).name}.log").open("wb") as log,
-        subprocess.Popen([program, *arguments], cwd=folder, stdout=log, stderr=log) as server,
+        running([program, *arguments], cwd=folder, stdout=log, stderr=log),
     ):
-        try:
-            yield
-        finally:
-            server.kill()
+        yield
 
 
 def _write_credentials(folder: Path, api: Api) -> None:

@@ -111,7 +111,7 @@ class Kubelet:
     def start(
         self, name: str, image: Path, command: Sequence[str], env: Mapping[str, str], log: IO[bytes], access: str = "ro"
     ) -> subprocess.Popen[bytes]:
-        """Start a container. Folders that `env` names stay in sight, even under /tmp."""
+        """Start a container. Of this machine's /tmp, it sees only the folders that hold what it or Python needs."""
         env = {
             "PATH": os.environ["PATH"],
             "LANG": "C.UTF-8",
@@ -120,10 +120,10 @@ class Kubelet:
             **{name: os.environ[name] for name in _INHERITED if name in os.environ},
             **env,
         }
-        hidden = {path for path in (*sys.path, sys.base_prefix, *env.values()) if path.startswith("/tmp/")}
-        kept = sorted({sys.prefix, str(self._folder), *filter(os.path.isdir, hidden)})
+        paths = [Path(path) for text in (*sys.path, *env.values()) for path in text.split(os.pathsep)]
+        kept = {str(Path(*path.parts[:3])) for path in paths if path.parent.is_relative_to("/tmp") and path.exists()}
         namespaces = ["unshare", "--pid", "--uts", "--fork", "--mount-proc", "--kill-child"]
-        script = ["sh", "-c", _CONTAINER, "sh", name[:63].rstrip("-"), str(image), access, ":".join(kept)]
+        script = ["sh", "-c", _CONTAINER, "sh", name[:63].rstrip("-"), str(image), access, ":".join(filter(os.path.isdir, kept))]
         return subprocess.Popen(
             [*namespaces, *script, *command], env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
         )

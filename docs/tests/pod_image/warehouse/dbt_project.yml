@@ -1,0 +1,1 @@
+{ name: warehouse, profile: warehouse, models: { +materialized: table } }

@@ -1,0 +1,1 @@
+select 6 / guests as id from public.party
