@@ -23,6 +23,7 @@ from rivers_integration_kit.steps.account import Account, Failure, account_of
 from rivers_integration_kit.steps.actions import Offers
 from rivers_integration_kit.steps.multi_asset import multi_asset, taking
 from rivers_integration_kit.steps.options import StepOptions
+from rivers_integration_kit.tables.partitions import partitions_of
 
 Command = Callable[[host.Context, Any], Iterable[Any]]
 
@@ -50,7 +51,7 @@ def shared_steps(
             runs in a thread of the run's process. With a `Ledger`, each step gets only its own failure, and
             `ledger.log_of(name)` is its log. `context.log` is the log of the first step.
         resource_key: The name of the resource in the repository, if the command needs one.
-        config: The class of `context.config`. Only steps with equal config share.
+        config: The class of `context.config`. Only steps with equal config and partition share.
         options_for: Given a step's name, returns options for it alone.
         offers: The actions that the command can run.
         options: Go to `multi_asset`.
@@ -85,6 +86,7 @@ class Member:
         self.name, self.context, self.resource, self.account = name, context, resource, account
         self.variables = contextvars.copy_context()  # rivers tells the steps' logs apart by them
         self.outputs = context.output_selection
+        self.settings = context.config, partitions_of(context)
         self.results: dict[str, Any] = {}
         self.end: Future[BaseException | None] = Future()
         self.end.set_running_or_notify_cancel()
@@ -194,8 +196,8 @@ class _Queue:
 
     def take(self) -> list[Member]:
         waiting = [member for member in self.members if member.is_waiting]
-        taken = [member for member in waiting if member.context.config == waiting[0].context.config]
-        self.members = [member for member in waiting if member.context.config != waiting[0].context.config]
+        taken = [member for member in waiting if member.settings == waiting[0].settings]
+        self.members = [member for member in waiting if member.settings != waiting[0].settings]
         return sorted(taken, key=lambda member: member.name)
 
 
