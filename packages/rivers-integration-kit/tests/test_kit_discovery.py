@@ -12,7 +12,7 @@ def site(tmp_path):
     """Installs small distributions, and runs programs in a new interpreter that sees them."""
 
     class Site:
-        def install(self, distribution, name, source="class Thing: pass"):
+        def install(self, distribution, name, source="class Thing: pass", commands=None):
             module = distribution.replace("-", "_")
             (tmp_path / module).mkdir()
             (tmp_path / module / "__init__.py").write_text(source)
@@ -20,7 +20,8 @@ def site(tmp_path):
             info = tmp_path / f"{module}-1.2.dist-info"
             info.mkdir()
             (info / "METADATA").write_text(f"Name: {distribution}\nVersion: 1.2\n")
-            (info / "entry_points.txt").write_text(f"[rivers.integrations]\n{name} = {module}\n")
+            more = f"[rivers.integrations.commands]\n{name} = {module}:{commands}\n" if commands else ""
+            (info / "entry_points.txt").write_text(f"[rivers.integrations]\n{name} = {module}\n{more}")
 
         def run(self, program, *flags, path=(), **env):
             env = os.environ | env | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *path])}
@@ -163,3 +164,48 @@ def test_doctor_takes_a_distributions_name_and_names_what_is_bundled_and_what_a_
 def test_doctor_notices_that_the_start_up_hook_did_not_run(site):
     done = site.run("from rivers_integration_kit.cli.commands import app; app(['doctor', 'none'])", "-S", path=sys.path)
     assert "activate()" in done.stdout
+
+
+COMMANDS = """
+import typer
+print("imported")
+app = typer.Typer()
+@app.command()
+def prime(strokes: int = 1):
+    print("primed", strokes)
+"""
+
+
+def test_a_plugin_adds_commands_and_is_imported_only_to_run_them(site):
+    site.install("acme-pump", "pump", COMMANDS, commands="app")
+    site.install("acme-list", "list", COMMANDS, commands="app")
+    assert site.cli("pump", "prime", "--strokes", "3").stdout == "imported\nprimed 3\n"
+    program = """
+        from typer.testing import CliRunner
+        from rivers_integration_kit.cli.commands import app
+        print(*(CliRunner().invoke(app, [word]).output for word in ("--help", "list")))
+    """
+    printed = site.check(program)
+    assert ("The commands of acme-pump" in printed, "Distribution" in printed) == (True, True)
+    assert "imported" not in printed
+
+
+def test_commands_that_cannot_be_loaded_name_their_distribution(site):
+    site.install("acme-leak", "leak", "import no_such_library", commands="app")
+    site.install("acme-valve", "valve", commands="Thing")
+    site.install("acme-tap", "tap", COMMANDS, commands="app")
+    site.install("acme-pump", "pump", COMMANDS, commands="app")
+    site.install("rival-pump", "pump", COMMANDS, commands="app")
+    program = """
+        import json
+        from typer.testing import CliRunner
+        from rivers_integration_kit.cli.commands import app
+        runs = [CliRunner().invoke(app, [name, "prime"]) for name in ("leak", "valve", "pump", "tap")]
+        assert all(run.exit_code for run in runs)
+        print(json.dumps([run.stderr for run in runs]))
+    """
+    leak, valve, pump, tap = json.loads(site.check(program, RIVERS_INTEGRATIONS_DISABLE="tap"))
+    assert "acme-leak 1.2, which failed to import" in leak
+    assert "of acme-valve must name a typer.Typer" in valve
+    assert "acme-pump and rival-pump each provide" in pump
+    assert "No such command" in tap

@@ -14,11 +14,17 @@ from importlib_metadata import version
 from rich.console import Console
 from rich.table import Table
 
+from rivers_integration_kit.cli.plugin_commands import WithPluginCommands
 from rivers_integration_kit.discovery.findings import Finding
 from rivers_integration_kit.discovery.plugins import PACKAGE, installed_plugins
 from rivers_integration_kit.host import RIVERS
 
-app = typer.Typer(help="Inspect the plugins under rivers.integrations.", no_args_is_help=True, add_completion=False)
+app = typer.Typer(
+    cls=WithPluginCommands,
+    help="Inspect the plugins under rivers.integrations.",
+    no_args_is_help=True,
+    add_completion=False,
+)
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

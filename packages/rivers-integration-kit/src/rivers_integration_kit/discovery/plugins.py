@@ -14,16 +14,18 @@ from types import ModuleType
 import _rivers_integrations
 
 PACKAGE = "rivers.integrations"
+COMMANDS = f"{PACKAGE}.commands"
 
 
 @dataclass(frozen=True)
 class Plugin:
-    """One distribution's claim to a name under `rivers.integrations`."""
+    """One distribution's claim to a name under `rivers.integrations`, or among the commands."""
 
     name: str
     module: str
     distribution: str
     version: str
+    attribute: str = ""
 
     @property
     def disabled(self) -> bool:
@@ -41,11 +43,12 @@ class Plugin:
 
 
 @functools.cache
-def installed_plugins() -> tuple[Plugin, ...]:
+def installed_plugins(group: str = PACKAGE) -> tuple[Plugin, ...]:
     """Every installed plugin, disabled or not. None is imported."""
     from importlib_metadata import entry_points
 
-    found = (Plugin(e.name, e.module, e.dist.name, e.dist.version) for e in entry_points(group=PACKAGE) if e.dist)
+    points = entry_points(group=group)
+    found = (Plugin(e.name, e.module, e.dist.name, e.dist.version, e.attr or "") for e in points if e.dist)
     return tuple(sorted(found, key=lambda plugin: (plugin.name, plugin.distribution)))
 
 
