@@ -18,6 +18,9 @@ else:
 
 RIVERS = TestedVersions("rivers", ("0.6.2",))
 
+_Check = Callable[[Sequence[rs.Asset], Mapping[str, Any]], None]
+
+_checks: list[_Check] = []
 _plain_init: Any = rs.CodeRepository.__init__
 
 
@@ -123,12 +126,16 @@ def shared_deps(step: rs.Asset) -> list[str]:
     return names
 
 
-def check_each_repository(check: Callable[[Sequence[rs.Asset]], None]) -> None:
-    """Call `check` with the steps of each new `CodeRepository`. A step cannot see the graph, and rivers has no hook."""
+def check_each_repository(check: _Check) -> None:
+    """Call `check` with the steps and the resources of each new `CodeRepository`. rivers has no hook for that."""
 
     def initialize(repository: rs.CodeRepository, assets: Any = (), *args: Any, **options: Any) -> None:
         if _plain_init is not object.__init__:
             _plain_init(repository, assets, *args, **options)
-        check([asset for asset in assets or () if isinstance(asset, rs.Asset) and not asset.is_external])
+        steps = [asset for asset in assets or () if isinstance(asset, rs.Asset) and not asset.is_external]
+        for each in _checks:
+            each(steps, options.get("resources") or {})
 
+    if check not in _checks:
+        _checks.append(check)
     rs.CodeRepository.__init__ = initialize  # type: ignore[method-assign, assignment]
