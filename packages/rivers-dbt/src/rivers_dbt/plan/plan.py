@@ -19,16 +19,8 @@ _READ_ONLY = ("test", "compile", "show", "ls", "list", "docs generate", "source 
 _SELECT = ("--select", "-s", "--models", "--model", "-m")
 _BY_TYPE = ("--resource-types", "--exclude-resource-types")
 _OWN_SELECTION = (*_SELECT, "--selector", "--inline", "--inline-direct")
-# With these, `dbt ls` sees the project as another command does.
-_FOR_LISTING = (
-    "--selector",
-    "--state",
-    "--indirect-selection",
-    "--vars",
-    "--project-dir",
-    "--profiles-dir",
-    "--profile",
-)
+_FOR_LISTING = ("--selector", "--state", "--indirect-selection")
+_OF_PROJECT = ("--vars", "--project-dir", "--profiles-dir", "--profile")
 
 
 def may_write(command: str) -> bool:
@@ -59,7 +51,8 @@ def select_each(args: Args, definition: Definition, names: Sequence[str], owed_t
         return args
     if args.command not in _SELECTS_NODES:
         return _select_sources(args, outputs)
-    chosen = [each for output in outputs for each in (output.pattern, *output.needs.values(), *output.guards.values())]
+    chosen = [output.pattern for output in outputs if not output.only_tested]
+    chosen += [each for output in outputs for each in (*output.needs.values(), *output.guards.values())]
     if len(outputs) == len(definition.outputs):
         chosen += [test for output in outputs for test in output.checks.values()]
     left_out = [test for output in outputs for test in output.left_out]
@@ -80,7 +73,7 @@ def select_steps(
         return _select_sources(args, outputs)
     chosen, left_out = [], [test for output in outputs for test in output.left_out]
     for output in outputs:
-        is_built = listed is None or output.unique_id in listed
+        is_built = not output.only_tested and (listed is None or output.unique_id in listed)
         chosen += [output.pattern] if is_built else []
         for key, node in {**output.needs, **output.guards, **output.checks, **output.tests}.items():
             if listed is not None and key not in listed:
@@ -112,8 +105,14 @@ def listing_words(args: Args) -> list[str]:
     """The arguments with which `dbt ls` lists what this command selects."""
     words = [*option("--select", args.values(*_SELECT)), *option("--exclude", args.values("--exclude"))]
     words += [word for name in _BY_TYPE for word in option(name, args.values(name, name[:-1]))]
-    values = {name: args.value(name) for name in _FOR_LISTING} | {"--target": args.value("--target", "-t")}
-    return [*words, *(word for name, value in values.items() if value for word in (name, value))]
+    words += [word for name in _FOR_LISTING if (value := args.value(name)) for word in (name, value)]
+    return [*words, *project_words(args)]
+
+
+def project_words(args: Args) -> list[str]:
+    """The arguments with which another command sees the same project and target as this one."""
+    values = {name: args.value(name) for name in _OF_PROJECT} | {"--target": args.value("--target", "-t")}
+    return [word for name, value in values.items() if value for word in (name, value)]
 
 
 def check_for_steps(args: Args) -> None:

@@ -16,10 +16,14 @@ _NOTE = "dbt/failed_tests"
 
 @dataclasses.dataclass
 class Earlier:
-    """What the earlier commands of one step did, those of its earlier attempts too."""
+    """What the earlier commands of one step did, those of its earlier attempts too.
+
+    `settled` has the names of the outputs that were materialized or reused.
+    """
 
     outputs: dict[str, Output] = dataclasses.field(default_factory=dict)
     built: set[str] = dataclasses.field(default_factory=set)
+    settled: set[str] = dataclasses.field(default_factory=set)
     tests: dict[str, str] = dataclasses.field(default_factory=dict)
     run_results: bytes = b""
     unrecorded: dict[str, DbtResult] = dataclasses.field(default_factory=dict)

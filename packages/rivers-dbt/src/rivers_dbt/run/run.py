@@ -1,7 +1,9 @@
 """One dbt command, as users iterate it or wait for it."""
 
-from collections.abc import AsyncIterator, Generator, Iterator, Sequence
+from collections.abc import AsyncIterator, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
+
+import rivers as rs
 
 import rivers_integration_kit as kit
 from rivers_dbt.definition.step import Definition, Output
@@ -9,6 +11,7 @@ from rivers_dbt.errors import DbtError
 from rivers_dbt.plan import plan
 from rivers_dbt.plan.args import Args
 from rivers_dbt.results.events import DbtResult
+from rivers_dbt.run import reuse
 from rivers_dbt.run.command import Command
 from rivers_dbt.run.execution import Execution, Step
 from rivers_dbt.run.history import Earlier
@@ -40,6 +43,7 @@ class DbtInvocation:
             self._outputs = {name: definition.outputs[name] for name in context.output_selection}
             memory = None if definition.shared else kit.memory_of(context)
             earlier = Earlier() if memory is None else memory.setdefault("dbt/earlier", Earlier())
+            earlier.outputs |= {name: definition.outputs[name] for name in (memory or {}).get("kit/finished", ())}
             earlier.outputs |= self._outputs
             # A retry leaves out what `dbt run` has finished, although the body may never have got to testing it.
             if self._command == "test":
@@ -47,11 +51,12 @@ class DbtInvocation:
             self._step = Step(context, definition, earlier)
         self._started = False
         self._executions: list[Execution] = []
+        self._reused: list[DbtResult] = []
 
     @property
     def results(self) -> list[DbtResult]:
         """What dbt has reported so far for each node, tests included. It is also there after a failure."""
-        return [result for each in self._executions for result in each.verdicts.results.values()]
+        return [*self._reused, *(result for each in self._executions for result in each.verdicts.results.values())]
 
     def __iter__(self) -> Iterator[kit.Result]:
         return self._start()
@@ -77,9 +82,12 @@ class DbtInvocation:
 
     def _run(self) -> Generator[kit.Result, None, None]:
         read_only, step = not plan.may_write(self._command), self._step
+        # A ledger on a seed that `dbt seed` has loaded would make its new data version untrue during `dbt run`.
+        done = step.earlier.settled if step and self._command in plan.WRITES else ()
+        kinds = plan.WRITES.get(self._command, ())
         ledger = kit.Ledger(
             self._context,
-            self._outputs,
+            [name for name, output in self._outputs.items() if name not in done or output.kind in kinds],
             title="dbt failed",
             error=DbtError,
             log=LOG,
@@ -87,6 +95,7 @@ class DbtInvocation:
             gate="never" if read_only else "bad_data",
         )
         with ledger, kit.private_dir() as scratch:
+            ledger.repeatable(name for name in ledger.pending if not self._outputs[name].appends)
             command = Command(
                 self._settings,
                 self._words,
@@ -99,15 +108,39 @@ class DbtInvocation:
             ledger.title = f"dbt {command.args.command} failed"
             if step and command.writes:
                 self._spare_other_kinds(command, ledger, step.earlier)
-            groups = [list(self._outputs)]
-            while groups:
-                execution = Execution(command, ledger, step, {name: self._outputs[name] for name in groups.pop(0)})
-                self._executions.append(execution)
+            for result in self._results(command, ledger):
+                if step and isinstance(result, rs.Materialization):
+                    step.earlier.settled.add(result.output_name or "")
+                yield result
+
+    def _results(self, command: Command, ledger: kit.Ledger) -> Iterator[kit.Result]:
+        step = self._step
+        if not (step and reuse.applies(command, step)):
+            for execution in self._executions_of(command, ledger, step, self._outputs):
                 yield from execution.run()
-                groups += execution.again
+            return
+        sparing = reuse.Reuse(command, ledger, step, self._outputs)
+        self._reused = sparing.results
+        yield from sparing.begin()
+        for execution in self._executions_of(command, ledger, sparing.step, sparing.left) if sparing.has_work else ():
+            yield from sparing.follow(execution)
+        yield from sparing.end()
+
+    def _executions_of(
+        self, command: Command, ledger: kit.Ledger, step: Step | None, outputs: Mapping[str, Output]
+    ) -> Iterator[Execution]:
+        """Run each before you take the next."""
+        groups = [list(outputs)]
+        while groups:
+            execution = Execution(command, ledger, step, {name: outputs[name] for name in groups.pop(0)})
+            self._executions.append(execution)
+            yield execution
+            groups += execution.again
 
     def _spare_other_kinds(self, command: Command, ledger: kit.Ledger, earlier: Earlier) -> None:
         """Whatever becomes of `dbt run`, it does not fail a seed that `dbt seed` has loaded."""
-        for name, output in self._outputs.items():
-            if output.unique_id in earlier.built and output.kind not in plan.WRITES[command.does]:
+        for name in ledger.pending:
+            if (output := self._outputs[name]).unique_id in earlier.built and output.kind not in plan.WRITES[
+                command.does
+            ]:
                 ledger.untouched(name, "an earlier command built it")
