@@ -1,5 +1,6 @@
 """The same program as `dbt_on_rivers.py`, for dagster-dbt."""
 
+import os
 import sys
 import time
 
@@ -29,5 +30,7 @@ else:
     assets = [step("models")]
 for _ in range(runs):
     selection = ["m0000"] if work == "one" else None
-    assert dg.materialize(assets, selection=selection, resources={"dbt": DbtCliResource(project_dir=project)}).success
+    print("\nbegan", time.time(), flush=True)
+    dbt = DbtCliResource(project_dir=project, dbt_executable=os.environ.get("DBT_EXECUTABLE", "dbt"))
+    assert dg.materialize(assets, selection=selection, resources={"dbt": dbt}).success
     print("\nended", time.time(), flush=True)

@@ -1,6 +1,6 @@
 """A rivers user's program. It runs on rivers-dbt or on the bundled integration, whichever is installed.
 
-`dbt_on_rivers.py PROJECT WORK RUNS` prints the time at which each run ended. WORK is `all` the models, `one`, the
+`dbt_on_rivers.py PROJECT WORK RUNS` prints when each run began and ended. WORK is `all` the models, `one`, the
 first `quarter` of 2,000, or three definitions with `selections`. With `BENCH_FORM=each`, each model is a step.
 """
 
@@ -40,5 +40,6 @@ if runs:
     repo.resolve(memory_storage())
 for _ in range(runs):
     selection = {"one": ["m0000"], "quarter": [f"m{number:04}" for number in range(500)]}.get(work)
+    print("\nbegan", time.time(), flush=True)
     assert repo.materialize(selection).success
     print("\nended", time.time(), flush=True)

@@ -88,6 +88,11 @@ def refers_to(model):
     return generic("relationships", to=f"ref('{model}')", field="id")
 
 
+def built(table):
+    """What dbt's log says of a table that it has built."""
+    return f"OK {'' if V2 else 'created sql table '}model {table}"
+
+
 def step(project, *commands, **options):
     """The project's multi-asset, whose body runs these commands. The default is `build`."""
 

@@ -1,13 +1,15 @@
 """dbt builds a node whose `meta` it cannot put in an event, but then reports little or nothing of it until the end."""
 
+import re
+
 import pytest
 import rivers as rs
-from dbt_projects import APPEND, BROKEN, DBT, TABLE, project_of, query, settings, step, with_tests
-from dbt_runs import each_dbt, errors, publisher, run, value
+from dbt_projects import APPEND, BROKEN, DBT, SLOW, TABLE, project_of, query, settings, step, with_tests
+from dbt_runs import errors, publisher, run, value
 
 from rivers_dbt import DbtResource
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.v1]
 
 NUMBER_AS_KEY, INFINITE = {"sizes": {1: "small"}}, {"shelf_life": float("inf")}
 RETRY = rs.RetryPolicy(max_retries=1)
@@ -95,17 +97,20 @@ def test_the_warning_about_an_event_holds_no_fragment_of_a_secret(project_with, 
     assert "s3cr" not in outcome.everything
 
 
-@each_dbt
-def test_a_test_whose_failure_dbt_could_not_report_before_it_died_closes_the_gate(project_with, executable):
+@pytest.mark.parametrize(("end", "executable"), [("crash", None), ("crash", DBT), ("timeout", None)])
+def test_a_test_whose_failure_dbt_could_not_report_before_its_end_closes_the_gate(project_with, executable, end):
+    dies = "import os\ndef model(dbt, session):\n dbt.ref('first')\n os._exit(9)\n return session"
     files = {
         "seeds/a_lead.csv": "id\n1\n",
         "models/spelt.sql": TABLE + "select null::int as id",
         "models/first.sql": "from {{ ref('a_lead') }}",
-        "models/dies.py": "import os\ndef model(dbt, session):\n dbt.ref('first')\n os._exit(9)\n return session",
+        **({"models/dies.py": dies} if end == "crash" else {"models/slow.sql": SLOW + " -- {{ ref('first') }}"}),
         "models/properties.yml": with_tests(spelt=["not_null"]),
     }
     project = project_with(NUMBER_AS_KEY, files)
     assets = [step(project, ["build", "--threads", "1"]), publisher("report", "spelt")]
-    outcome = run(project, assets, DbtResource(project, executable=executable))
-    assert "a test of it may have failed" in outcome.failed["spelt"]
+    DbtResource(project).cli(["ls"]).wait()  # a cold start is silent too
+    limit = 6 if end == "timeout" else None
+    outcome = run(project, assets, DbtResource(project, executable=executable, idle_timeout=limit))
+    assert re.search("a test of it may have failed|not_null_spelt_id on spelt failed", outcome.failed["spelt"])
     assert "Skipped" in outcome.failed["report"]

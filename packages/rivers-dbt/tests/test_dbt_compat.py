@@ -1,16 +1,13 @@
 """Each thing that we take from dbt's insides is taken away, and no promise lapses silently."""
 
-import importlib.metadata
-
 import pytest
 import rivers as rs
-from dbt_projects import APPEND, DBT, TABLE, query, step, with_tests, write
+from dbt_projects import APPEND, DBT, TABLE, VERSION, query, step, with_tests, write
 from dbt_runs import errors, publisher, run
 
 import rivers_dbt
 from rivers_dbt import DbtResource
 
-VERSION = importlib.metadata.version("dbt-core")
 FILES = {
     "models/a_lead.sql": APPEND + "select 1 as id",
     "models/burnt.sql": TABLE + "select null::int as id",
@@ -18,6 +15,8 @@ FILES = {
 }
 WITHOUT_EVENT = """
 from dbt_common.events.event_manager_client import get_event_manager
+
+pytestmark = pytest.mark.v1
 callbacks = get_event_manager().callbacks
 callbacks[:] = [lambda event, each=each: event.info.name == "%s" or each(event) for each in callbacks]
 """

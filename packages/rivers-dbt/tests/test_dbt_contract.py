@@ -17,6 +17,8 @@ from dbt_projects import (
     DBT,
     DUCKDB,
     TABLE,
+    V2,
+    generic,
     outputs,
     profiles,
     project_of,
@@ -39,16 +41,18 @@ class TestDbt(PluginContract):
     def make_scenario(self, folder, secret):
         fragile = APPEND + "select 1 as id"
         project = project_of(folder, {"models/rye.sql": APPEND + "select 1 as id", "models/spelt.sql": fragile})
-        args = ["build", "--vars", json.dumps({"api_token": secret})]
+        # v2 would have its vars on its command line.
+        args = ["build"] if V2 else ["build", "--vars", json.dumps({"api_token": secret})]
+        env, read = ({"API_TOKEN": secret}, "env_var('API_TOKEN', '')") if V2 else ({}, "var('api_token')")
         return Scenario(
             assets=project.assets,
             run=lambda context, dbt: dbt.cli(args, context),
-            resource=DbtResource(project_dir=project),
+            resource=DbtResource(project_dir=project, env=env),
             steady="rye",
-            counts_rows=not importlib.metadata.version("dbt-duckdb").startswith("1.9."),
+            counts_rows=not V2 and not importlib.metadata.version("dbt-duckdb").startswith("1.9."),
             fragile="spelt",
             writes=lambda name: len(query(project, f"from {name}")) if name in tables(project) else 0,
-            sabotage=lambda: write(folder, {"models/spelt.sql": APPEND + "select '{{ var('api_token') }}'::int"}),
+            sabotage=lambda: write(folder, {"models/spelt.sql": APPEND + f"select '{{{{ {read} }}}}'::int"}),
             repair=lambda: write(folder, {"models/spelt.sql": fragile}),
         )
 
@@ -66,9 +70,9 @@ models:
     columns:
       - name: id
         description: The loaf's number.
-        data_tests: [unique, {accepted_values: {values: [7], config: {severity: warn}}}]
+        data_tests: [unique, SEVEN]
   - {name: prices, latest_version: 2, versions: [{v: 1}, {v: 2}]}
-"""
+""".replace("SEVEN", json.dumps(generic("accepted_values", {"severity": "warn"}, values=[7])))
 
 
 FILES = {
@@ -102,10 +106,10 @@ def test_a_build_records_each_model_seed_and_snapshot_with_its_metadata(project,
     assert value(loaves, "dbt/row_count") == 2
     assert value(loaves, "dbt/execution_time") > 0
     flour = outcome.materialized["flour"]
-    assert (value(flour, "dbt/message"), value(flour, "dbt/rows_affected")) == ("INSERT 2", 2)
+    assert (value(flour, "dbt/message"), value(flour, "dbt/rows_affected")) == ("OK" if V2 else "INSERT 2", 2)
     assert value(flour, "dbt/invocation_id") == value(loaves, "dbt/invocation_id") != ""
     assert "5 of 5 done" in outcome.log
-    assert "OK loaded seed file" in outcome.log
+    assert ("OK seed main.flour" if V2 else "OK loaded seed file") in outcome.log
     assert not (project.project_dir / "logs").exists()
 
 
@@ -148,6 +152,8 @@ def test_the_default_output_describes_its_node(project):
         "dbt/relation": '"wh"."main"."loaves"',
         "dbt/materialized": "table",
         "dbt/description": "One row for each loaf.",
+        "table/description": "One row for each loaf.",
+        "table/owner": "bakery",
         "duckdb/schema": "main",
         "duckdb/table": "loaves",
         "table/database": "wh",
@@ -156,7 +162,7 @@ def test_the_default_output_describes_its_node(project):
     }
     nodes = json.loads(project.manifest_path.read_bytes())["nodes"].values()
     checksums = {node["unique_id"]: node["checksum"]["checksum"] for node in nodes}
-    for name in ALL - {"loaves"}:
+    for name in ALL - {"loaves", *(["flour_history"] if V2 else [])}:  # v2 counts a snapshot's block as a macro
         assert found[name].code_version == checksums[found[name].metadata["dbt/unique_id"]]
 
 
@@ -194,7 +200,7 @@ def test_a_wrong_definition_says_what_is_wrong(project, tmp_path):
         project.assets(select=["loaves"])
     with pytest.raises(ValueError, match="selects no model"):
         project.assets(select="dough")
-    with pytest.raises(DbtError, match="Could not find profile named 'other'"):
+    with pytest.raises(DbtError, match="[Pp]rofile (named )?'other'"):
         DbtProject(folder, profile="other").assets(select="loaves")
     with pytest.raises(ValueError, match="has no name"):
         DbtProject(folder, asset_def_fn=lambda node: rs.AssetDef()).assets()
@@ -246,7 +252,7 @@ def test_a_command_outside_a_step_logs_keeps_artifacts_and_has_results(tmp_path,
     assert lines[0] == "dbt build failed with exit code 1"
     assert "- after: skipped: something upstream of it failed" in lines
     assert "no_such_table" in str(raised.value)
-    assert "OK created sql view model" in caplog.text
+    assert ("OK model" if V2 else "OK created sql view model") in caplog.text
     assert {"manifest.json", "run_results.json", "dbt.log"} <= set(os.listdir(tmp_path / "kept"))
     results = {result.name: result for result in invocation.results}
     statuses = {name: result.status for name, result in results.items()}
@@ -267,14 +273,16 @@ def test_what_is_missing_is_named_with_its_fix(project, tmp_path, monkeypatch):
     fails("not set: NO_SUCH_TARGET", target="${NO_SUCH_TARGET}")
     fails("list of words", args="build")
     fails(r"not a dict.*json\.dumps", args=["build", "--vars", {"oven": None}])
-    fails(r"(?s)exit code 2.*No such option.*--bake", args=["build", "--bake"])
+    fails(r"(?s)exit code [12].*(No such option|unexpected argument).*--bake", args=["build", "--bake"])
     write(project.project_dir, {"profiles.yml": profiles(dev={**DUCKDB, "path": "{{ env_var('NO_SUCH_PATH') }}"})})
-    fails(r"(?s)exit code 2.*Env var required but not provided: 'NO_SUCH_PATH'")
+    fails(r"(?s)exit code [12].*'NO_SUCH_PATH'")
 
 
 def test_doctor_finds_dbt_and_its_adapters(monkeypatch):
     findings = list(rivers_dbt.doctor())
     assert all(finding.ok or finding.optional for finding in findings)
-    assert "duckdb" in findings[1].detail
+    details = {finding.subject: finding.detail for finding in findings}
+    assert details["dbt engine"].startswith(f"v{2 if V2 else 1} (dbt")
+    assert V2 or "duckdb" in details["dbt adapter"]
     monkeypatch.setenv("DBT_EXECUTABLE", "no-such-dbt")
     assert [finding.ok for finding in rivers_dbt.doctor()] == [False]

@@ -15,6 +15,8 @@ from rivers_dbt.definition.manifest import manifest_at
 from rivers_dbt.definition.selection import Selection, pattern
 from rivers_dbt.run.listing import selected_ids
 
+pytestmark = pytest.mark.v1
+
 # Names of temporary tables, which differ between any two runs.
 TEMPORARY = re.compile(rb"__dbt_tmp[\w-]*")
 

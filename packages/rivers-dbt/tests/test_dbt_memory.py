@@ -156,6 +156,7 @@ def test_a_table_that_a_trial_has_emptied_is_not_up_to_date(project, bakery):
     assert (outcome.staleness["dough"], outcome.staleness["loaves"]) == ("UpToDate", "Missing")
 
 
+@pytest.mark.v1
 def test_an_incremental_model_that_finds_no_row_keeps_its_dependents_fresh(project, bakery):
     newer = "from sacks {% if is_incremental() %} where id > (select max(id) from {{ this }}) {% endif %}"
     write(project.project_dir, {"models/dough.sql": APPEND + newer})

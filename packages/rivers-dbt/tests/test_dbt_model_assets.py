@@ -2,7 +2,7 @@
 
 import pytest
 import rivers as rs
-from dbt_projects import BROKEN, ONE, TABLE, outputs, project_of, query, refers_to, with_tests, write
+from dbt_projects import BROKEN, ONE, TABLE, V2, outputs, project_of, query, refers_to, with_tests, write
 from dbt_runs import deps, errors, run, tables, value
 
 from rivers_dbt import DbtResource
@@ -10,7 +10,9 @@ from rivers_integration_kit import testing
 
 
 def test_python_can_sit_between_models_and_nothing_is_stale_after_a_clean_build(tmp_path):
-    source = {"name": "app", "schema": "main", "tables": [{"name": "scores", "meta": {"rivers": {"asset": "scored"}}}]}
+    meta = {"meta": {"rivers": {"asset": "scored"}}}
+    scores = {"name": "scores", **({"config": meta} if V2 else meta)}
+    source = {"name": "app", "schema": "main", "tables": [scores]}
     files = {
         "seeds/flour.csv": "id\n1\n",
         "models/loaves.sql": TABLE + "from {{ ref('flour') }}",
@@ -85,7 +87,7 @@ def test_two_definitions_agree_on_which_runs_a_test_that_reads_both(tmp_path, ca
     assert outcome.success, errors(outcome)
     assert deps(outcome) == {"orders": {"shops"}}
     assert outcome.log.count("PASS relationships_orders_id") == 1
-    assert "'shosp' does not match any" in caplog.text
+    assert V2 or "'shosp' does not match any" in caplog.text
 
 
 def test_options_and_args_apply_to_each_step(tmp_path):

@@ -10,12 +10,14 @@ from datetime import datetime
 import psutil
 import pytest
 import rivers as rs
-from dbt_projects import HAS_FUNCTIONS, ONE, TABLE, profiles, settings, step, unparsed, with_tests, write
+from dbt_projects import HAS_FUNCTIONS, ONE, TABLE, V2, profiles, settings, step, unparsed, with_tests, write
 from dbt_runs import errors, run, value
 from rivers.testing import memory_storage
 
 from rivers_dbt import DbtResource
 from rivers_integration_kit.testing import still_running, wait_until
+
+WRONG = "s3cr-t.x!" if V2 else "s3cr@t/x!"  # v2 would take what follows the @ for the host
 
 
 def on_postgres(folder, postgres, files, **changes):
@@ -45,12 +47,17 @@ def test_a_build_records_columns_and_rows_and_holds_back_what_fails_its_test(tmp
     assert set(outcome.materialized) == {"flour", "Loaves"}
     assert "failed with 1 failing row" in outcome.failed["burnt"]
     loaves = outcome.materialized["Loaves"]
-    assert value(loaves, "rivers/schema") == {"id": {"type": "integer"}, "Kilos": {"type": "numeric(4,2)"}}
-    assert value(loaves, "dbt/row_count") == value(loaves, "dbt/rows_affected") == 2
+    assert value(loaves, "rivers/schema") == {
+        "id": {"type": "bigint" if V2 else "integer"},
+        "Kilos": {"type": "numeric(4,2)"},
+    }
+    assert value(loaves, "dbt/row_count") == 2
+    assert "dbt/rows_affected" not in loaves if V2 else value(loaves, "dbt/rows_affected") == 2
     assert postgres.sql('select id from shop."Loaves"') == [("1",), ("2",)]
     assert "duckdb/table" not in step(project).output_defs[0].metadata
 
 
+@pytest.mark.v1
 def test_a_materialized_view_that_dbt_leaves_alone_is_only_observed(tmp_path, postgres):
     view = "{{ config(materialized='materialized_view', on_configuration_change='continue', indexes=%s) }}"
     view += "select id from stock"
@@ -61,10 +68,11 @@ def test_a_materialized_view_that_dbt_leaves_alone_is_only_observed(tmp_path, po
     write(tmp_path, {"models/shelf.sql": view.replace("%s", "[{'columns': ['id']}]")})
     outcome = run(project, step(project))
     assert postgres.sql("select id from shop.shelf") == [("1",)]
-    assert (outcome.success, outcome.materialized) == (True, {})
+    assert (outcome.success, outcome.materialized) == (True, {}), errors(outcome)
     assert "on_configuration_change" in value(outcome.observed["shelf"], "reason")
 
 
+@pytest.mark.v1
 def test_a_catalog_query_that_fails_does_not_fail_the_build(tmp_path, postgres):
     denied = "{% macro postgres__get_catalog_relations(a, b) %}{{ exceptions.raise_compiler_error('denied') }}"
     project = on_postgres(tmp_path, postgres, {"models/rye.sql": ONE, "macros/catalog.sql": denied + "{% endmacro %}"})
@@ -108,6 +116,7 @@ def test_commands_do_not_collide_on_a_function_or_a_hook(tmp_path, postgres, sha
     assert postgres.sql("select id from shop.wheat") == [("2",)]
 
 
+@pytest.mark.v1
 def test_an_incremental_model_keeps_its_data_version_only_if_it_touches_no_row(tmp_path, postgres):
     postgres.sql("create table stock as select 1 as id")
     model = "{{ config(materialized='incremental', unique_key='id') }} select id from stock"
@@ -175,7 +184,7 @@ def test_ctrl_c_during_a_later_shared_command_cancels_its_query(tmp_path, postgr
 
 def test_a_wrong_password_is_not_shown(tmp_path, postgres):
     # The server repeats the user's name, which makes it a way to see the password echoed.
-    project = on_postgres(tmp_path, postgres, {"models/rye.sql": ONE}, password="s3cr@t/x!", user="s3cr@t/x!")
+    project = on_postgres(tmp_path, postgres, {"models/rye.sql": ONE}, password=WRONG, user=WRONG)
     outcome = run(project, step(project, ["build", "--debug"]))
     assert 'password authentication failed for user "***"' in errors(outcome)
     assert "s3cr" not in outcome.everything
@@ -183,7 +192,7 @@ def test_a_wrong_password_is_not_shown(tmp_path, postgres):
 
 def test_check_says_whether_dbt_can_connect_and_shows_no_password(tmp_path, postgres):
     assert [each.ok for each in DbtResource(on_postgres(tmp_path, postgres, {})).check()] == [True]
-    project = on_postgres(tmp_path, postgres, {}, password="s3cr@t/x!", user="s3cr@t/x!")
+    project = on_postgres(tmp_path, postgres, {}, password=WRONG, user=WRONG)
     [finding] = DbtResource(project).check()
     assert not finding.ok
     assert 'password authentication failed for user "***"' in finding.detail

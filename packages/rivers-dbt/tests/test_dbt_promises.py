@@ -25,6 +25,8 @@ from dbt_projects import (
     ONE,
     SLOW,
     TABLE,
+    V2,
+    generic,
     profiles,
     project_of,
     query,
@@ -132,7 +134,7 @@ def test_a_retry_does_not_pass_by_dropping_the_test_that_failed(tmp_path):
 
 
 def test_a_model_that_appended_bad_rows_is_not_retried(project):
-    write(project.project_dir, {"models/properties.yml": with_tests(a_lead=[{"accepted_values": {"values": [2]}}])})
+    write(project.project_dir, {"models/properties.yml": with_tests(a_lead=[generic("accepted_values", values=[2])])})
     outcome = run(project, step(project, retry=RETRY))
     assert "Not retrying" in outcome.log
     assert query(project, "from a_lead") == [(1,)]
@@ -147,6 +149,7 @@ def test_a_model_whose_hook_failed_after_it_had_appended_is_not_retried(project)
     assert query(project, "from a_lead") == [(1,)]
 
 
+@pytest.mark.v1
 def test_a_model_that_was_appending_when_dbt_died_is_not_retried(project):
     dies = python_model("dbt.config(materialized='incremental')", "os.kill(os.getpid(), 9)")
     files = {
@@ -206,6 +209,7 @@ def test_the_gate_decides_whether_an_error_stops_what_is_downstream(project, gat
     assert ("report" in outcome.materialized) == published
 
 
+@pytest.mark.v1
 def test_steps_that_write_one_duckdb_file_take_turns(project):
     holds = "open('holding', 'w').close()", "while not os.path.exists('queued'): time.sleep(0.02)"
     write(project.project_dir, {"models/spelt.py": python_model("import time", *holds)})
@@ -274,6 +278,7 @@ def test_dbt_does_not_wait_for_other_readers_of_a_file_that_it_only_reads(projec
     ],
     ids=lambda each: getattr(each, "name", each),
 )
+@pytest.mark.v1
 def test_dbt_and_its_children_end_with_the_steps_process_and_the_next_step_goes_on(endless, number, mode):
     folder = endless.project_dir
     command = [sys.executable, Path(__file__).with_name("dbt_step.py"), folder, mode]
@@ -292,6 +297,7 @@ def test_dbt_and_its_children_end_with_the_steps_process_and_the_next_step_goes_
         assert run(endless, step(endless), selection=["endless"]).success
 
 
+@pytest.mark.v1
 def test_break_stops_dbt_without_waiting_for_the_grace_period(endless, executor):
     @endless.assets()
     def models(context, dbt: DbtResource):
@@ -308,6 +314,7 @@ def test_break_stops_dbt_without_waiting_for_the_grace_period(endless, executor)
     duckdb.connect(endless.project_dir / "wh.duckdb").close()
 
 
+@pytest.mark.v1
 def test_a_cancelled_task_stops_dbt(endless):
     async def cancel():
         task = asyncio.create_task(DbtResource(endless).cli(["build"]).async_wait())
@@ -322,6 +329,7 @@ def test_a_cancelled_task_stops_dbt(endless):
 
 
 @pytest.mark.slow
+@pytest.mark.v1
 def test_idle_timeout_ends_a_silent_dbt_and_keeps_what_it_had_built(endless, executor):
     @endless.assets(gate="never")
     def models(context, dbt: DbtResource):
@@ -336,12 +344,14 @@ def test_idle_timeout_ends_a_silent_dbt_and_keeps_what_it_had_built(endless, exe
     assert not still_running(dbt_processes(endless))
 
 
-def test_timeout_ends_dbt(endless):
+def test_timeout_ends_dbt(project):
+    write(project.project_dir, {"models/rye.sql": SLOW})
     with pytest.raises(DbtError, match="its timeout of 1 s") as raised:
-        DbtResource(endless, timeout=1).cli(["build"]).wait()
+        DbtResource(project, timeout=1).cli(["build"]).wait()
     assert isinstance(raised.value.__cause__, TimeoutError)
 
 
+@pytest.mark.v1
 def test_a_model_that_floods_its_output_neither_blocks_nor_swells_the_error(tmp_path):
     flood = "os.write(1, b'\\xff\\xfe not text\\n' * 2000); sys.stdout.write('x' * 100_000_000 + '\\n')"
     project = project_of(tmp_path, {"models/loud.py": python_model(flood, "raise ValueError('y' * 1_000_000)")})
@@ -351,6 +361,7 @@ def test_a_model_that_floods_its_output_neither_blocks_nor_swells_the_error(tmp_
     assert "not text" in outcome.log
 
 
+@pytest.mark.v1
 def test_secrets_in_vars_reach_dbt_but_no_record(project, executor):
     env = {"DBT_ENV_SECRET_KEY": KEY, "OVEN_CODE": PASSWORD, "SHORT": "e"}
     files = {
@@ -377,6 +388,7 @@ def test_secrets_in_vars_reach_dbt_but_no_record(project, executor):
     assert "OK created sql table model" in outcome.log
 
 
+@pytest.mark.v1
 def test_a_variable_stays_text_in_json_vars_and_one_named_like_a_secret_is_hidden_in_the_sql(project, monkeypatch):
     odd = 's3cr\\t", "dbPassword": "other'
     for name, setting in {"ODD": odd, "MILL_TOKEN": "s3cr-mill", "USE_TOKEN": "false"}.items():
@@ -398,9 +410,9 @@ def test_dbt_quotes_no_secret_from_yaml_that_it_cannot_read(project):
         assert FRAGMENT.findall(str(raised.value)) == []
         return str(raised.value)
 
-    assert "YAML" in error_of("--vars", "{password: @s3cr}")
+    assert ("holds a secret" if V2 else "YAML") in error_of("--vars", "{password: @s3cr}")
     write(project.project_dir, {"profiles.yml": "private_key: |\n  line-one-of-key\npassword: @s3cr\nuser: baker\n"})
-    assert "user: baker" in error_of()
+    assert ("profiles.yml" if V2 else "user: baker") in error_of()
 
 
 def test_a_secret_is_never_put_on_the_command_line_of_another_executable(project, monkeypatch):
@@ -415,10 +427,10 @@ def test_a_secret_is_never_put_on_the_command_line_of_another_executable(project
 
 
 def test_a_secret_that_the_database_cuts_in_two_leaves_no_fragment(project):
-    token = "s3cr" * 60
-    write(project.project_dir, {"models/rye.sql": "select '{{ var('token') }}', no_such_column, '{{ var('token') }}'"})
+    token = "'{{ env_var('MILL_TOKEN') }}'"
+    write(project.project_dir, {"models/rye.sql": f"select {token}, no_such_column, {token}"})
     with pytest.raises(DbtError, match=r"LINE \d+: \.\.\..* no_such_column") as raised:
-        DbtResource(project).cli(["run", "--vars", f"token: {token}"]).wait()
+        DbtResource(project, env={"MILL_TOKEN": "s3cr" * 60}).cli(["run"]).wait()
     assert FRAGMENT.findall(str(raised.value)) == []
 
 
@@ -454,7 +466,7 @@ def test_a_per_run_override_can_name_a_variable(project, monkeypatch):
     outcome = run(project, step(project), config={"resources": {"dbt": {"target": "${BAKERY_TARGET}"}}})
     assert outcome.success, errors(outcome)
     assert tables(project, "night.duckdb") == {"a_lead", "rye"}
-    assert "target='***'" in outcome.log
+    assert V2 or "target='***'" in outcome.log
     assert value(outcome.materialized["a_lead"], "dbt/compiled_sql") == "select 1 as product_id, 2 as ***"
     assert list(value(outcome.materialized["a_lead"], "rivers/schema")) == ["product_id", "prod"]
 

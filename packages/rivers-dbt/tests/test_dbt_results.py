@@ -11,6 +11,7 @@ from dbt_projects import (
     DUCKDB,
     ONE,
     TABLE,
+    V2,
     profiles,
     project_of,
     query,
@@ -30,8 +31,9 @@ sources:
   - name: mill
     schema: main
     tables:
-      - {name: flour, loaded_at_field: "now()::timestamp", freshness: {warn_after: {count: 2, period: day}}}
+      - {name: flour, %s}
 """
+FRESHNESS = 'loaded_at_field: "now()::timestamp", freshness: {warn_after: {count: 2, period: day}}'
 
 
 FILES = {
@@ -39,13 +41,13 @@ FILES = {
     "models/rye.sql": ONE + " -- {{ source('mill', 'flour') }}",
     "models/spelt.sql": ONE,
     "models/properties.yml": with_tests(rye=["unique"], spelt=["not_null"]),
-    "models/sources.yml": SOURCES,
+    "models/sources.yml": SOURCES % (f"config: {{{FRESHNESS}}}" if V2 else FRESHNESS),
     "macros/greet.sql": "{% macro greet() %}{{ log('good morning', info=true) }}{% endmacro %}",
 }
 
 
 def test_commands_that_write_no_real_data_record_nothing_and_say_why(project):
-    asset = step(project, ["compile"], ["parse"], ["build", "--empty"], ["show"])
+    asset = step(project, ["compile"], ["parse"], ["build", "--empty"], ["show", *(["-s", "rye"] if V2 else [])])
     outcome = run(project, asset)
     assert outcome.success, errors(outcome)
     assert (outcome.materialized, set(outcome.observed)) == ({}, ALL)
@@ -64,7 +66,8 @@ def test_a_clone_that_finds_its_table_there_records_nothing(project):
     shutil.copytree(project.manifest_path.parent, project.project_dir / "state")
     write(project.project_dir, {"profiles.yml": profiles(dev={**DUCKDB, "schema": "trial"})})
     asset = step(project, ["clone", "--state", "state"])
-    first, second = (run(project, asset, selection=["spelt"]) for _ in range(2))
+    first = run(project, step(project) if V2 else asset, selection=["spelt"])  # v2 cannot clone on DuckDB
+    second = run(project, asset, selection=["spelt"])
     assert (set(first.materialized), second.materialized) == ({"spelt"}, {})
     assert "found its table there already" in value(second.observed["spelt"], "reason")
 

@@ -7,7 +7,20 @@ import shutil
 import psutil
 import pytest
 import rivers as rs
-from dbt_projects import DUCKDB, TABLE, outputs, profiles, project_of, query, refers_to, step, with_tests, write
+from dbt_projects import (
+    DUCKDB,
+    TABLE,
+    V2,
+    generic,
+    outputs,
+    profiles,
+    project_of,
+    query,
+    refers_to,
+    step,
+    with_tests,
+    write,
+)
 from dbt_runs import each_dbt, errors, publisher, run, tables, value
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -27,7 +40,7 @@ def selectors(**definitions):
     return {"selectors": [{"name": name, "definition": definition} for name, definition in definitions.items()]}
 
 
-ALWAYS_FAILS = {"accepted_values": {"values": [0], "config": {"tags": ["strict"]}}}
+ALWAYS_FAILS = generic("accepted_values", {"tags": ["strict"]}, values=[0])
 FILES = {
     "models/orders.sql": ONE,
     "models/orders/lines.sql": "from {{ ref('orders') }}",
@@ -93,7 +106,7 @@ def test_what_is_recorded_is_what_is_built_when_selectors_yml_is_edited(project)
     write(project.project_dir, {"selectors.yml": selectors(few={"union": ["rye", "lines", "orders"]})})
     outcome = run(project, before)
     assert set(outcome.materialized) == tables(project) == {"rye"}
-    assert "Not building model.bakery.lines, model.bakery.orders" in outcome.log
+    assert V2 or "Not building model.bakery.lines, model.bakery.orders" in outcome.log
     assert set(outputs(step(project, selector="few"))) == {"rye", "lines", "orders"}
     assert len(os.listdir(project.manifest_path.parent)) == len(files)
 
@@ -133,6 +146,7 @@ def test_only_what_was_modified_is_built_against_a_deferred_state(project):
     assert query(project, "from trial.lines") == [(2,)]
 
 
+@pytest.mark.v1
 def test_nearly_all_of_many_outputs_are_selected_off_the_command_line(tmp_path):
     names = [f"loaf_{number}" for number in range(30)]
     project = project_of(tmp_path, {f"models/{'long_' * 40}/{name}.sql": ONE for name in names})
@@ -190,6 +204,7 @@ def test_rivers_still_runs_such_an_asset_out_of_order():
 PART = st.text("ab_1 ,*?[]!-+@:é", min_size=1, max_size=4)
 
 
+@pytest.mark.v1
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(PART, min_size=1, max_size=3), PART)
 def test_a_pattern_selects_its_node_and_nothing_in_a_folder_of_that_name(parts, inner):
@@ -204,6 +219,7 @@ def test_a_pattern_selects_its_node_and_nothing_in_a_folder_of_that_name(parts, 
     assert not is_selected_node([*fqn, inner], spec["value"], False)
 
 
+@pytest.mark.v1
 def test_the_command_is_found_after_any_of_dbts_global_options():
     from dbt.cli.main import cli
 

@@ -13,6 +13,8 @@ from dbt_projects import (
     ONE,
     SLOW,
     TABLE,
+    V2,
+    built,
     profiles,
     query,
     settings,
@@ -62,13 +64,14 @@ def test_each_level_is_one_command_and_each_step_logs_its_own_model(project, exe
     outcome = run(project, project.model_assets(), DbtResource(project, executable=executable), executor=PARALLEL)
     assert commands(outcome) == [["crackers", "toast"], ["crumbs"], ["rye", "spelt", "wheat"]], errors(outcome)
     log = logs(outcome)["rye"]
-    assert "OK created sql table model main.rye" in log
+    assert built("main.rye") in log
     assert "PASS unique_rye_id" in log
     assert "main.spelt" not in log
     assert value(outcome.materialized["crackers"], "dbt/tests") == {"unique_crackers_id": "pass"}
     assert {name: outcome.staleness[name] for name in ALL} == dict.fromkeys(ALL, "UpToDate")
 
 
+@pytest.mark.v1
 def test_a_run_parses_the_project_once_and_the_next_run_parses_it_again(project):
     for _ in range(2):
         found = logs(run(project, project.model_assets(), executor=PARALLEL))
@@ -85,7 +88,7 @@ def test_a_python_asset_between_two_commands_can_write_the_database(project):
     query(project, "create table toast as select 1 as id")
     outcome = run(project, [*project.model_assets(select="rye crumbs"), butter], executor=PARALLEL)
     assert query(project, "from crumbs") == [(5,)], errors(outcome)
-    assert "Found 6 models" not in logs(outcome)["crumbs"]
+    assert V2 or "Found 6 models" not in logs(outcome)["crumbs"]
 
 
 def test_each_command_compiles_its_tests_and_ephemeral_models_afresh(project):
@@ -102,6 +105,7 @@ def test_each_command_compiles_its_tests_and_ephemeral_models_afresh(project):
         assert query(project, f"from {name}") == [(value(outcome.materialized[name], "dbt/invocation_id"),)]
 
 
+@pytest.mark.v1
 def test_a_process_that_ran_a_python_model_runs_no_further_command(project):
     spy = "import os\ndef model(dbt, session):\n {}\n return session.sql(f'select {{os.getpid()}} as id')"
     files = {"models/first.py": spy.format("pass"), "models/second.py": spy.format("dbt.ref('first')")}
@@ -132,8 +136,10 @@ FAULTS = {
 @pytest.mark.parametrize(
     ("fault", "executable"),
     [
-        *((fault, None) for fault in FAULTS),
-        *(pytest.param(each, DBT, marks=pytest.mark.slow) for each in ("query", "crash")),
+        *((fault, None) for fault in FAULTS if fault != "crash"),
+        pytest.param("crash", None, marks=pytest.mark.v1),
+        pytest.param("query", DBT, marks=pytest.mark.slow),
+        pytest.param("crash", DBT, marks=[pytest.mark.slow, pytest.mark.v1]),
     ],
 )
 def test_one_models_failure_is_no_others(project, fault, executable):

@@ -11,7 +11,7 @@ from dbt_projects import outputs, project_of, query, step, write
 from rivers_dbt import DbtError, DbtResource
 from rivers_dbt.run import parse_cache
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.v1]
 
 # Its alias and its meta are fixed when it is parsed.
 MODEL = "{{ config(alias=var('name', 'plain'), meta={'key': var('key', '')}) }} select 1 as id"

@@ -16,7 +16,7 @@ from rivers_dbt import DbtError, DbtResource
 from rivers_dbt.compat import versions
 from rivers_integration_kit.testing.runs import still_running, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.v1]
 
 SPY = """
 def model(dbt, session):

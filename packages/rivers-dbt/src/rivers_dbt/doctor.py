@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import rivers_integration_kit as kit
 from rivers_dbt.compat.versions import RELEASES, patches_apply
 from rivers_dbt.errors import INSTALL_DBT
+from rivers_dbt.run.engines import engine_of, installed_v2
 from rivers_dbt.run.run import DbtInvocation
 from rivers_dbt.run.settings import Settings
 
@@ -16,12 +17,24 @@ _OLDEST = (1, 9)
 
 
 def doctor() -> Iterator[kit.Finding]:
-    """Check for dbt-core and an adapter, or for the program that `DBT_EXECUTABLE` names."""
-    if executable := os.environ.get("DBT_EXECUTABLE"):
-        found = shutil.which(executable)
-        fix = "Point DBT_EXECUTABLE at a dbt program, or unset it."
-        yield kit.Finding("dbt executable", bool(found), found or f"{executable} is not a program", fix)
-        return
+    """Name the engine: the program in `DBT_EXECUTABLE`, or else the dbt that is installed here."""
+    if executable := os.environ.get("DBT_EXECUTABLE") or installed_v2():
+        return _of_program(executable)
+    return _of_installed_v1()
+
+
+def _of_program(executable: str) -> Iterator[kit.Finding]:
+    found = shutil.which(executable)
+    fix = "Point DBT_EXECUTABLE at a dbt program, or unset it."
+    yield kit.Finding("dbt executable", bool(found), found or f"{executable} is not a program", fix)
+    if found:
+        engine = engine_of(found, os.environ)
+        yield kit.Finding("dbt engine", True, f"v{2 if engine.is_v2 else 1} ({' '.join(filter(None, engine))})")
+        if engine.version:
+            yield kit.TestedVersions("dbt-core", RELEASES).finding(engine.version)
+
+
+def _of_installed_v1() -> Iterator[kit.Finding]:
     installed = [each for each in importlib.metadata.distributions() if re.match(r"dbt[-_]", each.name or "")]
     core = next((each.version for each in installed if each.name in ("dbt-core", "dbt_core")), "")
     recent = tuple(map(int, re.findall(r"\d+", core)[:2])) >= _OLDEST
@@ -29,6 +42,7 @@ def doctor() -> Iterator[kit.Finding]:
     adapters = sorted(f"{each.name} {each.version}" for each in installed if _is_adapter(each))
     yield kit.Finding("dbt adapter", bool(adapters), ", ".join(adapters) or "none installed", INSTALL_DBT)
     if recent:
+        yield kit.Finding("dbt engine", True, f"v1 (dbt-core {core}), in a warm process")
         yield kit.TestedVersions("dbt-core", RELEASES).finding(core)
         on = patches_apply()
         detail = "on" if on else "off: this dbt is newer than those tested, or RIVERS_DBT_PATCHES is 0"

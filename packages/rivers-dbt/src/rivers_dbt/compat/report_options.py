@@ -17,6 +17,7 @@ class ReportOptions:
         row_count: The number of rows of each.
         debug: Debug messages.
         only: Unique ids. If dbt selects any other model, seed or snapshot, stop before anything runs.
+        failing_rows: How many of the rows that fail a test to show in its error.
     """
 
     columns: bool = False
@@ -24,6 +25,7 @@ class ReportOptions:
     row_count: bool = False
     debug: bool = False
     only: list[str] | None = None
+    failing_rows: int = 0
 
     @property
     def descriptions(self) -> bool:

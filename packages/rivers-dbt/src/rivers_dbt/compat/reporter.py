@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ class Reporter:
         self._silent = False
         self._unfinished: set[str] = set()
         self._batched: set[str] = set()
+        self._nodes: Mapping[str, Any] = {}
         self._describer: Describer | None = None
 
     def __call__(self, event: Any) -> None:
@@ -50,6 +52,9 @@ class Reporter:
         elif info.name == "NodeFinished":
             self._send(info.name, outcome := _outcome(event.data))
             status = event.data.run_result.status or get_node_info().get("node_status")
+            if status in _FAILED and (node := self._nodes.get(_unique_id(event.data))):
+                sql = getattr(node, "compiled_code", None) or ""
+                self._send("RiversCompiled", {"unique_id": node.unique_id, "file": node.original_file_path, "sql": sql})
             self._finished(
                 _unique_id(event.data), status, outcome["run_result"]["adapter_response"].get("rows_affected")
             )
@@ -93,7 +98,7 @@ class Reporter:
             self._send("RiversStrays", {"unique_ids": strays})
             self._silent = True
             raise _Strays
-        self._unfinished = selected
+        self._unfinished, self._nodes = selected, manifest.nodes
         self._batched = {node.unique_id for node in outputs if node.config.get("incremental_strategy") == "microbatch"}
         tests = {
             node.unique_id: [node.fqn, getattr(node, "attached_node", None), node.depends_on.nodes]

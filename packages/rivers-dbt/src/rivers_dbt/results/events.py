@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ConfigDict
 
 import rivers_integration_kit as kit
+from rivers_dbt.compat.report_options import OUTPUT_TYPES
 
+# How v2 lists a node that needs no run, such as an ephemeral model, and each node after an error that came before any.
+_NEVER_RAN = (("skipped", "Skipped"), ("error", "Compilation Error"))
 _VERSION = re.compile(r"Running with dbt=(\S+)")
 _EXCERPT = re.compile(r"LINE \d+: .*")
 _CUT_WORD = re.compile(r"(?<=: \.\.\.)\S+|(?<!\S)\S+\.\.\.(?=$|\\n)")  # dbt also logs the `repr` of an error
@@ -86,6 +89,7 @@ class Planned:
     tests: Mapping[str, Test] = field(default_factory=dict)
     batched: frozenset[str] = frozenset()
     exact: bool = False
+    sources: frozenset[str] = frozenset()  # only v2 says which are selected
 
 
 @dataclass(frozen=True)
@@ -102,13 +106,31 @@ class Unreported:
 
 @dataclass(frozen=True)
 class Described:
-    """`kept_its_rows` says that the node's statement touched no row, and that its table has some."""
+    """More about a node that was built.
+
+    Attributes:
+        kept_its_rows: Its statement touched no row, and its table has some.
+        is_declared: The columns are the YAML's, which need not be the table's.
+    """
 
     unique_id: str
     columns: list[kit.Column]
     compiled_sql: str | None = None
     row_count: int | None = None
     kept_its_rows: bool = False
+    is_declared: bool = False
+
+
+@dataclass(frozen=True)
+class Built:
+    """Where v2 has put a table. `props` is its entry in the project's manifest, if it has one."""
+
+    unique_id: str
+    database: str | None
+    schema: str | None
+    identifier: str
+    relation: str
+    props: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -119,6 +141,14 @@ class Raised:
     message: str
 
 
+class Compiled(NamedTuple):
+    """The code of a node that failed. `sql` is empty if it did not compile."""
+
+    unique_id: str
+    file: str
+    sql: str
+
+
 @dataclass(frozen=True)
 class Strays:
     """dbt ran nothing, because it selected these, which are no outputs."""
@@ -127,7 +157,7 @@ class Strays:
 
 
 Progress = Planned | Started | DbtResult | Unreported | Described | Raised
-Event = Log | Identified | Progress | Strays
+Event = Log | Identified | Built | Compiled | Progress | Strays
 
 
 def decode(line: str) -> Iterator[Event]:
@@ -168,13 +198,16 @@ def decode(line: str) -> Iterator[Event]:
         yield Planned(tests, frozenset(data["batched"]), data["exact"])
     elif name == "RiversDescribed":
         yield Described(**{**data, "columns": [kit.Column(*column) for column in data["columns"]]})
+    elif name == "RiversCompiled":
+        yield Compiled(**data)
     elif name == "RiversStrays":
         yield Strays(**data)
 
 
 def final_results(artifact: Mapping[str, Any], known: Container[str]) -> list[DbtResult]:
     """The results in `run_results.json` or `sources.json`, but for those of the nodes in `known`."""
-    return [_result(result, "") for result in artifact["results"] if result["unique_id"] not in known]
+    results = (_result(result, "") for result in artifact["results"] if result["unique_id"] not in known)
+    return [result for result in results if (result.status, result.message) not in _NEVER_RAN]
 
 
 def whole_words(message: str) -> str:
@@ -184,18 +217,19 @@ def whole_words(message: str) -> str:
 
 def _result(result: Mapping[str, Any], name: str) -> DbtResult:
     parts = result["unique_id"].split(".")
+    status = result["status"].lower()
+    if status == "warn" and parts[0] in OUTPUT_TYPES:  # v2 has built it, and logged a warning
+        status = "success"
     rows = (result.get("adapter_response") or {}).get("rows_affected")
     return DbtResult(
         unique_id=result["unique_id"],
         name=name or (parts[2] if parts[0] in ("model", "test") else parts[-1]),
         resource_type=parts[0],
-        status=result["status"],
+        status=status,
         relation=result.get("relation_name") or None,
         message=whole_words(str(result.get("message") or result.get("error") or "")),
         execution_time=result.get("execution_time") or 0.0,
-        failures=result.get("failures")
-        if parts[0] == "test" and result["status"] in ("pass", "warn", "fail")
-        else None,
+        failures=result.get("failures") if parts[0] == "test" and status in ("pass", "warn", "fail") else None,
         rows_affected=int(rows) if isinstance(rows, int | float) and rows >= 0 else None,
         failed_batches=(result.get("batch_results") or {}).get("failed", ()),
         max_loaded_at=result.get("max_loaded_at"),

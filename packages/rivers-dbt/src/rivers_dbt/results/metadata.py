@@ -19,5 +19,5 @@ def metadata_of(
         "dbt/tests": tests,
         "dbt/compiled_sql": rs.MetadataValue.sql(about.compiled_sql) if about.compiled_sql else None,
         "dbt/invocation_id": invocation_id,
-        "rivers/schema": kit.column_schema(about.columns, masker) if about.columns else None,
+        "rivers/schema": kit.column_schema(about.columns, masker) if about.is_declared and about.columns else None,
     }

@@ -1,16 +1,33 @@
 """The `otel` log of dbt v2, as the same events that v1's log gives."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from rivers_dbt.compat.report_options import BUILT, OUTPUT_TYPES
 from rivers_dbt.definition.manifest import Entry
-from rivers_dbt.results.events import DbtResult, Event, Identified, Log, Planned, Raised, Started, Test, whole_words
+from rivers_dbt.results.events import (
+    Built,
+    DbtResult,
+    Event,
+    Identified,
+    Log,
+    Planned,
+    Raised,
+    Started,
+    Test,
+    whole_words,
+)
 
 _LEVELS = {"TRACE": "debug", "DEBUG": "debug", "INFO": "info", "WARN": "warn"}
 _TEST_STATUS = {"TEST_OUTCOME_PASSED": "pass", "TEST_OUTCOME_WARNED": "warn"}
 _TESTS = ("test", "unit_test")
 _RUN = "EXECUTION_PHASE_RUN"
+# Only these messages tell that a clone or a materialized view was left as it is. Its result is a plain success.
+_LEFT_ALONE = re.compile(
+    r"Relation .* already exists$|No relation found in state manifest|.*`on_configuration_change` was set to `continue`"
+)
 
 
 class OtelDecoder:
@@ -25,6 +42,7 @@ class OtelDecoder:
         self._parents: dict[str, list[str]] | None = None  # from the schedule, until the plan is whole
         self._selected: dict[str, str] = {}
         self._errors: dict[str, list[str]] = {}
+        self._left_alone: set[str] = set()
 
     def decode(self, line: str) -> list[Event]:
         try:
@@ -55,6 +73,8 @@ class OtelDecoder:
                 if level == "error" and key:
                     self._errors.setdefault(key, []).append(message)
                     yield Raised(key, message)
+                elif _LEFT_ALONE.match(message):
+                    self._left_alone.add(key)
             case "ShowResult" if about["result_type"] == "schedule":
                 self._parents = _parents_in(about["content"])
             case "ListItemOutput" | "ShowDataOutput" | "ShowResult":
@@ -79,7 +99,8 @@ class OtelDecoder:
                     return
                 tests[key] = _test(fqn, parents[key], prepared.get(key))
         batched = frozenset(key for key in self._selected if key in prepared and is_batched(prepared[key]))
-        yield Planned(tests, batched, exact=True)
+        sources = frozenset(key for key in self._selected if key.startswith("source."))
+        yield Planned(tests, batched, exact=True, sources=sources)
 
     def _finished(self, key: str, about: Mapping[str, Any]) -> Iterator[Event]:
         """A node that was cancelled, or skipped for another reason than its upstream, is left to the final results."""
@@ -93,7 +114,7 @@ class OtelDecoder:
             status = _TEST_STATUS.get(test.get("test_outcome", "TEST_OUTCOME_PASSED"), "fail")  # a default is left out
             yield from self._result(key, about, status, test.get("diff_table", ""), int(test.get("failing_rows", 0)))
         elif outcome == "NODE_OUTCOME_SUCCESS" and not is_test and about.get("last_phase") == _RUN:
-            yield from self._result(key, about, "success", "OK")
+            yield from self._result(key, about, "success", "No-op" if key in self._left_alone else "OK")
         elif skipped_for == "NODE_SKIP_REASON_CACHED" and not is_test:
             yield Started(key)
             yield from self._result(key, about, "reused", "Reused")
@@ -107,28 +128,31 @@ class OtelDecoder:
         word = {"success": "OK", "skipped": "SKIP"}.get(status, status.upper())
         count = f" {failures}" if failures else ""
         yield Log("warn" if status == "warn" else "info", f"{word}{count} {_title(key, about)} in {seconds:.2f}s", key)
-        is_table = kind in ("model", "seed", "snapshot")
+        table = self._table(key, about) if kind in OUTPUT_TYPES else None
         yield DbtResult(
             unique_id=key,
             name=about.get("name") or key.rpartition(".")[2],
             resource_type=kind,
             status=status,
-            relation=self._relation(key, about) if is_table else None,
+            relation=table.relation if table else None,
             message="\n".join(dict.fromkeys(self._errors.pop(key, ()))) or message,
             execution_time=seconds,
             failures=failures if kind == "test" else None,
             # 0 is also what a driver says that has no count, as DuckDB's does for a new table.
-            rows_affected=int(about.get("rows_affected", 0)) or None if is_table else None,
+            rows_affected=int(about.get("rows_affected", 0)) or None if table else None,
         )
+        if table and status in BUILT:
+            yield table
 
-    def _relation(self, key: str, about: Mapping[str, Any]) -> str | None:
-        """The log has the parts of the name. The manifest knows how they are quoted."""
-        parts = [about.get(part) or None for part in ("database", "schema", "identifier")]
+    def _table(self, key: str, about: Mapping[str, Any]) -> Built:
+        """The log has the parts of its name. The manifest knows how they are quoted."""
+        database, schema, name = parts = [about.get(part) or None for part in ("database", "schema", "identifier")]
         props = entry.props if (entry := self._prepared().get(key)) and entry.is_table else {}
-        if parts == [props.get(part) or None for part in ("database", "schema", "alias")]:
-            return props.get("relation_name")
-        quote = "`" if "`" in (props.get("relation_name") or "") else '"'
-        return ".".join(f"{quote}{part}{quote}" for part in parts if part)
+        relation = props.get("relation_name") or '"'
+        if parts != [props.get(part) or None for part in ("database", "schema", "alias")]:
+            quote = relation[0] if relation[0] in '"`' else ""
+            relation = ".".join(f"{quote}{part}{quote}" for part in parts if part)
+        return Built(key, database, schema, name or "", relation, props)
 
 
 def is_batched(entry: Entry) -> bool:

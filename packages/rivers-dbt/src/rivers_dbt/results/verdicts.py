@@ -5,7 +5,7 @@ import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 
 import rivers_integration_kit as kit
-from rivers_dbt.compat.report_options import BUILT
+from rivers_dbt.compat.report_options import BUILT, OUTPUT_TYPES
 from rivers_dbt.compat.versions import RELEASES
 from rivers_dbt.definition.step import Output
 from rivers_dbt.plan.regrouping import Standing
@@ -56,6 +56,7 @@ class Verdicts:
         self._recorded: set[str] = set()
         self._started: set[str] = set()
         self._unowned: dict[str, DbtResult] = {}  # failures of other nodes than the outputs and their tests
+        self._explanations: dict[str, list[str]] = {}
         self._warned_of_place = False
         self._early: list[Progress] | None = []  # what came before the plan
         self._missed_a_result = False
@@ -105,9 +106,17 @@ class Verdicts:
             case DbtResult() if event.resource_type != "source":
                 yield from self._release(self._judge(event))
 
+    def explain(self, unique_id: str, text: str) -> None:
+        """Add to the error of a node that has failed. Call it before `conclude`."""
+        if unique_id in self._unowned:
+            self._explanations.setdefault(unique_id, []).append(text)
+            return
+        for key in self._owners(unique_id) if unique_id in self.planned.tests else {unique_id} & self._names.keys():
+            self._ledger.failed(self._names[key], text, changed=False)
+
     def conclude(self, final: list[DbtResult] | None) -> Iterator[kit.Result]:
         """Take the further results that dbt wrote at its end. None means that it did not get there."""
-        ran_nodes = self._early or any(result.resource_type != "macro" for result in final or ())  # not `run-operation`
+        ran_nodes = self._early or any(result.resource_type in (*OUTPUT_TYPES, "test") for result in final or ())
         if self._early is not None and ran_nodes:
             yield from self._hear_without_a_plan()
         started = self._may_have_started(final)
@@ -184,6 +193,7 @@ class Verdicts:
         skipped = [key for key in self._names if key in self.results and self.results[key].status == "skipped"]
         for culprit, result in self._unowned.items():
             reason = _reason(result) if culprit in self.planned.tests else f"{result.name}: {_reason(result)}"
+            reason = "; ".join([reason, *self._explanations.get(culprit, ())])
             about = {culprit, *result.tested}
             held_up = [key for key in skipped if not about.isdisjoint(self._outputs[self._names[key]].reads)]
             for key in held_up:
@@ -251,6 +261,11 @@ class Verdicts:
 
     def _judge_test(self, result: DbtResult, ran: bool) -> list[str]:
         owners = self._owners(result.unique_id)
+        # A test on a source or an ephemeral model is shown on the first output that reads that.
+        readers = (key for key, name in self._names.items() if set(result.tested) & set(self._outputs[name].reads))
+        if shown_on := next(iter(owners), None) or next(readers, None):
+            status = result.status if result.status in ("pass", "warn", "fail", "skipped") else "error"
+            self._ledger.tested(self._names[shown_on], [kit.TestResult(result.name, status, result.failures)])
         if result.status in ("pass", "warn"):
             self.passes.add(result.unique_id)
         for owner in owners:
@@ -291,6 +306,7 @@ class Verdicts:
                     name,
                     metadata,
                     rows_written=result.rows_affected,
+                    columns=None if about.is_declared else about.columns,
                     changed=not (self._outputs[name].only_adds and (about.kept_its_rows or result.message in _NO_ROW)),
                     edited=key in self.edited,
                 )

@@ -1,7 +1,7 @@
 """What a command leaves in its target path."""
 
 import json
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from rivers_dbt.definition.manifest import Manifest, read_manifest
 from rivers_dbt.results.events import DbtResult, Described, Planned, Test, final_results
 from rivers_dbt.results.otel import is_batched
 
-RUN_RESULTS = "run_results.json"
+RUN_RESULTS, SOURCES = "run_results.json", "sources.json"
 
 
 def read_artifact(path: Path) -> dict[str, Any]:
@@ -22,11 +22,15 @@ def read_artifact(path: Path) -> dict[str, Any]:
         return {}
 
 
+def is_of(invocation_id: str, artifact: Mapping[str, Any]) -> bool:
+    return bool(artifact) and artifact["metadata"]["invocation_id"] == invocation_id
+
+
 def results_of(invocation_id: str, target_path: Path, known: Container[str]) -> list[DbtResult] | None:
     """The command's final results that are not `known`. A kept target path can also hold an earlier command's."""
-    for name in ("sources.json", RUN_RESULTS):  # v2 writes an empty second beside the first
+    for name in (SOURCES, RUN_RESULTS):  # v2 writes an empty second beside the first
         artifact = read_artifact(target_path / name)
-        if artifact and artifact["metadata"]["invocation_id"] == invocation_id:
+        if is_of(invocation_id, artifact):
             return final_results(artifact, known)
     return None
 
@@ -56,6 +60,14 @@ def declared(unique_id: str, manifest: Manifest, target_path: Path, report: Repo
     props = manifest.entries[unique_id].props
     listed = props["columns"].values() if report.columns else ()
     columns = [kit.Column(each["name"], each.get("data_type") or "unknown", each["description"]) for each in listed]
+    sql = compiled_sql(props, target_path) if report.compiled_sql else None
+    yield Described(unique_id, columns, sql, is_declared=True)
+
+
+def compiled_sql(props: Mapping[str, Any], target_path: Path) -> str | None:
+    """A file that defines several nodes, as one of snapshots can, becomes a folder."""
+    if not props:
+        return None
     file = target_path / "compiled" / props["package_name"] / props["original_file_path"]
-    sql = file.read_text("utf-8", "replace") if report.compiled_sql and file.is_file() else None
-    yield Described(unique_id, columns, sql and shortened(sql))
+    file = file / f"{props['name']}.sql" if file.is_dir() else file
+    return shortened(file.read_text("utf-8", "replace")) if file.is_file() else None

@@ -1,15 +1,18 @@
-"""Describes what dbt v2 has built, once it has ended: only then does it write its manifest, and let go of DuckDB."""
+"""Describes what dbt v2 has built. It runs no code of ours, so a second command asks the warehouse."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import rivers_integration_kit as kit
-from rivers_dbt.compat.report_options import shortened
-from rivers_dbt.definition.manifest import Manifest
-from rivers_dbt.results.events import Described, Log
+from rivers_dbt.results.events import Built, Described, Log
+from rivers_dbt.run.artifacts import compiled_sql
+from rivers_dbt.run.destination import target_of
 from rivers_dbt.run.launch import Request
-from rivers_dbt.run.warehouse import Answer, ColumnsOf, ask
+from rivers_dbt.run.warehouse import Answer, ColumnsOf, Question, ask
 
+_SHORTEST_PAUSE = 2.0
+_PAUSE_PER_SECOND_OF_WORK = 10
 # Here one query for many tables is exact and costs nothing. Elsewhere the catalog rounds types, lags, or is billed.
 _CATALOGS = {
     "duckdb": """
@@ -24,49 +27,62 @@ _CATALOGS = {
     """,
 }
 
-_Node = Mapping[str, Any]
+
+class Descriptions:
+    """Gives one `Described` for each table that it is given. What cannot be fetched gives a warning."""
+
+    def __init__(self, request: Request, masker: kit.Masker) -> None:
+        self._request, self._masker, self._report = request, masker, request.report
+        self._adapter = str(target_of(request.args, request.project_dir).settings.get("type"))
+        self._asks = self._report.columns or self._report.row_count
+        self._queue: list[Built] = []
+        self._next = time.monotonic() + _SHORTEST_PAUSE
+
+    def add(self, table: Built) -> None:
+        self._queue += [table] if self._report.descriptions else []
+
+    @property
+    def are_due(self) -> bool:
+        """Only one process at a time can open a DuckDB file, so there they must wait for dbt's end."""
+        return bool(self._queue) and (not self._asks or (self._adapter != "duckdb" and time.monotonic() > self._next))
+
+    def fetch(self) -> Iterator[Described | Log]:
+        tables, self._queue, started = self._queue, [], time.monotonic()
+        of_columns = self._column_questions(tables) if self._report.columns and tables else []
+        counts = [f"select count(*) from {table.relation}" for table in tables] if self._report.row_count else []
+        answers = ask(self._request, self._masker, [*of_columns, *counts])
+        self._next = time.monotonic() + max(_SHORTEST_PAUSE, _PAUSE_PER_SECOND_OF_WORK * (time.monotonic() - started))
+        listed, counted = answers[: len(of_columns)], answers[len(of_columns) :]
+        for what, some in (("columns", listed), ("row count", counted)):
+            for error in dict.fromkeys(answer.error for answer in some if answer.error):
+                yield Log("warn", f"Could not fetch the {what} for the metadata: {error}")
+        columns = self._by_table(tables, listed) if listed else [[] for _ in tables]
+        missing = [table.unique_id for table, found in zip(tables, columns, strict=True) if not found]
+        if listed and missing and not any(answer.error for answer in listed):
+            yield Log("warn", f"The warehouse's catalog has no columns for {', '.join(missing)}.")
+        for table, found, count in zip(tables, columns, counted or [Answer()] * len(tables), strict=True):
+            rows = int(count.rows[0][0]) if count.rows else None
+            sql = compiled_sql(table.props, self._request.target_path) if self._report.compiled_sql else None
+            yield Described(table.unique_id, _with_descriptions(found, table.props), sql, rows)
+
+    def _column_questions(self, tables: Sequence[Built]) -> Sequence[Question]:
+        if self._adapter not in _CATALOGS:
+            return [ColumnsOf(table.database, table.schema, table.identifier) for table in tables]
+        names = ("lower('{}')".format(table.identifier.replace("'", "''")) for table in tables)
+        return [_CATALOGS[self._adapter].format(", ".join(names))]
+
+    def _by_table(self, tables: Sequence[Built], answers: Sequence[Answer]) -> list[list[kit.Column]]:
+        if self._adapter not in _CATALOGS:
+            return [[kit.Column(*row) for row in answer.rows] for answer in answers]
+        found: dict[tuple[str, ...], list[kit.Column]] = {}
+        for row in answers[0].rows:
+            found.setdefault(_key(*row[:3]), []).append(kit.Column(*row[3:]))
+        return [found.get(_key(table.database, table.schema, table.identifier), []) for table in tables]
 
 
-def describe(
-    unique_ids: Iterable[str], manifest: Manifest, request: Request, masker: kit.Masker
-) -> Iterator[Described | Log]:
-    """What the request's report asks for, of each of these tables. What cannot be fetched gives a warning."""
-    report, nodes = request.report, [manifest.entries[key].props for key in unique_ids if manifest.is_table(key)]
-    of_columns = _column_questions(nodes, manifest.adapter) if report.columns and nodes else []
-    counts = [f"select count(*) from {node['relation_name']}" for node in nodes] if report.row_count else []
-    answers = ask(request, masker, [*of_columns, *counts])
-    listed, counted = answers[: len(of_columns)], answers[len(of_columns) :]
-    for what, some in (("columns", listed), ("row count", counted)):
-        for error in dict.fromkeys(answer.error for answer in some if answer.error):
-            yield Log("warn", f"Could not fetch the {what} for the metadata: {error}")
-    columns = _by_node(nodes, listed, manifest.adapter) if listed else [[] for _ in nodes]
-    missing = [node["unique_id"] for node, found in zip(nodes, columns, strict=True) if not found]
-    if listed and missing and not any(answer.error for answer in listed):
-        yield Log("warn", f"The warehouse's catalog has no columns for {', '.join(missing)}.")
-    for node, found, count in zip(nodes, columns, counted or [Answer()] * len(nodes), strict=True):
-        sql = node.get("compiled_code") if report.compiled_sql else None
-        rows = int(count.rows[0][0]) if count.rows else None
-        yield Described(node["unique_id"], _with_descriptions(found, node), sql and shortened(sql), rows)
-
-
-def _column_questions(nodes: Sequence[_Node], adapter: str) -> Sequence[str | ColumnsOf]:
-    if adapter not in _CATALOGS:
-        return [ColumnsOf(node["database"], node["schema"], node["alias"]) for node in nodes]
-    return [_CATALOGS[adapter].format(", ".join("lower('{}')".format(n["alias"].replace("'", "''")) for n in nodes))]
-
-
-def _by_node(nodes: Sequence[_Node], answers: Sequence[Answer], adapter: str) -> list[list[kit.Column]]:
-    if adapter not in _CATALOGS:
-        return [[kit.Column(*row) for row in answer.rows] for answer in answers]
-    by_table: dict[tuple[str, ...], list[kit.Column]] = {}
-    for row in answers[0].rows:
-        by_table.setdefault(_key(*row[:3]), []).append(kit.Column(*row[3:]))
-    return [by_table.get(_key(node["database"], node["schema"], node["alias"]), []) for node in nodes]
-
-
-def _with_descriptions(columns: list[kit.Column], node: _Node) -> list[kit.Column]:
-    texts = {name.casefold(): column.get("description") for name, column in (node.get("columns") or {}).items()}
-    return [kit.Column(each.name, each.type, texts.get(each.name.casefold()) or each.description) for each in columns]
+def _with_descriptions(columns: list[kit.Column], props: Mapping[str, Any]) -> list[kit.Column]:
+    texts = {name.casefold(): column.get("description") for name, column in (props.get("columns") or {}).items()}
+    return [each._replace(description=texts.get(each.name.casefold()) or each.description) for each in columns]
 
 
 def _key(*parts: object) -> tuple[str, ...]:

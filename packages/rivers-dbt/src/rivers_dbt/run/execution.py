@@ -16,7 +16,6 @@ from rivers_dbt.plan import plan
 from rivers_dbt.plan.regrouping import regroup
 from rivers_dbt.results.events import DbtResult, Planned, Strays
 from rivers_dbt.results.verdicts import Verdicts
-from rivers_dbt.run.artifacts import results_of
 from rivers_dbt.run.command import Command
 from rivers_dbt.run.edits import Edits
 from rivers_dbt.run.history import Earlier, FailedTests
@@ -70,6 +69,7 @@ class Execution:
         known_bad = ledger.bad_outputs() if step and command.writes else set()
         try:
             with command.locks(self._outputs.values(), ledger.log, hooks=bool(step and step.definition.has_hooks)):
+                ledger.has_locks()
                 self._mind_the_gate(known_bad)
                 requests = self._requests()
                 if not (request := next(requests, None)):
@@ -83,12 +83,10 @@ class Execution:
             code = transcript.returncode or 0
             outcome = f"failed with exit code {code}" if code else "did not build all outputs"
             ledger.title, ledger.unreported = f"dbt {command.args.command} {outcome}", _STOPPED
-            final = results_of(verdicts.invocation_id, command.target_path, known=verdicts.results)
+            final = transcript.final_results(known=verdicts.results)
             error = "\n".join(transcript.errors) or transcript.tail()
-            if transcript.refused and not final:
-                final = None  # v2 writes its results even then
             if code and final is None:
-                yield from self._break_off(error, refused=transcript.refused)
+                yield from self._break_off(error, refused=transcript.refused and not verdicts.results)
             else:
                 yield from verdicts.conclude(final)
                 if code and not any(result.failed for result in verdicts.results.values()):
@@ -155,7 +153,7 @@ class Execution:
         self._note_edits()
         while True:
             transcript, strays = Transcript(request, ledger, self._command.level, verdicts.log_of), []
-            with contextlib.closing(transcript.events()) as events:
+            with self._explaining(transcript), contextlib.closing(transcript.events()) as events:
                 for event in events:
                     verdicts.invocation_id, verdicts.version = transcript.invocation_id, transcript.version
                     if isinstance(event, Strays):
@@ -168,7 +166,7 @@ class Execution:
                     elif isinstance(event, DbtResult) and event.resource_type == "seed" and self._edits:
                         verdicts.edited |= self._edits.of_seed(event.unique_id, self._outputs.values())
                     yield from verdicts.hear(event)
-            verdicts.invocation_id = transcript.invocation_id
+            verdicts.invocation_id, verdicts.version = transcript.invocation_id, transcript.version
             race = transcript.refused and _SCHEMA_RACE.search("\n".join(transcript.errors))
             if strays:
                 ledger.log.warning(f"Not building {', '.join(strays)}: no output stands for it. {REFRESH_MANIFEST}")
@@ -178,6 +176,22 @@ class Execution:
                 races.add(race[0])
             else:
                 return transcript
+
+    @contextlib.contextmanager
+    def _explaining(self, transcript: Transcript) -> Iterator[None]:
+        """Once dbt has ended, by itself or at a time limit, add the code of each node that failed to its error."""
+
+        def explain() -> None:
+            failed = [result for result in self.verdicts.results.values() if result.failed]
+            for unique_id, text in transcript.explanations(failed, self._command.settings.report):
+                self.verdicts.explain(unique_id, text)
+
+        try:
+            yield
+        except kit.ToolTimeout:
+            explain()
+            raise
+        explain()
 
     def _note_edits(self, *, look_again: bool = False) -> None:
         """dbt reads the files at some moment between its start and its plan, so what they hold at either counts."""
@@ -215,6 +229,8 @@ class Execution:
                 verdicts.fail(name, f"{output.file} is gone. {REFRESH_MANIFEST}")
             elif code and not completed:
                 verdicts.fail(name, _STOPPED)
+            elif output.only_tested:
+                continue  # reuse gives its verdict
             elif reason := command.why_untouched(output, has_result=output.unique_id in verdicts.results):
                 yield self._leave_alone(name, reason)
             else:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib.util
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import rivers_integration_kit as kit
 from rivers_dbt.compat.report_options import ReportOptions
 from rivers_dbt.definition.manifest import Entry, read_manifest
+from rivers_dbt.definition.profile import ProfileTarget
 from rivers_dbt.errors import INSTALL_DBT, DbtError
 from rivers_dbt.plan.args import Args
 from rivers_dbt.results.events import Event, decode
@@ -25,7 +27,9 @@ PARTIAL_PARSE = "partial_parse.msgpack"
 _GRACE = 25.0
 _LONGEST_EVENT = 64 << 20  # one event lists every selected test
 _NO_TARGET_PATH = ("clean", "debug", "deps", "init")
-_RUNS_NODES = ("build", "clone", "compile", "retry", "run", "seed", "show", "snapshot", "test")
+_LOG_VARIABLE = re.compile(r"DBT_(ENGINE_)?LOG_(LEVEL|FORMAT)(_FILE)?")
+_SHORTEST_PART = 4
+_RUNS_NODES = ("build", "clone", "compile", "retry", "run", "seed", "show", "snapshot", "source freshness", "test")
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,9 +77,8 @@ def decoder_for(request: Request) -> Callable[[str], Iterable[Event]]:
 def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
     """A process, not yet started, whose lines `decoder_for` understands. Iterate it inside the block."""
     if request.executable and request.is_v2:
-        # With RUST_BACKTRACE, each error of a model would take a second, and end in a list of unknown frames.
-        env = {"RUST_LIB_BACKTRACE": "0", **request.args.env}
-        yield _process([request.executable, *_with_v2_flags(request).words], request, masker, env)
+        masker.add(*_password_parts(target_of(request.args, request.project_dir)))
+        yield _process([request.executable, *_with_v2_flags(request).words], request, masker, _v2_env(request.args))
         return
     target = target_of(request.args, request.project_dir)
     parse = ParseCache(request.saved_parse, request.target_path / PARTIAL_PARSE, request.args, target, masker)
@@ -122,11 +125,25 @@ def _with_v2_flags(request: Request) -> Args:
     if not request.args.command:
         return request.args
     args = _with_paths(request, no_log="off").without("--write-json", "--no-write-json")
-    args = args.default("--log-format-file", args.value("--log-format-file") or "text")
+    form = (args.value("--log-format-file") or "debug").replace("debug", "text")
+    args = args.without("--log-format-file").plus("--log-format-file", form)
     if args.command in _RUNS_NODES:
         args = args.plus("--show", "schedule", "nodes")
     level = "debug" if request.report.debug else "info"
     return args.plus("--write-json", "--no-quiet", "--log-level", level, "--log-format", "otel")
+
+
+def _v2_env(args: Args) -> dict[str, str]:
+    """v2 refuses v1's values for these variables, even where a flag overrides them."""
+    env = {name: value for name, value in args.env.items() if not _LOG_VARIABLE.fullmatch(name)}
+    # With RUST_BACKTRACE, each error of a model would take a second, and end in a list of unknown frames.
+    return {"RUST_LIB_BACKTRACE": "0", **env}
+
+
+def _password_parts(target: ProfileTarget) -> list[str]:
+    """v2 pastes a password into a URL as it is. Its driver then shows what follows an `@` as a bad host or port."""
+    parts = re.split(r"[@/:?#&=]", str(target.settings.get("password") or target.settings.get("pass") or ""))
+    return [part for part in parts[1:] if len(part) >= _SHORTEST_PART]
 
 
 def _with_v1_flags(request: Request) -> Args:

@@ -17,6 +17,7 @@ from rivers_dbt.compat.report_options import ReportOptions
 from rivers_dbt.definition.project_files import read_yaml
 from rivers_dbt.plan.args import Args
 from rivers_dbt.results.events import Log
+from rivers_dbt.results.explanations import without_paths_in
 from rivers_dbt.run.destination import profiles_file, with_dotenv
 from rivers_dbt.run.launch import Request, decoder_for, launch
 
@@ -33,9 +34,16 @@ _MACRO = """
         {%% for cell in row %%}{%% do cells.append(none if cell is none else cell | string) %%}{%% endfor %%}
         {%% do rows.append(cells) %%}
       {%% endfor %%}
+    {%% elif question[2] is not string %%}
+      {%% do rows.append(["name", "type"]) %%}
+      {%% for name in question[2] %%}
+        {%% set relation = adapter.get_relation(database=question[0] or none, schema=question[1], identifier=name) %%}
+        {%% if relation %%}{%% do rows.append([name, relation.type | string]) %%}{%% endif %%}
+      {%% endfor %%}
     {%% else %%}
       {%% do rows.append(["name", "type"]) %%}
-      {%% set relation = api.Relation.create(database=question[0], schema=question[1], identifier=question[2]) %%}
+      {%% set database = question[0] or none %%}
+      {%% set relation = api.Relation.create(database=database, schema=question[1], identifier=question[2]) %%}
       {%% for column in adapter.get_columns_in_relation(relation) %%}
         {%% do rows.append([column.name, column.data_type]) %%}
       {%% endfor %%}
@@ -57,6 +65,17 @@ class ColumnsOf(NamedTuple):
     identifier: str
 
 
+class KindOf(NamedTuple):
+    """A question for the adapter, about several relations of one schema. Each that exists has a row: name and type."""
+
+    database: str | None
+    schema: str | None
+    identifiers: Sequence[str]
+
+
+Question = str | ColumnsOf | KindOf  # text is SQL
+
+
 class Answer(NamedTuple):
     """Each value is text, or None."""
 
@@ -65,22 +84,22 @@ class Answer(NamedTuple):
     error: str = ""
 
 
-def ask(request: Request, masker: kit.Masker, questions: Sequence[str | ColumnsOf]) -> list[Answer]:
-    """An answer for each question, which is SQL or a `ColumnsOf`, on the target of this request. It does not raise.
+def ask(request: Request, masker: kit.Masker, questions: Sequence[Question]) -> list[Answer]:
+    """An answer for each question, on the target of this request. It does not raise.
 
-    dbt ends at the first error, and is started again for the rest, until two in a row have failed.
+    dbt ends at the first error, and is started again for the rest. An error that repeats is the connection's.
     """
     answers: list[Answer] = []
     while rest := questions[len(answers) :]:
         answered, error = _ask(request, masker, rest)
-        is_hopeless = not answered and bool(answers)
+        is_hopeless = not answered and bool(answers) and answers[-1].error == error
         answers += answered
         if len(answered) < len(rest):
             answers += [Answer(error=error)] * (len(rest) if is_hopeless else 1)
     return answers
 
 
-def _ask(request: Request, masker: kit.Masker, questions: Sequence[str | ColumnsOf]) -> tuple[list[Answer], str]:
+def _ask(request: Request, masker: kit.Masker, questions: Sequence[Question]) -> tuple[list[Answer], str]:
     logs: list[Log] = []
     with kit.private_dir() as folder:
         asking = _project(request, folder, questions)
@@ -97,10 +116,10 @@ def _ask(request: Request, masker: kit.Masker, questions: Sequence[str | Columns
                 names, *rows = json.loads(log.message.removeprefix(_MARK))
                 answers.append(Answer(names, rows))
     errors = [log.message for log in logs if log.level == "error"]
-    return answers, masker.mask(errors[-1] if errors else "dbt gave no answer")
+    return answers, masker.mask(without_paths_in(folder.name, errors[-1]) if errors else "dbt gave no answer")
 
 
-def _project(request: Request, folder: Path, questions: Sequence[str | ColumnsOf]) -> Request:
+def _project(request: Request, folder: Path, questions: Sequence[Question]) -> Request:
     """dbt still runs in the user's project directory, where the profile's relative paths start."""
     args = next(with_dotenv(request.args, request.project_dir), request.args)
     settings = read_yaml(request.project_dir / "dbt_project.yml")
