@@ -59,7 +59,9 @@ class Image:
         run_id = str(uuid.uuid4())
         self.storage._create_run(run_id, "", "Started", time.time_ns(), node_names=[step])
         command = [BIN / "rivers", "execute-step", module, f"--run-id={run_id}", f"--step-key={step}"]
-        return self.cpu(command, RIVERS_STEP_POD="1", RIVERS_SURREAL_ENDPOINT=self.endpoint, **env)
+        seconds = self.cpu(command, RIVERS_STEP_POD="1", RIVERS_SURREAL_ENDPOINT=self.endpoint, **env)
+        assert "Materialization" in [event.event_type for event in self.storage.get_events_for_run(run_id)]
+        return seconds
 
 
 @contextlib.contextmanager

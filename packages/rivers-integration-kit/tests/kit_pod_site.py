@@ -51,7 +51,15 @@ def step(*names, after=None, body=load, metadata=None, **options):
 
 
 IN_RUN_POD = {"rivers/executor": "parallel"}
+
+
+def look_around(context):
+    unwritable = [folder for folder in (".", "/var/tmp", "/tmp", os.environ["HOME"]) if not os.access(folder, os.W_OK)]
+    yield rs.Materialization(output_name="surroundings", metadata={"seen": f"{os.getpid()} {os.getuid()} {unwritable}"})
+
+
 steps = [
+    step("surroundings", body=look_around),
     step("a1", "a2_broken"),
     step("a_reader", after="a1"),
     step("b1", "b2", gate="never"),

@@ -40,6 +40,12 @@ class Site:
         until(lambda: any("another step is writing it" in run.log(pod) for pod in run.pods(name)))
 
 
+def a_step_is_a_first_process_with_no_privileges_and_a_read_only_image(site):
+    run = site.start("surroundings")
+    assert run.wait() == "Success"
+    assert "1 65534 ['.', '/var/tmp']" in dict(run.events("Materialization")["surroundings"][0].metadata)["seen"]
+
+
 def an_output_other_than_the_lead_fails_the_run(site):
     run = site.start("a1", "a2_broken", "a_reader")
     assert run.wait() == "Failure"
@@ -175,6 +181,7 @@ STORIES = [
     cancelling_the_run_interrupts_the_tool_and_records_nothing,
     bad_data_shows_as_missing_and_stops_a_later_runs_pod,
     steps_in_the_runs_own_pod_stop_cleanly_and_resume_safely,
+    a_step_is_a_first_process_with_no_privileges_and_a_read_only_image,
 ]
 
 

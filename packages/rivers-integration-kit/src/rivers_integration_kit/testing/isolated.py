@@ -2,19 +2,19 @@
 
     python -m rivers_integration_kit.testing.isolated pytest -m cluster
 
-The command sees no network but its own loopback, and every process and mount in there ends with it.
+The command sees no network but its own loopback, and has a /tmp of its own. Nothing in there outlives it.
 """
 
 import os
 import shutil
 import subprocess
 import sys
-import tempfile
 
 from rivers_integration_kit.testing.cluster import ISOLATED, PROGRAMS
+from rivers_integration_kit.testing.namespaces import in_namespaces
 
 # The shell stays, as the process that reaps orphans.
-_INSIDE = 'ip link set lo up && "$@"; exit'
+_INSIDE = 'ip link set lo up; "$@"; exit'
 
 
 def main(command: list[str]) -> int:
@@ -29,13 +29,9 @@ def main(command: list[str]) -> int:
             f"Not on the PATH: {', '.join(missing)}. The test cluster needs conda-forge's kubernetes-server and etcd, "
             "and Debian's iproute2, openssl and util-linux."
         )
-    namespaces = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
-    with tempfile.TemporaryDirectory(prefix="cluster-") as folder:
-        env |= {ISOLATED: "1", "TMPDIR": folder}
-        # setpriv ends the namespaces even if this process is killed.
-        return subprocess.call(
-            ["setpriv", "--pdeathsig=KILL", *namespaces, "sh", "-c", _INSIDE, "sh", *command], env=env
-        )
+    env = {name: value for name, value in env.items() if name != "TMPDIR"} | {ISOLATED: "1"}
+    isolated = in_namespaces("--net", _INSIDE, command, env, kept_as="rw")
+    return subprocess.call(["setpriv", "--pdeathsig=KILL", *isolated], env=env)  # so that they end if we are killed
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ import os
 import signal
 import ssl
 import subprocess
-import sys
 import threading
 import time
 import urllib.request
@@ -20,23 +19,15 @@ from typing import IO, Any
 
 import psutil
 
+from rivers_integration_kit.testing.namespaces import in_namespaces
+
 PODS = "/api/v1/namespaces/default/pods"
 
 # The command becomes the first process. It has no privileges, an empty /tmp and home, and can write nowhere else.
 _CONTAINER = """
-set -e
-hostname "$1"; image=$2; access=$3; kept=$4; shift 4
-mount -t tmpfs none /dev/shm
-mkdir /dev/shm/tmp /dev/shm/home
-show() {
-    case $1 in /tmp/*) place=/dev/shm$1; mkdir -p "$place";; *) place=$1;; esac
-    mount --bind -o "$2" "$1" "$place"
-}
-IFS=:; for folder in $kept; do show "$folder" ro; done; unset IFS
-show "$image" "$access"
-mount --rbind /dev/shm/tmp /tmp
+hostname "$1"; mount --bind -o "$3" "$2" "$2"; mount -o "remount,bind,$3" "$2"; cd "$2"; shift 3
 mount -o remount,bind,ro /
-cd "$image"
+mkdir /dev/shm/home
 HOME=/dev/shm/home exec unshare --map-user=nobody --map-group=nogroup "$@"
 """
 _INHERITED = ("DBT_SEND_ANONYMOUS_USAGE_STATS", "DO_NOT_TRACK", "RUNTIME__DLTHUB_TELEMETRY", "SLING_DISABLE_TELEMETRY")
@@ -111,7 +102,7 @@ class Kubelet:
     def start(
         self, name: str, image: Path, command: Sequence[str], env: Mapping[str, str], log: IO[bytes], access: str = "ro"
     ) -> subprocess.Popen[bytes]:
-        """Start a container. Of this machine's /tmp, it sees only the folders that hold what it or Python needs."""
+        """Start a container."""
         env = {
             "PATH": os.environ["PATH"],
             "LANG": "C.UTF-8",
@@ -120,13 +111,9 @@ class Kubelet:
             **{name: os.environ[name] for name in _INHERITED if name in os.environ},
             **env,
         }
-        paths = [Path(path) for text in (*sys.path, *env.values()) for path in text.split(os.pathsep)]
-        kept = {str(Path(*path.parts[:3])) for path in paths if path.parent.is_relative_to("/tmp") and path.exists()}
-        namespaces = ["unshare", "--pid", "--uts", "--fork", "--mount-proc", "--kill-child"]
-        script = ["sh", "-c", _CONTAINER, "sh", name[:63].rstrip("-"), str(image), access, ":".join(filter(os.path.isdir, kept))]
-        return subprocess.Popen(
-            [*namespaces, *script, *command], env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-        )
+        arguments = [name[:63].rstrip("-"), str(image), access, *command]
+        contained = in_namespaces("--uts", _CONTAINER, arguments, env, kept_as="ro")
+        return subprocess.Popen(contained, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
     def _tend(self, pod: Any) -> None:
         name, is_deleted = pod["metadata"]["name"], "deletionTimestamp" in pod["metadata"]

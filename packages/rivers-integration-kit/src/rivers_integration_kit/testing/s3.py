@@ -6,7 +6,8 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -44,7 +45,8 @@ def s3_server() -> Iterator[Bucket]:
     }
     bucket = Bucket(ports["s3.port"])
     env = {**os.environ, "AWS_ACCESS_KEY_ID": _USER, "AWS_SECRET_ACCESS_KEY": _SECRET}
-    with tempfile.TemporaryDirectory(prefix="s3-") as folder:
+    with tempfile.TemporaryDirectory(prefix="s3-") as folder, contextlib.ExitStack() as cleanup:
+        cleanup.callback(_remove_sockets, ports.values())
         command = ["weed", "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
         command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=16", "-volume.max=20", "-s3.port.iceberg=0"]
         command += ["-master.electionTimeout=500ms", "-master.resumeState=false"]
@@ -55,3 +57,9 @@ def s3_server() -> Iterator[Bucket]:
             create = f"s3.bucket.create -name {bucket.name}"
             subprocess.run(["weed", "shell", master], input=create, text=True, check=True, timeout=180)
             yield bucket
+
+
+def _remove_sockets(ports: Iterable[int]) -> None:
+    for port in ports:
+        for socket in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+            socket.unlink(missing_ok=True)
