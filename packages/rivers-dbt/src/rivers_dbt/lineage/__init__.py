@@ -1,0 +1,1 @@
+"""Column lineage. Nothing here is imported until somebody asks for it."""
