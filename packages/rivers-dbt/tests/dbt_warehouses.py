@@ -4,7 +4,7 @@ import json
 
 import pytest
 import rivers as rs
-from dbt_projects import APPEND, TABLE, step, unparsed, with_tests, write
+from dbt_projects import APPEND, TABLE, generic, settings, step, unparsed, with_tests, write
 from dbt_runs import errors, run, value
 
 from rivers_dbt import DbtResource
@@ -27,14 +27,16 @@ class WarehouseContract(PluginContract):
     """A subclass has a fixture `warehouse`: an empty schema, with its `target` and `count(table)`.
 
     Attributes:
-        merges_by_default: Whether an incremental model that names a `unique_key` and no strategy replaces its rows.
+        model_settings: For the incremental models.
+        merges: Whether one with a `unique_key` then replaces its rows.
         types: For some SQL expressions, the types that the warehouse gives them.
     """
 
     name, module, heavy_modules = "dbt", "rivers_dbt", ("dbt", "dbt_common")
-    merges_by_default: bool
+    merges: bool
     counts_rows: bool
     types: dict[str, str]
+    model_settings: dict[str, str]
 
     @pytest.fixture(autouse=True)
     def _connect(self, warehouse):
@@ -60,17 +62,18 @@ class WarehouseContract(PluginContract):
 
     def test_a_failed_test_is_retried_only_where_the_model_merges(self, tmp_path):
         files = {
+            "dbt_project.yml": settings(models=self.model_settings),
             "models/keyed.sql": "{{ config(materialized='incremental', unique_key='id') }} select 1 as id",
             "models/log.sql": APPEND + "select 1 as id",
             "models/properties.yml": with_tests(
-                **{name: [{"accepted_values": {"values": [2], "quote": False}}] for name in ("keyed", "log")}
+                **{name: [generic("accepted_values", values=[2], quote=False)] for name in ("keyed", "log")}
             ),
         }
         project = project_on(self.warehouse.target, tmp_path, files)
         outcome = run(project, project.model_assets(retry=TWICE))
         assert set(outcome.failed) == {"keyed", "log"}
         assert (self.warehouse.count("keyed"), self.warehouse.count("log")) == (1, 1)
-        assert outcome.log.count("OK created sql incremental model") == 2 + self.merges_by_default, errors(outcome)
+        assert outcome.log.count("OK created sql incremental model") == 2 + self.merges, errors(outcome)
 
     def test_a_new_table_and_a_view_have_their_exact_columns(self, tmp_path):
         columns = ", ".join(f"{sql} as c{number}" for number, sql in enumerate(self.types))

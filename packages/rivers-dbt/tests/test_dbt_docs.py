@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from dbt_projects import outputs, profiles, project_of, query, step, with_tests, write
+import yaml
+from dbt_projects import V2, outputs, profiles, project_of, query, step, with_tests, write
 from dbt_runs import run
 
 from rivers_dbt import DbtProject, DbtResource, DbtResult
+from rivers_dbt.definition.scheduling import Partitions
 
 ROOT = Path(__file__).parents[3]
 PAGE = ROOT / "docs/dbt.md"
@@ -23,6 +25,7 @@ def blocks(page, language="python"):
 @pytest.fixture
 def bakery(tmp_path, monkeypatch):
     limits = {"loaded_at_field": "now()::timestamp", "freshness": {"warn_after": {"count": 2, "period": "day"}}}
+    limits = {"config": limits} if V2 else limits
     source = {"name": "till", "schema": "raw", "tables": [{"name": "sales"}, {"name": "weather", **limits}]}
     key = "{{ dbt.string_literal(dbt.escape_single_quotes(env_var('RIVERS_PARTITION_KEY', \"it's none\"))) }}"
     files = {
@@ -58,6 +61,22 @@ def test_the_code_in_the_manual_runs(bakery):
     write(bakery.project_dir, {"models/properties.yml": blocks(PAGE, "yaml")[0]})
     bakery.prepare()
     assert outputs(step(bakery))["bread_loaves"].group == "shelf"
+
+
+@pytest.mark.slow
+def test_the_page_on_yaml_is_true(bakery):
+    page = ROOT / "docs/dbt-yaml.md"
+    sources = yaml.safe_load((bakery.project_dir / "models/properties.yml").read_text())["sources"]
+    write(
+        bakery.project_dir, {"models/properties.yml": {**yaml.safe_load(blocks(page, "yaml")[0]), "sources": sources}}
+    )
+    bakery.prepare()
+    names = {"project": bakery}
+    exec(blocks(page)[0], names)
+    assert run(bakery, names["assets"], selection=["daily_sales"], partition="2024-03-02").success
+    for kind, key in re.findall(r"^\| `(\w+ly)` \| `(.+?)`", page.read_text("utf-8"), re.M):
+        definition = Partitions(type=kind, start="2024-01-01", end="2025-01-01").definition()
+        assert key in map(str, definition.get_partition_keys())
 
 
 def test_the_code_in_the_readme_runs(bakery):

@@ -97,6 +97,7 @@ def test_a_temporary_folder_that_others_can_write_is_not_used(tmp_path, monkeypa
     assert cache_dir(tmp_path / "target").parent == tmp_path / "own"
 
 
+@pytest.mark.v1
 @pytest.mark.parametrize("reads_host", [False, True])
 def test_another_host_makes_dbt_parse_again_only_if_the_project_reads_it(tmp_path, monkeypatch, caplog, reads_host):
     target = {"type": "postgres", "host": "{{ env_var('HOST', '127.0.0.1') }}", "port": 1, "user": "a", "password": "b"}

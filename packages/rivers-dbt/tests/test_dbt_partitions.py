@@ -3,7 +3,7 @@
 from datetime import date, datetime
 
 import rivers as rs
-from dbt_projects import TABLE, query, step, write
+from dbt_projects import TABLE, V2, query, step, write
 from dbt_runs import each_dbt, errors, publisher, run
 
 from rivers_dbt import DbtResource
@@ -51,7 +51,7 @@ def test_a_failed_batch_is_named_and_closes_the_gate(project, executable):
     write(project.project_dir, {"models/daily.sql": MICROBATCH + fails, "models/seen.sql": "select 1 as id"})
     asset = step(project, ["build", "--event-time-start", "2024-03-01", "--event-time-end", "2024-03-04"])
     outcome = run(project, [asset, publisher("report", "daily")], DbtResource(project, executable=executable))
-    assert days(project) == [date(2024, 3, 1), date(2024, 3, 3)]
+    assert days(project) == [date(2024, 3, 1), date(2024, 3, 3)][: 1 if V2 else 2]  # v2 stops at a failed batch
     assert not {"daily", "report"} & set(outcome.materialized)
-    assert "- daily: partial success, these batches are not built: 2024-03-02: " in outcome.failed["daily"]
+    assert V2 or "- daily: partial success, these batches are not built: 2024-03-02: " in outcome.failed["daily"]
     assert "burnt" in outcome.failed["daily"]

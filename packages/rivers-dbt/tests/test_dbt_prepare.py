@@ -22,7 +22,7 @@ def test_a_failed_parse_leaves_the_old_manifest_and_no_litter(tmp_path):
     project = project_of(tmp_path, {"models/rye.sql": ONE})
     before = project.manifest_path.read_bytes(), sorted(os.listdir(tmp_path / "target"))
     write(tmp_path, {"models/toast.sql": "from {{ ref('butter') }}"})
-    with pytest.raises(DbtError, match=r"(?s)dbt parse failed with exit code 2.*named 'butter' which was not found"):
+    with pytest.raises(DbtError, match=r"(?s)dbt parse failed with exit code \d.*'butter' .*not found"):
         project.prepare()
     assert (project.manifest_path.read_bytes(), sorted(os.listdir(tmp_path / "target"))) == before
 

@@ -6,7 +6,7 @@ from datetime import date
 
 import pytest
 import rivers as rs
-from dbt_projects import DBT, HAS_FUNCTIONS, ONE, TABLE, outputs, project_of, query, step, unparsed, write
+from dbt_projects import DBT, HAS_FUNCTIONS, ONE, TABLE, V2, outputs, project_of, query, step, unparsed, write
 from dbt_runs import errors, run
 
 from rivers_dbt import DbtError, DbtProject, DbtResource
@@ -29,6 +29,7 @@ def test_a_copy_of_a_prepared_project_loads_its_own_seeds(tmp_path):
 
 def test_vars_and_env_count_for_parsing_selections_runs_and_code_versions(tmp_path, monkeypatch):
     monkeypatch.setenv("MILL", 's3cr"et')
+    code, shown = ("plain", "plain") if V2 else ("${MILL}", 's3cr"et')  # v2 takes no secret in its vars
     texts = ("var('day')", "var('n')", "var('code')", "env_var('OVEN')", "env_var('OVEN_TOKEN')")
     files = {
         "models/sales_north.sql": ONE,
@@ -36,16 +37,16 @@ def test_vars_and_env_count_for_parsing_selections_runs_and_code_versions(tmp_pa
         "models/total.sql": TABLE + "select " + ", ".join(f"'{{{{ {text} }}}}'" for text in texts) + " from "
         "{{ ref('sales_' ~ var('land')) }}",
     }
-    given = {"land": "north", "day": date(2024, 3, 1), "n": 1, "code": "${MILL}"}
+    given = {"land": "north", "day": date(2024, 3, 1), "n": 1, "code": code}
     north = unparsed(tmp_path, files, vars=given, env={"OVEN": "hot", "OVEN_TOKEN": "s3cr"})
     north.prepare(if_stale=True)
     asset = step(north, ["run", "--vars", "n: 2"], select="+total")
     assert set(outputs(asset)) == {"sales_north", "total"}
     outcome = run(north, asset, DbtResource(tmp_path, env={"OVEN": "hot"}))
-    assert query(north, "from total") == [("2024-03-01", "2", 's3cr"et', "hot", "s3cr")], errors(outcome)
+    assert query(north, "from total") == [("2024-03-01", "2", shown, "hot", "s3cr")], errors(outcome)
     assert "s3cr" not in outcome.everything + repr(north) + repr(DbtResource(north))
     run(north, asset, config={"resources": {"dbt": {"vars": {"day": "today"}, "env": {"OVEN": "cold"}}}})
-    assert query(north, "from total") == [("today", "2", 's3cr"et', "cold", "s3cr")]
+    assert query(north, "from total") == [("today", "2", shown, "cold", "s3cr")]
 
     def versions(**changes):
         project = north.model_copy(update={name: getattr(north, name) | more for name, more in changes.items()})
@@ -59,7 +60,7 @@ def test_vars_and_env_count_for_parsing_selections_runs_and_code_versions(tmp_pa
     assert set(south) == {"sales_south", "total"}
     assert south["total"] != before["total"]
     with pytest.raises(DbtError, match="--vars holds a secret"):
-        DbtResource(north, executable=DBT).cli(["run"]).wait()
+        DbtResource(north, executable=DBT, vars={"code": "${MILL}"}).cli(["run"]).wait()
 
 
 def test_a_definition_can_select_against_the_projects_state(tmp_path):

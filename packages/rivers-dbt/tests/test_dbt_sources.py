@@ -4,29 +4,31 @@ import shutil
 
 import pytest
 import rivers as rs
-from dbt_projects import project_of, query, step, write
+from dbt_projects import V2, project_of, query, step, write
 from dbt_runs import deps, errors, run, value
 
 from rivers_dbt import DbtNode, DbtProject, DbtResource, sources_from
 
-SOURCES = """
-sources:
-  - name: till
-    schema: RAW
-    loaded_at_field: at_time
-    freshness: {error_after: {count: 2, period: day}}
-    tables:
-      - {name: sales, identifier: Sales_2}
-      - {name: refunds, description: Money given back.}
-      - {name: weather}
-      - {name: holidays, freshness: null}
-"""
+
+def set_to(**settings):
+    """v2 takes these only under `config`, and dbt 1.9 only outside it."""
+    return {"config": settings} if V2 else settings
+
+
+TABLES = [
+    {"name": "sales", "identifier": "Sales_2"},
+    {"name": "refunds", "description": "Money given back."},
+    {"name": "weather"},
+    {"name": "holidays", **set_to(freshness=None)},
+]
+LIMITS = set_to(loaded_at_field="at_time", freshness={"error_after": {"count": 2, "period": "day"}})
+TILL = {"name": "till", "schema": "RAW", **LIMITS, "tables": TABLES}
 
 
 @pytest.fixture(scope="module")
 def parsed(tmp_path_factory):
     reads = " ".join(f"{{{{ source('till', '{name}') }}}}" for name in ("sales", "refunds", "holidays"))
-    files = {"models/sources.yml": SOURCES, "models/takings.sql": f"select 1 as id -- {reads}"}
+    files = {"models/sources.yml": {"sources": [TILL]}, "models/takings.sql": f"select 1 as id -- {reads}"}
     project = project_of(tmp_path_factory.mktemp("sources"), files)
     query(project, "create schema raw; create table raw.refunds as select now()::timestamp as at_time")
     query(project, "create table raw.weather as select timestamp '2020-03-04 05:06:07' as at_time")
@@ -151,6 +153,13 @@ def test_a_source_can_say_that_nothing_loads_it(folder):
     project = DbtProject(folder, source_asset_fn=sources_from(writing("vague")))
     with pytest.raises(ValueError, match="vague might load raw"):
         project.model_assets()
-    write(folder, {"models/sources.yml": SOURCES + "    meta: {rivers: {asset: false}}"})
+    write(folder, {"models/sources.yml": {"sources": [TILL | set_to(meta={"rivers": {"asset": False}})]}})
     project.prepare()
     assert len(project.source_assets()) == 4
+
+
+def test_a_model_names_the_sources_that_nothing_is_known_to_load(folder):
+    project = DbtProject(folder, source_asset_fn=sources_from(loader("sold", "sales_2")))
+    project.source_assets()
+    unloaded = step(project).output_defs[0].metadata["table/reads_unloaded"]
+    assert sorted(unloaded.splitlines()) == ["till.holidays", "till.refunds"]

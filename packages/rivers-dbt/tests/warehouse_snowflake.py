@@ -74,7 +74,9 @@ def warehouse(server):
 
 
 class TestSnowflake(WarehouseContract):
-    merges_by_default, counts_rows = True, True
+    merges, counts_rows = True, True
+    # fakesnow cannot run dbt's `merge`, or make a temporary view.
+    model_settings = {"+incremental_strategy": "delete+insert", "+tmp_relation_type": "transient"}  # noqa: RUF012
     types = {"1.5::number(10, 2)": "NUMBER(10,2)", "'2024-03-01'::timestamp_ntz": "TIMESTAMP_NTZ(9)"}  # noqa: RUF012
 
 
@@ -91,3 +93,8 @@ def test_columns_cost_one_describe_for_each_table_and_no_login(warehouse, tmp_pa
     schema = f"{warehouse.target['database']}.SHOP"
     assert [sql for sql in described if sql not in plain] == [f"describe table {schema}.{n}" for n in ("rye", "spelt")]
     assert len(described) == len(plain) + 2
+
+
+def test_the_warm_server_can_hold_this_adapter(warehouse, tmp_path, monkeypatch):
+    monkeypatch.setattr("rivers_integration_kit.spawn_command", lambda _: pytest.fail("dbt started cold"))
+    assert project_on(warehouse.target, tmp_path, {"models/rye.sql": ONE}).manifest_path.exists()

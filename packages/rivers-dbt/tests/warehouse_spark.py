@@ -78,7 +78,7 @@ def warehouse(port):
 
 
 class TestSpark(WarehouseContract):
-    merges_by_default, counts_rows = False, False
+    merges, counts_rows, model_settings = False, False, {}
     types = {  # noqa: RUF012
         "cast(1.5 as decimal(10, 2))": "decimal(10,2)",
         "array(named_struct('kind', 'rye'))": "array<struct<kind:string>>",

@@ -12,16 +12,18 @@ import rivers as rs
 from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationInfo, field_validator
 
 import rivers_integration_kit as kit
+from rivers_dbt.definition.exposures import confirm_inputs, exposure_output
 from rivers_dbt.definition.manifest import Manifest, manifest_at
-from rivers_dbt.definition.node import DbtNode, meta_of, node_of
+from rivers_dbt.definition.node import DbtNode, Meta, dagster_key, meta_in, meta_of, node_of
 from rivers_dbt.definition.outputs import Outputs
 from rivers_dbt.definition.partition_mappings import mapped_deps
+from rivers_dbt.definition.scheduling import condition_of, the_same
 from rivers_dbt.definition.selection import Selection, source_pattern
 from rivers_dbt.definition.sources import Loaders, SourceAssetFn, external_name
 from rivers_dbt.definition.step import Definition, Origin
 from rivers_dbt.definition.tables import table_metadata
 from rivers_dbt.errors import REFRESH_MANIFEST, DbtError
-from rivers_dbt.plan import plan
+from rivers_dbt.plan import actions, plan
 from rivers_dbt.plan.args import Args, words_of
 from rivers_dbt.resource import IS_DBT_STEP, DbtResource, bind, settings_of
 from rivers_dbt.run.destination import target_of
@@ -92,10 +94,11 @@ class DbtProject(ProjectFields):
     # By the unique id of a source.
     _external_names: dict[str, str] = PrivateAttr(default_factory=dict)
     _unlinked: set[str] = PrivateAttr(default_factory=set)
+    _unloaded: dict[str, str] = PrivateAttr(default_factory=dict)
     # Every definition holds this one object, and so knows what later ones add.
     _assets: dict[str, tuple[str, tuple[str, ...]]] = PrivateAttr(default_factory=dict)
-    # The names of the assets so far that have partitions.
-    _partitioned: set[str] = PrivateAttr(default_factory=set)
+    # For each asset so far that has partitions, their definition.
+    _partitions: dict[str, object] = PrivateAttr(default_factory=dict)
 
     def __init__(self, project_dir: str | Path, **fields: Any) -> None:
         super().__init__(**fields | {"project_dir": project_dir})
@@ -153,8 +156,12 @@ class DbtProject(ProjectFields):
             ValueError: The selection holds no output, or the outputs' names are missing or not unique.
         """
         outputs = self._outputs(Selection(select, exclude, selector))
-        defs, binder = list(outputs.defs.values()), functools.partial(bind, outputs.as_one_step())
-        mapped = self._mapped_deps(defs, options)
+        defs, definition = list(outputs.defs.values()), outputs.as_one_step()
+        for key in ("automation", "partitions"):
+            the_same(key, ((name, getattr(meta, key)) for name, meta in outputs.metas.items()))
+        options = {**options, **_from_yaml(defs[0], outputs, options)}
+        mapped = self._mapped_deps(defs, options, outputs.partitions)
+        binder, offers = functools.partial(bind, definition), self._offers(definition, "build")
         inside = {output.name for output in defs}
         needed = {dep.name: dep for deps in mapped.values() for dep in deps if dep.name not in inside}
         options["deps"] = [*options.get("deps", ()), *needed.values()]
@@ -165,7 +172,9 @@ class DbtProject(ProjectFields):
                     f"{getattr(body, '__name__', body)} must be a generator or an async generator: "
                     'write `yield from dbt.cli(["build"], context)`.'
                 )
-            return kit.multi_asset(body, defs, bind=binder, memory={IS_DBT_STEP: True}, how_to_split=_SPLIT, **options)
+            return kit.multi_asset(
+                body, defs, bind=binder, offers=offers, memory={IS_DBT_STEP: True}, how_to_split=_SPLIT, **options
+            )
 
         return decorate
 
@@ -195,14 +204,19 @@ class DbtProject(ProjectFields):
         args = words_of(args)
         plan.check_for_steps(Args.parse(args, {}))
         outputs = self._outputs(Selection(select, exclude, selector))
-        command, defs = functools.partial(_run_steps, outputs.as_separate_steps(), args), list(outputs.defs.values())
-        mapped = self._mapped_deps(defs, options)
+        definition, defs = outputs.as_separate_steps(), {each.name or "": each for each in outputs.defs.values()}
+        mapped = self._mapped_deps(list(defs.values()), options, outputs.partitions)
+
+        def options_for(name: str) -> kit.StepOptions:
+            return {**_from_yaml(defs[name], outputs, options), "deps": [*options.get("deps", ()), *mapped[name]]}
+
         return kit.shared_steps(
-            defs,
-            command,
+            defs.values(),
+            functools.partial(_run_steps, definition, args),
             resource_key=resource_key,
             config=StepConfig,
-            options_for=lambda name: {"deps": [*options.get("deps", ()), *mapped[name]]},
+            options_for=options_for,
+            offers=self._offers(definition, Args.parse(args, {}).command),
             **options,
         )
 
@@ -229,16 +243,40 @@ class DbtProject(ProjectFields):
                 f"Call source_assets() before assets() and model_assets(): a model reads {late[0]}, and its "
                 "definition is already made without a dep on it."
             )
-        tables = (node_of(entry.props) for entry in manifest.entries.values() if entry.is_table)
-        taken = {(self.asset_def_fn(node).name if self.asset_def_fn else node.asset_name) or "" for node in tables}
+        taken = {output.name or "" for output in self._tables(manifest).values()}
         names = self._external_names = {source.unique_id: external_name(source, taken) for source in sources}
         kit.check_names((key, rs.AssetDef(name)) for key, name in names.items())
-        if options.get("partitions_def"):
-            self._partitioned.update(names.values())
-        return [
+        assets = [
             _external_asset(each, name, table_metadata(each.props, manifest, target), resource, options)
             for each, name in zip(sources, names.values(), strict=True)
         ]
+        self._partitions |= {asset.name: asset.partitions_def for asset in assets if asset.partitions_def}
+        return assets
+
+    def exposure_assets(self, **options: Unpack[kit.StepOptions]) -> list[rs.MultiAsset]:
+        """An asset for each exposure, downstream of what it reads. Call it after the project's other definitions.
+
+        Its step writes nothing. It fails when the exposure reads bad data, and is stale once that is rebuilt.
+
+        Args:
+            options: As for `assets`. They apply to each step.
+        """
+        manifest = self._manifest()
+        assets = {key: [output.name or ""] for key, output in self._tables(manifest).items()}
+        read = {key for props in manifest.exposures for key in props["depends_on"].get("nodes", ())}
+        read |= {each.unique_id for key in read & manifest.entries.keys() for each in manifest.reads(key)}
+        sources = (manifest.entries[key] for key in read if key.startswith("source."))
+        assets |= {entry.unique_id: self._source_deps(node_of(entry.props)) for entry in sources}
+        defs = [exposure_output(props, manifest, assets) for props in manifest.exposures]
+        mapped = self._mapped_deps(defs, options, {})
+
+        def step(output: rs.AssetDef, meta: Meta) -> rs.MultiAsset:
+            own: kit.StepOptions = {**options, "deps": [*options.get("deps", ()), *mapped[output.name or ""]]}
+            if meta.condition:
+                own["automation_condition"] = meta.condition
+            return kit.multi_asset(confirm_inputs, [output], name=output.name, **own)
+
+        return [step(output, meta_in(props)) for output, props in zip(defs, manifest.exposures, strict=True)]
 
     def column_lineage(self, *, run_queries: bool = False) -> "ColumnLineage":
         """Trace every column, from the project's compiled SQL and the columns that its tables have now.
@@ -268,13 +306,25 @@ class DbtProject(ProjectFields):
         asset_def_fn = self.asset_def_fn or DbtNode.output_def
         origin = Origin(fingerprint_if_parsed(settings), settings.profiles_dir, settings.profile, settings.target)
         base = Definition({}, settings.target_dir, settings.inputs, origin, assets=self._assets)
-        return Outputs(manifest, base, target, selection, selected, asset_def_fn, self._source_deps)
+        outputs = Outputs(manifest, base, target, selection, selected, asset_def_fn, self._source_deps)
+        outputs.note_unloaded(self._unloaded)
+        return outputs
 
-    def _mapped_deps(self, defs: Sequence[rs.AssetDef], options: kit.StepOptions) -> dict[str, list[rs.DepDef]]:
-        self._partitioned -= {output.name for output in defs}
-        self._partitioned |= {each.name or "" for each in defs if each.partitions_def or options.get("partitions_def")}
-        loaders = self.source_asset_fn.partitioned if isinstance(self.source_asset_fn, Loaders) else set()
-        return mapped_deps(defs, self._partitioned | loaders, given=options.get("deps", ()))
+    def _tables(self, manifest: Manifest) -> dict[str, rs.AssetDef]:
+        define = self.asset_def_fn or DbtNode.output_def
+        return {key: define(node_of(entry.props)) for key, entry in manifest.entries.items() if entry.is_table}
+
+    def _mapped_deps(
+        self, defs: Sequence[rs.AssetDef], options: kit.StepOptions, of_tables: Mapping[str, object]
+    ) -> dict[str, list[rs.DepDef]]:
+        defined = {each.name or "": each.partitions_def or options.get("partitions_def") for each in defs}
+        known = {**of_tables, **self._partitions, **defined}
+        self._partitions = {name: partitions for name, partitions in known.items() if partitions}
+        loaders = self.source_asset_fn.partitions if isinstance(self.source_asset_fn, Loaders) else {}
+        return mapped_deps(defs, loaders | self._partitions, given=options.get("deps", ()))
+
+    def _offers(self, definition: Definition, command: str) -> Callable[[str], list[kit.Action]]:
+        return functools.partial(actions.offers, definition, set(self._partitions), command)
 
     def _loaders(self, source: DbtNode) -> list[str]:
         named = meta_of(source).asset
@@ -284,10 +334,26 @@ class DbtProject(ProjectFields):
     def _source_deps(self, source: DbtNode) -> list[str]:
         if loaders := self._loaders(source):
             return loaders
-        if source.unique_id in self._external_names:
-            return [self._external_names[source.unique_id]]
+        is_open, external = meta_of(source).asset is None, self._external_names.get(source.unique_id)
+        if key := is_open and not external and dagster_key(source):
+            return [key]
+        if is_open:
+            self._unloaded[source.unique_id] = f"{source.props['source_name']}.{source.name}"
+        if external:
+            return [external]
         self._unlinked.add(source.unique_id)
         return []
+
+
+def _from_yaml(output: rs.AssetDef, outputs: Outputs, given: kit.StepOptions) -> kit.StepOptions:
+    """What a model's YAML says wins over the options of a whole definition."""
+    meta, options = outputs.metas[output.name or ""], kit.StepOptions()
+    if meta.automation:
+        has_windows = bool(output.partitions_def or given.get("partitions_def"))
+        options["automation_condition"] = condition_of(meta.automation, has_windows=has_windows)
+    if meta.partitions:
+        options["partitions_def"] = output.partitions_def
+    return options
 
 
 def _run_steps(
@@ -296,6 +362,11 @@ def _run_steps(
     if not isinstance(resource, DbtResource):
         raise TypeError(f"The resource of these steps is a {type(resource).__name__}, not a DbtResource.")
     if context.config and context.config.full_refresh:
+        if context.partition:
+            raise DbtError(
+                "A full refresh in one partition would leave the table with that partition's rows alone. Take "
+                "full_refresh out of the run's config. To start again, drop the table and backfill it."
+            )
         args = plan.with_full_refresh(Args.parse(args, {})).words
     yield from bind(definition, resource).cli(args, context)
 
@@ -306,8 +377,11 @@ def _external_asset(
     default = source.output_def()
     fields: dict[str, Any] = {"io_handler": rs.InMemoryIOHandler(), "kinds": ["dbt"], "tags": default.tags}
     fields |= {"group": default.group, **options, "name": name}
+    meta = meta_of(source)
+    given = {"partitions_def": meta.partitions and meta.partitions.definition(), "automation_condition": meta.condition}
+    fields |= {key: value for key, value in given.items() if value}
     fields["metadata"] = {**(default.metadata or {}), **where, **options.get("metadata", {})}
-    limits = source.props.get("freshness") or {}
+    limits = source.props.get("freshness") or source.props["config"].get("freshness") or {}
     if not any((limits.get(key) or {}).get("count") is not None for key in ("warn_after", "error_after")):
         return rs.Asset.external(**fields)
 

@@ -1,7 +1,7 @@
 """The resource that runs dbt."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ import rivers_integration_kit as kit
 from rivers_dbt.compat.report_options import ReportOptions
 from rivers_dbt.definition.step import Definition, Inputs
 from rivers_dbt.doctor import check
-from rivers_dbt.plan.args import words_of
+from rivers_dbt.plan import actions
+from rivers_dbt.plan.args import Args, words_of
 from rivers_dbt.run.engines import installed_v2
 from rivers_dbt.run.run import DbtInvocation
 from rivers_dbt.run.settings import ProjectFields, Settings, absolute, absolute_profiles_dir, absolute_program
@@ -40,6 +41,7 @@ class DbtResource(kit.ToolResource):
         column_schema: Record each table's columns as `rivers/schema`.
         compiled_sql: Record `dbt/compiled_sql`.
         row_count: Record `dbt/row_count`, at the cost of a query for each output.
+        failing_rows: How many of the rows that fail a test to show in its error. They can be personal data.
         reuse: Leave a model alone when building it could not change it.
     """
 
@@ -57,6 +59,7 @@ class DbtResource(kit.ToolResource):
     column_schema: bool = True
     compiled_sql: bool = True
     row_count: bool = False
+    failing_rows: int = Field(default=0, ge=0)
     reuse: bool = False
 
     _definition: Definition | None = PrivateAttr(default=None)
@@ -101,11 +104,33 @@ class DbtResource(kit.ToolResource):
             )
         definition = self._definition
         settings = settings_of(self, definition.target_dir, definition.inputs) if definition else settings_of(self)
-        return DbtInvocation(settings, words_of(args), context, self._definition, target_path)
+        words, action = words_of(args), kit.action_of(context)
+        if context and definition and action:
+            acting = actions.in_action(Args.parse(words, {}), action)
+            if not acting or (action == actions.TEST.name and _has_tested(context, definition)):
+                return _Skipped(settings, words)
+            words, definition = list(acting.words), actions.with_all_tests(definition, context.output_selection)
+        return DbtInvocation(settings, words, context, definition, target_path)
 
     def check(self) -> list[kit.Finding]:
         """Whether dbt can read the profile and connect. It builds nothing, and does not raise."""
         return check(settings_of(self))
+
+
+class _Skipped(DbtInvocation):
+    """A command of the body that an action has no use for."""
+
+    def _run(self) -> Generator[kit.Result, None, None]:
+        yield from ()
+
+
+def _has_tested(context: kit.Context, definition: Definition) -> bool:
+    """Of `seed`, `run` and `test` in one attempt of a body, only the first has to become `test`."""
+    memory = None if definition.shared else kit.memory_of(context)
+    if memory is None:
+        return False
+    earlier, memory["dbt/tested"] = memory.get("dbt/tested"), context
+    return earlier is context
 
 
 def bind(definition: Definition, argument: Any) -> Any:
@@ -131,5 +156,7 @@ def settings_of(resource: DbtResource, target_dir: Path = Path("target"), inputs
         timeout=resource.timeout,
         idle_timeout=resource.idle_timeout,
         reuse=resource.reuse,
-        report=ReportOptions(resource.column_schema, resource.compiled_sql, resource.row_count),
+        report=ReportOptions(
+            resource.column_schema, resource.compiled_sql, resource.row_count, failing_rows=resource.failing_rows
+        ),
     )

@@ -4,13 +4,14 @@ import functools
 import json
 import marshal
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rivers_dbt.compat.report_options import OUTPUT_TYPES
 
 _SECTIONS = ("nodes", "sources", "unit_tests", "functions")
+_SEMANTICS = ("metrics", "semantic_models", "saved_queries")
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,13 +65,16 @@ class Move(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Manifest:
-    """`identity` differs from one parse to the next."""
+    """`identity` differs from one parse to the next. `semantics` has the metrics and what they are made from."""
 
     project: str
     adapter: str
     identity: str
     entries: dict[str, Entry]
     macros: dict[str, Macro]
+    semantics: dict[str, Entry] = field(default_factory=dict)
+    exposures: list[dict[str, Any]] = field(default_factory=list)
+    groups: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def is_table(self, unique_id: str) -> bool:
         return unique_id in self.entries and self.entries[unique_id].is_table
@@ -126,7 +130,16 @@ def read_manifest(path: Path, move: Move | None = None) -> Manifest:
         about = whole["metadata"]
         entries = {key: entry for section in _SECTIONS for key, entry in whole.get(section, {}).items()}
         identity = f"{about['invocation_id']} {about['generated_at']}"
-        return Manifest(about["project_name"], about["adapter_type"], identity, entries, whole["macros"])
+        return Manifest(
+            about["project_name"],
+            about["adapter_type"],
+            identity,
+            entries,
+            whole["macros"],
+            semantics={key: entry for section in _SEMANTICS for key, entry in (whole.get(section) or {}).items()},
+            exposures=list((whole.get("exposures") or {}).values()),
+            groups={group["name"]: group for group in (whole.get("groups") or {}).values()},
+        )
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is not a whole dbt manifest ({error!r}). Call DbtProject.prepare().") from None
 
@@ -136,10 +149,12 @@ def _reduce(move: Move | None, item: dict[str, Any]) -> Any:
     if "original_file_path" not in item or "unique_id" not in item:
         return item
     kind, depends_on = item["resource_type"], item.get("depends_on") or {}
+    if kind in ("exposure", "group"):
+        return item
     if kind == "macro":
         return Macro(item["name"], item["package_name"], item["macro_sql"], depends_on.get("macros", []))
-    if kind in OUTPUT_TYPES:
-        item["config"].setdefault("materialized", kind)  # v2 leaves it out for a seed
+    if kind in (*OUTPUT_TYPES, "function"):
+        item["config"].setdefault("materialized", kind)  # v2 leaves it out for a seed and a function
     is_kept = kind in OUTPUT_TYPES or kind in ("source", "function")
     if move and is_kept and item["original_file_path"]:
         move.apply(item)

@@ -9,7 +9,7 @@ import rivers as rs
 import rivers_integration_kit as kit
 from rivers_dbt.definition.code_versions import CodeVersions
 from rivers_dbt.definition.manifest import Entry, Manifest
-from rivers_dbt.definition.node import DbtNode, meta_of, node_of
+from rivers_dbt.definition.node import DbtNode, Meta, meta_of, node_of
 from rivers_dbt.definition.profile import ProfileTarget
 from rivers_dbt.definition.repeats import fails_late, may_append, only_adds, rewritten
 from rivers_dbt.definition.selection import Selection, pattern, source_pattern
@@ -29,6 +29,8 @@ class Outputs:
 
     Attributes:
         defs: For each selected table, by unique id, its output with its deps.
+        metas: The same outputs' `meta.rivers`, by name.
+        partitions: For each table of the project that has partitions of its own, by name, their definition.
     """
 
     def __init__(
@@ -51,12 +53,14 @@ class Outputs:
             raise ValueError(f"`{words}` selects no model, seed or snapshot in {target.project_dir}.")
         self._checks, self._waits = assign_checks(manifest, self._reads, self._selected)
         self.defs: dict[str, rs.AssetDef] = {}
+        self.metas: dict[str, Meta] = {}
         self._runs: dict[str, Output] = {}
         self._views: list[str] = []
         self._rewritten = rewritten(manifest)
         every = dict(self._define(asset_def_fn))
         kit.check_names(every.items())
         self._names = {key: output.name or "" for key, output in every.items()}
+        self.partitions = {each.name or "": each.partitions_def for each in every.values() if each.partitions_def}
         self._link(source_assets)
 
     def as_one_step(self) -> Definition:
@@ -84,6 +88,12 @@ class Outputs:
         runs = {self._names[key]: run._replace(tests=self._own_tests(key)) for key, run in self._runs.items()}
         return dataclasses.replace(self._base, outputs=runs, shared=True)
 
+    def note_unloaded(self, sources: Mapping[str, str]) -> None:
+        """`sources` names, by unique id, those that nothing is known to load. `doctor` lists them."""
+        for key, output in self.defs.items():
+            if names := [sources[each] for each in self._runs[key].reads if each in sources]:
+                kit.complete(output, metadata={"table/reads_unloaded": "\n".join(names)})
+
     def _own_tests(self, unique_id: str) -> dict[str, str]:
         children = self._manifest.children(unique_id)
         return _patterns(e for e in children if e.is_test and len(e.parents) == 1 and e.unique_id in self._selected)
@@ -100,9 +110,12 @@ class Outputs:
             version = versions.of(props) if key in self._reads else None
             node = node_of(props, version)
             output = kit.define_output(asset_def_fn, node, key)
+            if not output.partitions_def and (partitions := meta_of(node).partitions):
+                output.partitions_def = partitions.definition()
             if key in self._reads:
-                metadata, deps = table_metadata(props, manifest, target), meta_of(node).deps
-                deps = [deps] if isinstance(deps, str) else deps
+                metadata, meta = table_metadata(props, manifest, target), meta_of(node)
+                self.metas[output.name or ""] = meta
+                deps = [meta.deps] if isinstance(meta.deps, str) else meta.deps
                 self.defs[key] = kit.complete(output, metadata=metadata, code_version=version, deps=deps)
                 self._runs[key] = self._run(entry, props, version or "")
             yield key, output
@@ -141,6 +154,7 @@ class Outputs:
             appends=is_rewritten or may_append(config, manifest.adapter),
             fails_late=is_rewritten or fails_late(config, manifest.adapter),
             only_adds=not is_rewritten and only_adds(config),
+            can_refresh=entry.resource_type != "snapshot" and config.get("full_refresh") is not False,
             is_empty=entry.resource_type == "model" and not props.get("raw_code", "").strip(),
             reads=tuple(each.unique_id for each in reads),
             sources=tuple(source_pattern(each.fqn) for each in reads if each.resource_type == "source"),

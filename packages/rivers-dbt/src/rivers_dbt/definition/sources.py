@@ -44,16 +44,16 @@ class Loaders:
     """The tables that some assets write.
 
     Attributes:
-        partitioned: The names of their outputs that have partitions.
+        partitions: For each of their outputs that has partitions, by name, their definition.
     """
 
     def __init__(self, assets: Iterable[rs.Asset | Iterable[rs.Asset]]) -> None:
         self._exact: dict[tuple[str, str], dict[str, str]] = {}
         self._patterns: list[_Pattern] = []
-        self.partitioned: set[str] = set()
-        for name, metadata, is_partitioned in _outputs(assets):
-            if is_partitioned:
-                self.partitioned.add(name)
+        self.partitions: dict[str, object] = {}
+        for name, metadata, partitions in _outputs(assets):
+            if partitions:
+                self.partitions[name] = partitions
             if "table/none" not in metadata:
                 self._add(name, metadata)
 
@@ -100,13 +100,13 @@ class Loaders:
             self._patterns.append(_Pattern(known, name, doubt or _ADD_METADATA))
 
 
-def _outputs(assets: Iterable[rs.Asset | Iterable[rs.Asset]]) -> Iterator[tuple[str, dict[str, str], bool]]:
+def _outputs(assets: Iterable[rs.Asset | Iterable[rs.Asset]]) -> Iterator[tuple[str, dict[str, str], object]]:
     for asset in assets:
         if isinstance(asset, rs.MultiAsset):
             for output in asset.output_defs:
-                yield output.name or "", output.metadata or {}, bool(output.partitions_def or asset.partitions_def)
+                yield output.name or "", output.metadata or {}, output.partitions_def or asset.partitions_def
         elif isinstance(asset, rs.Asset):
-            yield asset.name, asset.metadata or {}, bool(asset.partitions_def)
+            yield asset.name, asset.metadata or {}, asset.partitions_def
         elif isinstance(asset, Iterable) and not isinstance(asset, str):
             yield from _outputs(asset)
         else:

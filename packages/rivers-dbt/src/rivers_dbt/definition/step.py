@@ -43,6 +43,7 @@ class Output(NamedTuple):
         checks: The tests on several tables that it runs.
         left_out: Tests on it that the definition does not hold.
         only_tested: This command keeps its table, and only runs its tests.
+        can_refresh: dbt heeds `--full-refresh` for it. If not, that would append as ever.
     """
 
     unique_id: str
@@ -65,6 +66,7 @@ class Output(NamedTuple):
     checks: Mapping[str, str] = {}
     left_out: tuple[str, ...] = ()
     only_tested: bool = False
+    can_refresh: bool = False
 
     @property
     def kind(self) -> str:

@@ -49,9 +49,17 @@ class Args:
     @property
     def command(self) -> str:
         """Such as `build` or `source freshness`. Empty when there is none, as in `dbt --version`."""
-        before = zip(("", *self.words), self.words, strict=False)
-        bare = [word for previous, word in before if not word.startswith("-") and not _VALUED.fullmatch(previous)]
+        bare = [self.words[place] for place in self._bare()]
         return " ".join(bare[: 2 if bare[:1] in (["source"], ["docs"]) else 1])
+
+    def with_command(self, command: str) -> "Args":
+        """Replace a command of one word."""
+        place = self._bare()[0]
+        return Args((*self.words[:place], command, *self.words[place + 1 :]), self.env)
+
+    def _bare(self) -> list[int]:
+        pairs = enumerate(pairwise(("", *self.words)))
+        return [place for place, (before, word) in pairs if not word.startswith("-") and not _VALUED.fullmatch(before)]
 
     def has(self, *options: str) -> bool:
         return not set(options).isdisjoint(self.words)
