@@ -60,6 +60,7 @@ class Job:
     waiting: str = "running"
     earlier_rows: int = 0  # of each stream, committed by each attempt but the last
     rows: int | None = None  # of each stream, in place of the usual counts
+    cleared: list | None = None
     failures: list = field(default_factory=list)
     logs: list = field(default_factory=lambda: [[]])  # for each attempt, events or plain lines
     started: float = field(default_factory=lambda: time.monotonic())  # tests replace the clock
@@ -207,6 +208,13 @@ class StandIn:
                 return problem(409, "state-conflict", "Job is not currently running")
             case "POST", ["v1", "connections", "get"]:
                 return 200, self.with_catalog(self.connections[body["connectionId"]])
+            case "POST", ["v1", "connections", "clear", "stream"]:
+                for job in self.jobs_of(body["connectionId"]):
+                    if job.active:
+                        job.end("cancelled")
+                cleared = [{key[6:].lower(): value for key, value in each.items()} for each in body["streams"]]
+                job = self.add_job(body["connectionId"], kind="clear", cleared=cleared, **self.next_job)
+                return 200, _details(job, 0) | {"attempts": []}
             case "POST", ["v1", "connections", "sync_progress"]:
                 job = self.jobs_of(body["connectionId"])[-1]
                 streams = [_counts(stream, 3) | {"configType": "sync"} for stream in job.streams if job.active]
@@ -300,6 +308,7 @@ def _details(job, rejected):
             "createdAt": 100,
             "updatedAt": 104,
             "status": job.status,
+            **({"resetConfig": {"streamsToReset": job.cleared}} if job.cleared else {}),
             "enabledStreams": [_descriptor(stream) for stream in job.streams],
             "streamAggregatedStats": [_counts(*pair, rejected) for pair in zip(job.streams, _rows(job), strict=True)],
         },

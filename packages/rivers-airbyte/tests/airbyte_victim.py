@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import dlt
+from dlt.common.storages import FileStorage
 
 from rivers_integration_kit.testing import materialize
 
@@ -30,6 +31,9 @@ def on_each_move(disk, action):
 
 if __name__ == "__main__":
     disk, target, signal, nth = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
+    # Jobs run one at a time and by name, so the nth move is always the same one.
+    os.environ["LOAD__PARALLELISM_STRATEGY"], listing = "sequential", FileStorage.list_folder_files
+    FileStorage.list_folder_files = lambda *arguments, **keywords: sorted(listing(*arguments, **keywords))
     moves = itertools.count(1)
     on_each_move(disk, lambda: next(moves) == nth and os.kill(os.getpid(), signal))
     load(pickle.load(sys.stdin.buffer), disk, target)

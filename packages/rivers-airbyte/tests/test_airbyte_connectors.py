@@ -249,7 +249,7 @@ def test_a_state_that_all_streams_share_moves_only_when_all_are_read(site):
         positions = [position(stream, 1) for stream in streams]
         return {"type": "GLOBAL", "global": {"shared_state": {"lsn": 9}, "stream_states": positions}}
 
-    catalog = [described("boats"), described("crew")]
+    catalog = [described("boats", default_cursor_field=["id"]), described("crew")]
     lines = [record("boats", id=1), {"type": "STATE", "state": shared("boats", "crew")}]
     site.fails("Also select: crew", site.source(catalog).with_resources("boats"), *lines)
     site.run(site.source(catalog), *lines)
@@ -277,7 +277,7 @@ def test_a_field_of_several_types_or_none_keeps_its_values_in_its_column(site):
 
 
 def test_state_is_kept_when_only_the_catalog_has_the_namespace(site):
-    source = site.source([described("boats", namespace="port")])
+    source = site.source([described("boats", namespace="port", default_cursor_field=["id"])])
     for ending in ([], [status("boats")]):
         site.run(source, record("boats", id=1), state("boats", 1), *ending)
     assert site.last_call["state"] == [state("boats", 1)["state"]]
@@ -349,7 +349,7 @@ def test_a_program_that_is_no_connector_is_named(command, message):
 
 def test_a_dlt_that_no_longer_hands_out_its_schema_or_hints_is_named(site, monkeypatch):
     def load(kind):
-        site.run(site.source([described("fares", {"id": {"type": kind}})]), record("fares", id=1))
+        site.run(site.source([described("fares", {"id": {"type": kind}})]), record("fares", id=len(kind)))
 
     load("integer")
     tables = dlt_schema._tables

@@ -14,7 +14,7 @@ def test_a_snapshot_gives_the_same_outputs_and_code_versions(server, airbyte):
 
 
 def test_a_connector_resumes_from_its_stored_state(site):
-    message = {"type": "STREAM", "stream": {"stream_descriptor": {"name": "boats"}, "stream_state": {"at": 1}}}
+    message = {"type": "STREAM", "stream": {"stream_descriptor": {"name": "boats"}, "stream_state": {"id": 1}}}
 
     @dlt.resource
     def boats():
@@ -23,16 +23,19 @@ def test_a_connector_resumes_from_its_stored_state(site):
 
     site.pipeline.run(dlt.source(lambda: boats, name="port")())
     source = site.source([described("boats", default_cursor_field=["id"])])
+    site.run(source, status("boats"))
+    site.fails("may have been loaded by rivers-airbyte 0.1.0", source, record("boats", id=1), status("boats"))
     site.run(source, record("boats", id=2), state("boats", 2), status("boats"))
     assert site.last_call["state"] == [message]
     assert site.sql("SELECT id FROM raw.boats ORDER BY id") == [(1,), (2,)]
 
 
 def test_a_state_that_remembers_records_has_version_2_and_a_later_one_is_refused(site, monkeypatch):
-    source = site.source([described("boats", default_cursor_field=["id"]), described("crew")])
+    crew = described("crew", source_defined_primary_key=[["id"]])
+    source = site.source([described("boats", default_cursor_field=["id"]), crew])
     site.run(source, record("boats", id=2), state("boats", 2), state("crew", 1))
     stored = {name: each["airbyte"] for name, each in site.pipeline.state["sources"]["port"]["resources"].items()}
     assert (stored["boats"]["version"], stored["crew"]["version"]) == (2, 1)
-    assert stored["boats"]["loaded"] == {"hashes": [[2, "jO5exzdBFV0="]], "forgotten": []}
+    assert stored["boats"]["loaded"] == {"hashes": [[2, "jO5exzdBFV0="]], "probes": ""}
     monkeypatch.setattr("rivers_airbyte.connectors.source._STATE_VERSION", 1)
     site.fails("The state of boats was written by a newer rivers-airbyte", source)

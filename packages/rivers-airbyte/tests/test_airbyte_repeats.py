@@ -13,9 +13,9 @@ from rivers_airbyte.connectors.streams import choose
 CALLS = described("calls", {"id": {"type": "integer"}, "day": {"type": "integer"}}, default_cursor_field=["day"])
 
 
-def read(remembered, days, stream_state=None):
+def read(remembered, days, stream_state=None, start=None):
     """The days that are let through, and what is then remembered."""
-    with contextlib.closing(repeats.Repeats(*choose([CALLS], None), remembered)) as seen:
+    with contextlib.closing(repeats.Repeats(*choose([CALLS], None), remembered, start)) as seen:
         admitted = [day for day in days if seen.admit({"day": day})]
         return admitted, json.loads(json.dumps(seen.remembered(stream_state or {})))
 
@@ -45,19 +45,47 @@ def test_each_record_arrives_once_and_a_further_copy_of_it_arrives_too(site):
         (["2026-02-01", "2026-02-02"], {"day": 1769990400}, ["2026-02-02"]),
     ],
 )
-def test_only_what_a_state_can_bring_again_is_remembered_also_through_an_empty_read(days, stream_state, again):
+def test_what_a_state_can_bring_again_is_remembered_also_when_the_last_read_did_not(days, stream_state, again):
     again = days[again] if isinstance(again, slice) else again
-    _, remembered = read(None, days, stream_state)
+    _, remembered = read(read(None, days, stream_state)[1], days[-1:], stream_state)
     assert len(remembered["hashes"]) == len(set(again))
     assert read(remembered, [], stream_state) == ([], remembered)
-    assert read(remembered, again, stream_state) == ([], remembered)
+    assert read(remembered, again, stream_state)[0] == []
 
 
-def test_too_many_records_at_the_cursor_are_refused_only_when_they_come_again(monkeypatch):
+def test_records_that_were_forgotten_are_refused_only_when_they_come_again(monkeypatch):
     monkeypatch.setattr(repeats, "MOST_REMEMBERED", 2)
     _, remembered = read(read(None, [5, 5, 5])[1], [])
-    assert remembered == {"hashes": [], "forgotten": [5, 5]}
-    with pytest.raises(AirbyteError, match=r"calls has more than 2 records at its cursor.*primary_key"):
-        read(remembered, [5])
+    with pytest.raises(AirbyteError, match=r"further back than the 2 .*primary_key"):
+        read(remembered, [5, 5, 5])
     admitted, later = read(remembered, [6, 6])
-    assert (admitted, later["forgotten"], read(later, [6, 6, 6])[0]) == ([6, 6], [], [6])
+    assert (admitted, read(later, [6, 6, 6, 1])[0]) == ([6, 6], [6, 1])
+
+
+def test_a_lookback_window_and_null_cursors_repeat_nothing_and_a_late_record_arrives():
+    remembered, arrived = None, []
+    for days in ([None, 1, 2, 4], [None, 2, 3, 4, 5], [None, 4, 5, 6, None], [None, None, 6, 7]):
+        admitted, remembered = read(remembered, days)
+        arrived.append(admitted)
+    assert arrived == [[None, 1, 2, 4], [3, 5], [6, None], [7]]
+    with pytest.raises(AirbyteError, match="further back"):  # the window was made longer
+        read(remembered, [5, 6, 7])
+
+
+@pytest.mark.parametrize(
+    ("old", "day", "is_new"),
+    [(9, 10, True), (9, 9, False), (9, None, False), ("2026-02-01", "2026-02-01T08:00Z", False), (9, "b", False)],
+)
+def test_after_a_state_of_the_first_release_only_a_record_past_its_cursor_is_new(old, day, is_new):
+    with contextlib.nullcontext() if is_new else pytest.raises(AirbyteError, match=r"0\.1\.0.*keep_repeats"):
+        assert read(None, [day], start={"day": old})[0] == [day]
+
+
+def test_without_a_cursor_or_a_state_a_record_that_came_before_is_refused_until_that_is_allowed(site):
+    first, second = ([record("boats", id=id), status("boats")] for id in (1, 2))
+    site.run(site.source([described("boats")]), *first)
+    site.fails("has no cursor_field", site.source([described("boats")]), *first, *second)
+    site.run(site.source([described("boats")], keep_repeats=["boats"]), *first, *second)
+    assert site.sql("SELECT id FROM raw.boats ORDER BY id") == [(1,), (1,), (2,)]
+    with pytest.raises(ValueError, match="keep_repeats names streams that are not read: boat"):
+        site.source([described("boats")], keep_repeats="boat")

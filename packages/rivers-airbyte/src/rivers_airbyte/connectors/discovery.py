@@ -14,6 +14,7 @@ from rivers_airbyte.connectors.config import Config, GivenConfig, Json, secret_k
 from rivers_airbyte.connectors.protocol import Call, Connector
 from rivers_airbyte.connectors.streams import choose
 from rivers_airbyte.definition.connection import AirbyteStream, snake_case
+from rivers_airbyte.definition.outputs import listed
 from rivers_airbyte.errors import INSTALL_DLT
 from rivers_airbyte.run.worker_cache import fetch_once
 
@@ -31,6 +32,7 @@ def connector_source(
     timeout: float | None = None,
     idle_timeout: float | None = None,
     on_config: Callable[[Json], object] | None = None,
+    keep_repeats: Iterable[str] = (),
 ) -> "DltSource":
     """An Airbyte source connector as a dlt source, with a resource for each stream.
 
@@ -48,6 +50,7 @@ def connector_source(
         timeout: Seconds that one run of the connector may take.
         idle_timeout: Seconds that it may be silent.
         on_config: Gets the new settings when the connector changes them, as it does with a single-use refresh token.
+        keep_repeats: Streams whose incremental append takes all that the connector sends, even if it came before.
 
     Raises:
         AirbyteError: The connector failed.
@@ -66,15 +69,17 @@ def connector_source(
     # Without a version: under a new name, an upgraded connector would lose its state and append all rows again.
     program = Path(re.split("[:@=]", Path(words[-1]).name)[0]).stem
     name = name or snake_case(program).removeprefix("source_").strip("_")
-    chosen = choose(found["streams"], [streams] if isinstance(streams, str) else streams)
-    return build_source(name, dataclasses.replace(connector, secret_keys=found["secret_keys"]), chosen)
+    chosen = choose(found["streams"], [streams] if isinstance(streams, str) else streams, listed(keep_repeats))
+    connector = dataclasses.replace(connector, secret_keys=found["secret_keys"], title=found["title"])
+    return build_source(name, connector, chosen)
 
 
 def _discover(connector: Connector) -> Json:
     # The spec comes first, since it says which values must be masked in whatever `discover` prints.
-    keys = sorted(set(secret_keys(_answer(Call(connector, "spec"), "spec"))))
+    spec = _answer(Call(connector, "spec"), "spec")
+    keys, title = sorted(set(secret_keys(spec))), spec.get("connectionSpecification", {}).get("title")
     catalog = _answer(Call(dataclasses.replace(connector, secret_keys=keys), "discover"), "catalog")
-    return {"secret_keys": keys, "streams": catalog["streams"]}
+    return {"secret_keys": keys, "title": title, "streams": catalog["streams"]}
 
 
 def _answer(call: Call, kind: str) -> Json:

@@ -20,7 +20,7 @@ class ExactDecoder:
         if self._rounded and isinstance(message, dict) and message.get("type") == "RECORD":
             exact = json.loads(line, parse_float=Decimal)["record"]["data"]
             message["record"]["data"] |= {
-                name: value for name, value in exact.items() if isinstance(value, Decimal) and _rounds(value)
+                name: value for name, value in exact.items() if isinstance(value, Decimal) and rounds(value)
             }
         return message
 
@@ -31,7 +31,7 @@ class ExactDecoder:
         return number
 
 
-def _rounds(number: Decimal) -> bool:
+def rounds(number: Decimal) -> bool:
     """Programs print a double in its shortest form, or with more of its digits, such as 0.10000000000000001."""
     double, digits = float(number), len(number.as_tuple().digits)
     return number not in (Decimal(repr(double)), Decimal(f"{double:.{digits}g}"))

@@ -23,7 +23,7 @@ _TAIL_LINES, _TAIL_WIDTH = 10, 1000
 
 @dataclass(frozen=True, repr=False)
 class Connector:
-    """A connector, and its settings as the user gave them. `secret_keys` are those that its spec calls secret."""
+    """A connector, and its settings as the user gave them. `secret_keys` and `title` come from its spec."""
 
     command: Sequence[str]
     config: GivenConfig
@@ -32,16 +32,21 @@ class Connector:
     idle_timeout: float | None
     on_config: Callable[[Json], object] | None
     secret_keys: Sequence[str] = ()
+    title: str | None = None
 
 
 @dataclass(repr=False)
 class Call:
-    """One run of a connector, such as `read`. Each of `files` becomes a private file and an option."""
+    """One run of a connector, such as `read`. Each of `files` becomes a private file and an option.
+
+    `adapt` changes the config for this run only.
+    """
 
     connector: Connector
     verb: str
     files: Mapping[str, Any] = field(default_factory=dict)
     masker: kit.Masker = field(default_factory=kit.Masker)
+    adapt: Callable[[Json], Json] = dict
 
     def __post_init__(self) -> None:
         self._decoder = ExactDecoder()
@@ -55,7 +60,8 @@ class Call:
         config, env = Config(connector.config, connector.secret_keys, masker), kit.resolve(connector.env, masker)
         with kit.private_dir() as folder:
             command = [*connector.command, self.verb]
-            for option, content in ({"config": config.current, **self.files} if self.verb != "spec" else {}).items():
+            files = {"config": self.adapt(config.current), **self.files} if self.verb != "spec" else {}
+            for option, content in files.items():
                 command += [f"--{option}", _write_private(folder / f"{option}.json", content)]
             process = kit.Process(
                 command,

@@ -9,6 +9,7 @@ from rivers_airbyte.connectors.deduplication import Deduplicator
 from rivers_airbyte.connectors.protocol import Call, Connector
 from rivers_airbyte.connectors.repeats import Repeats
 from rivers_airbyte.connectors.streams import Chosen
+from rivers_airbyte.connectors.text_files import SPEC_TITLE, TextFile
 from rivers_airbyte.definition.connection import StreamKey
 from rivers_airbyte.errors import AirbyteError
 
@@ -25,7 +26,7 @@ class Rows:
 class State:
     """The connector's last state message, and for an append what `Repeats` remembers."""
 
-    message: Json
+    message: Json | None
     loaded: Json | None = None
 
 
@@ -41,14 +42,17 @@ def read(
     connector: Connector, every: Sequence[Chosen], selected: Sequence[Chosen], stored: Mapping[str, State]
 ) -> Generator[Rows | Done, None, None]:
     """Read the selected streams in one process. `stored` is by the name of the resource."""
-    saved = {resource: state.message for resource, state in stored.items()}
+    saved = {resource: state.message for resource, state in stored.items() if state.message}
     by_key = {each.stream.key: each for each in selected}
     resuming = [each for each in selected if each.incremental]
     left_out = [each.stream.label for each in every if each.incremental and each.stream.key not in by_key]
     if resuming and left_out and any(map(_is_shared, saved.values())):
         raise _cannot_split(left_out)
     files = {"catalog": {"streams": [each.configured() for each in selected]}}
-    call = Call(connector, "read", files | _state_file(resuming, saved))
+    text_file = TextFile(selected[0].columns) if connector.title == SPEC_TITLE else None
+    call = Call(
+        connector, "read", files | _state_file(resuming, saved), adapt=text_file.configure if text_file else dict
+    )
 
     counts = dict.fromkeys((each.resource for each in selected), 0)
     merged = {each.resource for each in selected if each.disposition == "merge"}
@@ -61,15 +65,18 @@ def read(
         newest = opened.enter_context(contextlib.closing(Deduplicator()))
         repeats: dict[str, Repeats] = {}
         for each in resuming:
-            if each.disposition == "append" and each.stream.cursor_field:
+            if each.disposition == "append":
                 earlier = stored[each.resource].loaded if each.resource in stored else None
-                repeats[each.resource] = opened.enter_context(contextlib.closing(Repeats(each, earlier)))
+                own = Repeats(each, earlier, saved.get(each.resource))
+                repeats[each.resource] = opened.enter_context(contextlib.closing(own))
         for message in opened.enter_context(contextlib.closing(call.messages())):
             if message["type"] == "RECORD":
                 record = message["record"]
                 key = record.get("namespace") or None, record["stream"]
                 if chosen := _find(key, by_key):
                     heard.add(chosen.stream.key)
+                    if text_file:
+                        text_file.restore(record["data"])
                     if chosen.resource in merged and not newest.admit(chosen, record["data"]):
                         continue
                     if chosen.resource in repeats and not repeats[chosen.resource].admit(record["data"]):
@@ -95,14 +102,14 @@ def read(
                 # A rate limit says RUNNING, also when a child stream reads its finished parent again.
                 if status["status"] in ("COMPLETE", "INCOMPLETE") or key not in statuses:
                     statuses[key] = status["status"]
-        loaded = {name: repeats[name].remembered(states[name]) for name in repeats.keys() & states.keys()}
+        loaded = {name: repeats[name].remembered(states.get(name)) for name in repeats}
     yield from (Rows(*batch) for batch in batches.items())
 
     # Exit code 0 is not a connector's word for a stream. An old one sends no statuses, so its records and states are.
     complete = {key for key, status in statuses.items() if status == "COMPLETE"} if statuses else heard
     if unfinished := [each.stream.label for key, each in by_key.items() if key not in complete]:
         raise call.failure(f"did not say that it completed {', '.join(unfinished)}")
-    yield Done(counts, {name: State(message, loaded.get(name)) for name, message in states.items()})
+    yield Done(counts, {name: State(states.get(name), loaded.get(name)) for name in [*states, *loaded]})
 
 
 def _find(key: StreamKey, streams: Mapping[StreamKey, Chosen]) -> Chosen | None:

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import rivers_integration_kit as kit
@@ -27,11 +27,13 @@ class Chosen:
         resource: The name of its dlt resource.
         stream: Its settings.
         described: The connector's own description of it.
+        keeps_repeats: An incremental append takes all that the connector sends.
     """
 
     resource: str
     stream: AirbyteStream
     described: Json
+    keeps_repeats: bool = False
 
     @property
     def incremental(self) -> bool:
@@ -64,7 +66,9 @@ class Chosen:
         }
 
 
-def choose(catalog: Sequence[Json], wanted: Iterable[str | AirbyteStream] | None) -> list[Chosen]:
+def choose(
+    catalog: Sequence[Json], wanted: Iterable[str | AirbyteStream] | None, keep_repeats: Collection[str] = ()
+) -> list[Chosen]:
     """Raises `ValueError` for a stream that the connector does not have, or cannot sync in that way."""
     offered = [(AirbyteStream(name=each["name"], namespace=each.get("namespace")), each) for each in catalog]
     named = collections.Counter(stream.name for stream, _ in offered)
@@ -78,9 +82,11 @@ def choose(catalog: Sequence[Json], wanted: Iterable[str | AirbyteStream] | None
             raise ValueError(f"The connector has {len(found) or 'no'} streams named {wish.label!r}. It has: {labels}")
         [(stream, described)] = found
         resource = stream.label.replace(".", "_") if named[stream.name] > 1 else stream.name
-        chosen[stream.key] = Chosen(resource, _settle(stream, wish, described), described)
+        chosen[stream.key] = Chosen(resource, _settle(stream, wish, described), described, stream.label in keep_repeats)
     if not chosen:
         raise ValueError("There is no stream to read.")
+    if unknown := set(keep_repeats) - {each.stream.label for each in chosen.values()}:
+        raise ValueError(f"keep_repeats names streams that are not read: {', '.join(sorted(unknown))}")
     return list(chosen.values())
 
 

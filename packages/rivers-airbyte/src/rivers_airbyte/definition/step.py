@@ -19,6 +19,8 @@ from rivers_airbyte.definition.workspace import distinct_outputs
 
 LOG = logging.getLogger("rivers.integrations.airbyte")
 
+CLEAR = kit.Action("clear", "Empty the stream's table. The next sync reads it from its start.", effect="clears")
+
 Upstream = str | rs.Asset | rs.DepDef
 
 
@@ -70,11 +72,14 @@ def connection_assets(
     step_options: Any = {"kinds": ["airbyte"], **options, "deps": deps}
     has_deps = bool(deps) or any(output.deps for output, _ in outputs)
     definition = Definition(connection, {output.name or "": table for output, table in outputs}, has_deps)
+    # Airbyte would also empty the derived tables, whose outputs rivers would still show as fresh.
+    derived = {table.stream.key for table in definition.tables.values() if table.derived}
     return functools.partial(
         kit.multi_asset,
         outputs=[output for output, _ in outputs],
         name=name or name_prefix + step_name(connection),
         memory={MEMORY_KEY: definition},
+        offers=lambda output: [] if definition.tables[output].stream.key in derived else [CLEAR],
         **step_options,
     )
 

@@ -74,6 +74,9 @@ class JobDetails(Reply):
 
     streams: list[AirbyteStream] | None = Field(None, validation_alias=AliasPath("job", "enabledStreams"))
     counts: list[StreamCounts] | None = Field(None, validation_alias=AliasPath("job", "streamAggregatedStats"))
+    cleared: list[AirbyteStream] | None = Field(
+        None, validation_alias=AliasPath("job", "resetConfig", "streamsToReset")
+    )
     attempts: list[_Attempt] = []  # noqa: RUF012
 
     @property

@@ -45,16 +45,16 @@ class Verdicts:
             table = self.definition.tables[output]
             # Airbyte counts and describes only a stream's own table.
             own = None if table.derived else counts.get(stream.key)
-            schema = table.columns or (() if table.derived else columns.get(stream.key, ()))
+            synced_columns = () if table.derived else columns.get(stream.key, ())
             if stream.key in counts and (rejected := counts[stream.key].records_rejected):
                 reason = f"the destination rejected {rejected:,} records of {stream.label}. See {report.link}"
                 ledger.failed(output, reason, retry=False)  # another sync would succeed, and still lack them
                 continue
-            facts = metadata.of_stream(stream, own, schema, ledger.masker) | shared
+            facts = metadata.of_stream(stream, own, table.columns or synced_columns, ledger.masker) | shared
             # Any job in between may have changed the table: a scheduled one, a reset, or one for other outputs.
             same = report.sent_nothing(stream) and self.journal.read(output, _LAST_JOB) == (report.previous or -1)
             rows = own.records_committed if own else None
-            result = ledger.written(output, facts, rows_written=rows, changed=not same)
+            result = ledger.written(output, facts, rows_written=rows, columns=synced_columns, changed=not same)
             self.journal.write(output, _LAST_JOB, report.job.job_id)
             yield result
 

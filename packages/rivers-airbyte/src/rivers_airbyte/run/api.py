@@ -135,6 +135,12 @@ class Api:
                 self.log.warning(f"Going on with less detail, because Airbyte's configuration API failed: {error}")
             return None
 
+    def command(self, path: str, reply: type[R], **body: Any) -> R:
+        """Have the configuration API do what the public one cannot. It is asked once."""
+        if not self.server.configuration_api_url:
+            raise AirbyteError("This needs Airbyte's configuration API. Give the resource its configuration_api_url.")
+        return self._request("POST", f"{self.server.configuration_api_url}/{path}", reply, False, {"json": body})
+
     def _request(self, method: str, url: str, reply: type[R], retry: bool, content: dict[str, Any]) -> R:
         for failures in itertools.count():
             try:

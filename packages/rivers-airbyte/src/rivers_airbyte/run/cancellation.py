@@ -42,7 +42,7 @@ class OwnJob:
 
 def latest_jobs(api: Api, connection_id: str, *, retry: bool = True) -> list[AirbyteJob] | None:
     """The connection's last few jobs, the oldest first. None if they may not be listed."""
-    query = {"connectionId": connection_id, "orderBy": "createdAt|DESC", "limit": 5}
+    query = {"connectionId": connection_id, "orderBy": "createdAt|DESC", "limit": 20}
     try:
         jobs = api.call("GET", "jobs", _Jobs, retry=retry, params=query).data
     except RequestFailed as error:

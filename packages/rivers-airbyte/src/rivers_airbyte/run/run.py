@@ -2,18 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 import rivers_integration_kit as kit
 from rivers_airbyte.definition.connection import AirbyteConnection, labels
 from rivers_airbyte.definition.outputs import Definition
+from rivers_airbyte.definition.step import CLEAR
 from rivers_airbyte.errors import AirbyteError, RequestFailed
 from rivers_airbyte.plan import RELOAD, plan
 from rivers_airbyte.results.events import AirbyteJob, JobDetails, SyncReport
 from rivers_airbyte.results.verdicts import Verdicts, half_appended
 from rivers_airbyte.run.api import Api, segment
 from rivers_airbyte.run.catalog import fetch_columns
+from rivers_airbyte.run.clear_job import Clear
 from rivers_airbyte.run.server import Settings, server_of
 from rivers_airbyte.run.sync_job import Sync
 
@@ -64,13 +66,20 @@ class Run:
             ledger.failed(output, reason, changed=bool(planned.streams))
         if not planned.streams:
             return
+        link = functools.partial(api.server.job_link, live.workspace_id, connection_id)
+        if kit.action_of(self.context) == CLEAR.name:
+            for output, stream in planned.streams.items():
+                yield _clear(Clear(api, self.settings, connection_id, stream), ledger, output, connection_id, link)
+            return
+        # A new sync goes on from the cursors, or overwrites. Only a full refresh that appends would come twice.
+        if not half_appended(live, None):
+            ledger.repeatable(planned.streams)
         if planned.unknown:
             ledger.log.warning(f"These streams of the connection have no output: {labels(planned.unknown)}. {RELOAD}")
         if planned.others:
             ledger.log.info(f"{planned.note} It also writes: {labels(planned.others)}")
 
         verdicts = Verdicts(ledger, kit.Journal(self.context), self.definition, live, planned)
-        link = functools.partial(api.server.job_link, live.workspace_id, connection_id)
         check = functools.partial(_refuse_after_half_an_append, api, live)
         sync = Sync(api, self.settings, connection_id, join=not self.definition.has_deps, check_last=check)
         try:
@@ -83,13 +92,33 @@ class Run:
         yield from verdicts.succeeded(report, fetch_columns(api, connection_id) or {})
 
 
-def _refuse_after_half_an_append(api: Api, live: AirbyteConnection, last: AirbyteJob) -> None:
-    """Airbyte's list of jobs is the record, so this holds for any run, and any other sync lifts it."""
-    if last.job_type != "sync" or last.status == "succeeded" or not half_appended(live, None):
+def _clear(clear: Clear, ledger: kit.Ledger, output: str, connection_id: str, link: Callable[[int], str]) -> kit.Result:
+    # rivers runs the action for all selected outputs at once, and Airbyte would cancel one clear for the next.
+    with kit.locked(tables=[f"the Airbyte connection {connection_id}"], log=ledger.log):
+        ledger.overwriting(output, "it was cleared, and has not been synced since")
+        try:
+            job = clear.run(link)
+        except AirbyteError:
+            ledger.failed(output, "it was not cleared", changed=bool(clear.job or clear.unconfirmed))
+            raise
+    return ledger.untouched(output, f"Airbyte job {job.job_id} has cleared it")
+
+
+def _refuse_after_half_an_append(api: Api, live: AirbyteConnection, jobs: list[AirbyteJob]) -> None:
+    """Airbyte's list of jobs is the record, so this holds for any run. Any other sync lifts it, and so does a clear."""
+    suspects = half_appended(live, None)
+    for job in reversed(jobs):
+        if not suspects or job.job_type == "refresh" or (job.job_type, job.status) == ("sync", "succeeded"):
+            return
+        details = api.detail("jobs/get_without_logs", JobDetails, id=job.job_id)
+        if job.job_type != "sync":
+            cleared = {stream.key for stream in (details and details.cleared) or suspects}
+            suspects = [stream for stream in suspects if stream.key not in cleared or job.status != "succeeded"]
+            continue
+        if appended := [stream for stream in half_appended(live, details) if stream in suspects]:
+            raise AirbyteError(
+                f"No sync was started. The last one, job {job.job_id}, ended as {job.status!r} and may have appended "
+                f"rows of {labels(appended)}, which a new one would append again. Delete that job's rows, and then "
+                f"sync once in Airbyte or with airbyte.sync({live.connection_id!r})."
+            )
         return
-    if appended := half_appended(live, api.detail("jobs/get_without_logs", JobDetails, id=last.job_id)):
-        raise AirbyteError(
-            f"No sync was started. The last one, job {last.job_id}, ended as {last.status!r} and may have appended "
-            f"rows of {labels(appended)}, which a new one would append again. Delete that job's rows, and then sync "
-            f"once in Airbyte or with airbyte.sync({live.connection_id!r})."
-        )

@@ -25,7 +25,7 @@ class Sync:
 
     Args:
         join: A sync that is already running will do. Otherwise it is waited out, and a new one follows.
-        check_last: Gets the connection's last job, if that has ended, before a new one is started. It may raise.
+        check_last: Gets the connection's last few jobs, if all have ended, before a new one is started. It may raise.
 
     Attributes:
         job: The job, once there is one.
@@ -42,7 +42,7 @@ class Sync:
         connection_id: str,
         *,
         join: bool = True,
-        check_last: Callable[[AirbyteJob], None] = lambda job: None,
+        check_last: Callable[[list[AirbyteJob]], None] = lambda jobs: None,
     ) -> None:
         self._join, self._check_last = join, check_last
         self.job: AirbyteJob | None = None
@@ -103,8 +103,7 @@ class Sync:
                 raise AirbyteTimeout(f"No Airbyte job had started after {self._settings.timeout:g} s (timeout).")
             before = jobs[-1].job_id if jobs else -1
             if jobs is not None and all(job.ended for job in jobs):
-                if jobs:
-                    self._check_last(jobs[-1])
+                self._check_last(jobs)
                 self._own(OwnJob(server, connection_id, first_after=before))
             try:
                 body = {"connectionId": connection_id, "jobType": "sync"}

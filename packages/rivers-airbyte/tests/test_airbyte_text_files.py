@@ -1,0 +1,57 @@
+"""The real file connector sends a CSV file's values as they are."""
+
+import json
+
+import pytest
+from airbyte_connector_installs import installed
+from dlt.pipeline.exceptions import PipelineStepFailed
+
+import rivers_integration_kit as kit
+from rivers_airbyte import AirbyteError, connector_source
+from rivers_airbyte.connectors.text_files import TextFile
+
+
+def load(site, text, **options):
+    (file := site.folder / "ports.csv").write_text(text)
+    config = {"dataset_name": "ports", "format": "csv", "url": str(file), "provider": {"storage": "local"}}
+    site.pipeline.run(connector_source(installed("file"), config | {"reader_options": json.dumps(options)}))
+
+
+@pytest.mark.slow
+def test_a_leading_zero_is_refused_with_the_fix_and_then_arrives_beside_other_values_that_pandas_would_change(site):
+    text = "zip,country,tons,open\n01234,NA,1.5,true\n99999,NO,NA,false\n,,7,true\n"
+    with pytest.raises(PipelineStepFailed, match=r'calls zip a number.*\{"dtype": \{"zip": "str"\}\}'):
+        load(site, text)
+    load(site, text, dtype={"zip": "str"})
+    found = site.sql("SELECT zip, country, tons, open FROM raw.ports ORDER BY zip")
+    assert found == [("01234", "NA", 1.5, True), ("99999", "NO", None, False), (None, None, 7, True)]
+
+
+@pytest.mark.slow
+def test_a_file_without_a_header_is_read_as_exactly(site):
+    load(site, "NA;1.234,5\nNO;0,25\n", header=None, sep=";", decimal=",", thousands=".")
+    assert site.sql("SELECT _0, _1 FROM raw.ports ORDER BY 1") == [("NA", 1234.5), ("NO", 0.25)]
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("0", 0),
+        ("-0.5", -0.5),
+        (" 12 ", 12),
+        ("1e3", 1000.0),
+        ("+1.5", 1.5),
+        ("n/k", "n/k"),
+        ("007", None),
+        ("+47", None),
+    ],
+)
+def test_a_number_is_read_only_if_it_loses_nothing(text, value):
+    file, row = TextFile([kit.Column("n", "double")]), {"n": text}
+    file.configure({"format": "csv"})
+    if value is None:
+        with pytest.raises(AirbyteError, match="begins with 0 or"):
+            file.restore(row)
+    else:
+        file.restore(row)
+        assert (row["n"], type(row["n"])) == (value, type(value))
