@@ -1,10 +1,12 @@
-"""Each mode into each target, under a name of its own. As a program, it runs them all at once, to be killed."""
+"""Each mode into each target, under a name of its own. As a program, it holds each at a seeded moment, to be killed."""
 
 import itertools
 import json
+import os
 import random
 import sys
 import threading
+import traceback
 from datetime import datetime
 from pathlib import Path
 
@@ -17,6 +19,9 @@ from onetl.strategy import IncrementalBatchStrategy, IncrementalStrategy, Snapsh
 from onetl_site import connect, resource
 
 from rivers_integration_kit.testing import Postgres
+from rivers_onetl.run.row_transfer import RowTransfer
+from rivers_onetl.state.append_notes import AppendNotes
+from rivers_onetl.state.marks import Mark
 
 ROWS = 90
 MODES = {
@@ -46,15 +51,42 @@ def transfer(onetl, db, folder, case):
     onetl.transfer(context, reader, writer, **MODES[mode])
 
 
-if __name__ == "__main__":
-    folder, postgres, seed = Path(sys.argv[1]), Postgres(**json.loads(sys.argv[2])), int(sys.argv[3])
-    onetl = resource(folder)
+def moments(seed):
+    """For each case, the note, write or mark that it stands still at. And the one that stops inside a write."""
+    chance = random.Random(seed)
+    stalled = chance.choice(CASES), chance.randint(1, ROWS)
+    return {case: chance.randint(1, 10 if case.startswith(("batches", "snapshot")) else 6) for case in CASES}, stalled
+
+
+def main(folder, postgres, seed):
+    onetl, (left, (stalled, _)), still = resource(folder), moments(seed), threading.Semaphore(0)
     db = connect(postgres, onetl)
+
+    def tick():
+        if (case := threading.current_thread().name) in left:
+            left[case] -= 1
+            if not left[case]:
+                still.release()
+                threading.Event().wait()
+
+    def around(owner, name):
+        plain = getattr(owner, name)
+        setattr(owner, name, lambda *arguments: (tick(), plain(*arguments), tick())[1])
 
     def run(case):
         transfer(onetl, db, folder, case)
-        (folder / f"{case}.done").touch()
+        still.release()
 
-    for case in random.Random(seed).sample(CASES, len(CASES)):
-        threading.Thread(target=run, args=(case,)).start()
-    sys.stdin.read()
+    threading.excepthook = lambda failure: traceback.print_exception(failure.exc_value) or os._exit(1)
+    for each in ((AppendNotes, "write"), (RowTransfer, "_write"), (Mark, "write")):
+        around(*each)
+    del left[stalled]
+    for case in left:
+        threading.Thread(target=run, args=(case,), name=case).start()
+    for _ in left:
+        still.acquire()
+    run(stalled)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Postgres(**json.loads(sys.argv[2])), int(sys.argv[3]))

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import logging
 import os
@@ -13,7 +14,7 @@ import pytest
 from etl_entities.hwm import ColumnDateTimeHWM, ColumnIntHWM, FileListHWM
 from onetl_site import resource
 
-from rivers_integration_kit.testing import wait_until
+from rivers_integration_kit.testing import s3_server, wait_until
 from rivers_onetl import OnetlError, OnetlResource
 from rivers_onetl.state.leases import this_machine
 from rivers_onetl.state.marks import MarkStore, Owner
@@ -230,3 +231,18 @@ def test_the_default_store_is_a_local_folder_except_in_a_pod(tmp_path, monkeypat
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     with pytest.raises(OnetlError, match="Set hwm_store_url"):
         OnetlResource().read_mark("sales")
+
+
+@pytest.mark.slow
+def test_on_a_real_s3_server_only_one_of_two_runs_can_move_a_mark(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with s3_server() as bucket:
+        options = bucket.keys | {"allow_http": True}
+        onetl = resource(tmp_path, hwm_store_url=f"s3://{bucket.name}/marks", hwm_store_options=options)
+        onetl.set_mark(number(1))
+        with onetl._store().open("sales", LOG) as mark:
+            cut_off = dataclasses.replace(mark)
+            mark.advance(number(2), OWNER)
+            with pytest.raises(OnetlError, match="Another run moved the mark"):
+                cut_off.advance(number(3), OWNER)
+        assert (onetl.mark_names(), onetl.read_mark("sales").value) == (["sales"], 2)

@@ -1,3 +1,4 @@
+import shutil
 from datetime import datetime
 
 import pytest
@@ -165,3 +166,36 @@ def test_a_partition_replaces_partitions_in_iceberg_only_in_a_table_of_its_own(o
         onetl.transfer(day, reader, shared)
     assert plan(day, reader, own, None, None, None).replaces
     assert plan(rs.AssetExecutionContext("copy"), reader, shared, None, None, None).replaces
+
+
+@pytest.mark.slow
+def test_a_folder_whose_rows_the_source_has_lost_is_not_kept_in_silence(db, postgres, onetl, tmp_path):
+    options = {"if_exists": "replace_overlapping_partitions", "partitionBy": ["day", "id"]}
+    files, storage = SparkLocalFS(spark=onetl.spark), rs.Storage.memory()
+    writer = FileDFWriter(connection=files, format=Parquet(), target_path=tmp_path / "lake", options=options)
+
+    def write(name, where):
+        def body(context):
+            reader = DBReader(connection=db, source="public.visits", where=where)
+            typed = lambda frame: frame.selectExpr("id", "seen", "date(seen) AS day")  # noqa: E731
+            return onetl.transfer(context, reader, writer, partition_column="seen", transform=typed)
+
+        return run(onetl, body, name=name, partition="2024-03-01", partitions_def=DAILY, storage=storage).failed
+
+    assert write("first", "id = 1") == write("second", "id = 2") == {}
+    postgres.sql("DELETE FROM visits WHERE id = 1")
+    assert "no longer has rows for " + str(tmp_path / "lake/day=2024-03-01/id=1,") in write("first", "id = 1")["first"]
+    shutil.rmtree(tmp_path / "lake/day=2024-03-01/id=1")
+    assert write("first", "id = 1") == {}
+
+
+@pytest.mark.slow
+def test_a_day_that_is_selected_by_hand_is_not_appended_twice(db, postgres, onetl):
+    def body(context):
+        reader = DBReader(connection=db, source="public.visits", where=f"seen::date = '{context.partition_key}'")
+        return onetl.transfer(context, reader, DBWriter(connection=db, target="public.copy"))
+
+    for day in ("2024-03-01", "2024-03-02"):
+        facts(run(onetl, body, partition=day, partitions_def=DAILY))
+    assert "has appended its rows" in run(onetl, body, partition="2024-03-01", partitions_def=DAILY).failed["copy"]
+    assert ids(postgres, "copy") == [1, 2, 3]

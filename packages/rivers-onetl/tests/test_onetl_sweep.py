@@ -8,7 +8,6 @@ import json
 import os
 import random
 import shutil
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,6 +21,7 @@ from rivers_onetl import OnetlError
 
 pytestmark = [*needs_jdbc, pytest.mark.slow]
 
+STALLED = "FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()"
 SOURCE = [(str(id), f"2030-05-01 00:{id // 60:02}:{id % 60:02}", f"item {id % 7}") for id in range(1, ROWS + 1)]
 
 
@@ -74,18 +74,20 @@ def run_again_and_compare(cases, postgres, onetl, db, folder):
 
 
 def test_after_a_kill_and_a_lost_disk(postgres, onetl, db, tmp_path, seed):
-    disk, done = tmp_path / "disk", random.Random(seed).randint(1, 4)
+    disk, (_, (case, row)) = tmp_path / "disk", onetl_sweep.moments(seed)
+    postgres.sql(f"INSERT INTO faults VALUES ('{case}', {row}, 'stall')")
     disk.mkdir()
     env = os.environ | {"TMPDIR": str(disk), "SPARK_LOCAL_DIRS": str(disk)}
     command = [sys.executable, onetl_sweep.__file__, tmp_path, json.dumps(dataclasses.asdict(postgres)), str(seed)]
-    with started(command, stdin=subprocess.PIPE, cwd=disk, env=env):
-        wait_until(lambda: len(list(tmp_path.glob("*.done"))) >= done, 200)
+    with started(command, cwd=disk, env=env) as victim:
+        wait_until(lambda: victim.poll() is not None or postgres.sql(f"SELECT pid {STALLED}"), 400)
+        assert victim.poll() is None
+    postgres.sql(f"SELECT pg_terminate_backend(pid) {STALLED}; DELETE FROM faults")
     shutil.rmtree(disk, ignore_errors=True)
     # A snapshot that has finished is rightly appended again by a new run.
     notes = [note for file in tmp_path.glob("marks/appends/snapshot*.json") for note in notes_in(file)]
     finished = [note["target"] for note in notes if note["state"] == "finished"]
     cases = [case for case in CASES if not any(target.endswith(case) for target in finished)]
-    assert len(list(tmp_path.glob("*.done"))) < len(CASES)
     run_again_and_compare(cases, postgres, onetl, db, tmp_path)
 
 
@@ -97,7 +99,6 @@ def notes_in(file):
 def test_after_the_source_is_cut_or_the_timeout_stops_the_transfer(postgres, onetl, db, tmp_path, seed, fault):
     chance = random.Random(f"{seed} {fault}")
     postgres.sql(";".join(f"INSERT INTO faults VALUES ('{c}', {chance.randint(1, ROWS)}, '{fault}')" for c in CASES))
-    stalled = "FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()"
     with ThreadPoolExecutor(1) as thread, pytest.MonkeyPatch.context() as patch:
         for case in CASES:
             # The time is up when the read has come to its row.
@@ -107,9 +108,9 @@ def test_after_the_source_is_cut_or_the_timeout_stops_the_transfer(postgres, one
             )
             running = thread.submit(transfer, resource(tmp_path, timeout=600), db, tmp_path, case)
             if fault == "stall":
-                late.append(wait_until(lambda: postgres.sql(f"SELECT pid {stalled}")))
+                late.append(wait_until(lambda: postgres.sql(f"SELECT pid {STALLED}")))
                 wait_until(lambda: not onetl.spark.sparkContext.statusTracker().getActiveJobsIds())
-                postgres.sql(f"SELECT pg_cancel_backend(pid) {stalled}")
+                postgres.sql(f"SELECT pg_cancel_backend(pid) {STALLED}")
             with pytest.raises(OnetlError, match="its timeout" if late else "terminating connection|I/O error"):
                 running.result()
     postgres.sql("TRUNCATE faults")

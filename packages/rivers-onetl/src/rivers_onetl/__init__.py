@@ -3,6 +3,6 @@
 from rivers_onetl.definition.tables import table_metadata
 from rivers_onetl.doctor import doctor
 from rivers_onetl.errors import OnetlError
-from rivers_onetl.resource import OnetlResource
+from rivers_onetl.resource import OnetlResource, reset_mark_action
 
-__all__ = ["OnetlError", "OnetlResource", "doctor", "table_metadata"]
+__all__ = ["OnetlError", "OnetlResource", "doctor", "reset_mark_action", "table_metadata"]

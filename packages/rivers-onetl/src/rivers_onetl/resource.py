@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import rivers as rs
 from etl_entities.hwm import HWM
 from onetl.base import BaseConnection
 from onetl.strategy import BaseStrategy
@@ -200,6 +201,15 @@ class OnetlResource(kit.ToolResource):
         """
         self._store().clear_appends(mark_name(name, partition), _log)
 
+    def _start_again(self, context: Any) -> None:
+        store, output = self._store(), context.asset_name
+        names = store.names_of(output, [partition.key for partition in kit.partitions_of(context)])
+        if not names:
+            raise OnetlError(f"No mark was last moved by {output}. To reset one by its name, call reset_mark().")
+        for name in names:
+            store.start_again(name, context.run_id or "", context.log)
+            context.log.info(f"The mark {name} is reset. The next run reads everything, and adds what is missing.")
+
     def _run(self, context: kit.Context, output: str | None, gate: kit.Gate, rolling_target: bool) -> Run:
         secrets.install()
         strategies.install()
@@ -213,6 +223,21 @@ class OnetlResource(kit.ToolResource):
             )
         url, options = secrets.resolved([self.hwm_store_url or DEFAULT_STORE, self.hwm_store_options])
         return MarkStore(url, {name: _text(value) for name, value in options.items()}, self.hwm_lease)
+
+
+def reset_mark_action(resource_key: str = "onetl") -> rs.AssetAction:
+    """The action `reset_mark`, for an asset's `actions=`. The next run reads everything, and writes no row twice.
+
+    Args:
+        resource_key: The name of the `OnetlResource` in the repository.
+    """
+
+    def reset(context: Any, onetl: OnetlResource) -> None:
+        onetl._start_again(context)
+
+    description = "Have the next run read the whole source, and add what the target lacks."
+    action = rs.AssetAction("reset_mark", rs.Outcome.Unchanged, description=description)
+    return action(kit.taking(reset, resource_key, context=rs.ActionContext))
 
 
 def _text(value: object) -> str:

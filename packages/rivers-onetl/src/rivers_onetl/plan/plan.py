@@ -66,7 +66,7 @@ class Plan:
 
     @property
     def partition_by(self) -> list[str]:
-        columns = (self.writer.options.partition_by or []) if isinstance(self.writer, FileDFWriter) else []
+        columns = getattr(_options(self.writer), "partition_by", None) or []
         return [columns] if isinstance(columns, str) else list(columns)
 
     @property
@@ -185,7 +185,8 @@ def _objection(plan: Plan) -> str | None:
 
 def _writes_whole_partitions(plan: Plan) -> bool:
     """A read between two values of the column that the files are partitioned by never holds half a partition."""
-    return plan.reader_has_hwm and plan.reader.hwm.expression in plan.partition_by
+    is_files = isinstance(plan.writer, FileDFWriter)  # a table has partitions of its own, whatever the options say
+    return is_files and plan.reader_has_hwm and plan.reader.hwm.expression in plan.partition_by
 
 
 def _sources(reader: Any, files: list[Any] | None) -> list[str]:

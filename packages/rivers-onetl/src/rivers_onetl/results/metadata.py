@@ -14,12 +14,15 @@ if TYPE_CHECKING:
 MOST_NAMED = 50
 
 
-def of_rows(rows: int | None, batches: int | None, schema: "StructType", masker: kit.Masker) -> dict[str, Any]:
-    columns = [
+def of_rows(rows: int | None, batches: int | None, late: int | None) -> dict[str, Any]:
+    return {"onetl/rows_written": rows, "onetl/batches": batches, "onetl/late_rows": late or None}
+
+
+def columns_of(schema: "StructType") -> list[kit.Column]:
+    return [
         kit.Column(field.name, _sql_type(field.dataType), field.metadata.get("comment"), field.nullable)
         for field in schema.fields
     ]
-    return {"onetl/rows_written": rows, "onetl/batches": batches, "rivers/schema": kit.column_schema(columns, masker)}
 
 
 def of_files(result: Any, skipped: Sequence[str]) -> dict[str, Any]:

@@ -98,7 +98,12 @@ class Append:
             return True
         # rivers retries a plain asset whatever it has done. And a partition's rows are the same on any day.
         retried = bool(own.run) and note.run == own.run and note.attempt != own.attempt
-        return not self._plan.may_skip and (retried or (bool(self._plan.limits) and note.read == own.read))
+        return not self._plan.may_skip and (retried or (self._has_fixed_rows and note.read == own.read))
+
+    @property
+    def _has_fixed_rows(self) -> bool:
+        """A window of time has them also when the user's own `where` or `transform` selects it."""
+        return bool(self._plan.limits) or any(partition.start for partition in self._plan.partitions)
 
     def _missing(self, source: "DataFrame", batch: "DataFrame") -> "DataFrame":
         try:
@@ -140,7 +145,7 @@ class Append:
         def outdated(note: Note) -> bool:
             if note.read == new.read and (self._mark or note.target == new.target):
                 return True
-            return note.state == "finished" and note.run != new.run and not self._plan.limits
+            return note.state == "finished" and note.run != new.run and not self._has_fixed_rows
 
         return [*(note for note in notes if not outdated(note)), new]
 

@@ -3,6 +3,7 @@
 import functools
 import operator
 import re
+from collections.abc import Collection
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -76,29 +77,43 @@ def _in_range(batch: "DataFrame", name: str) -> "Column":
     return column.between(low, high) | column.isin(rounded)
 
 
-def check_overlap(plan: Plan, batch: "DataFrame") -> None:
-    """Refuse to replace one of Spark's partitions that holds rows of another partition of the asset."""
+def check_overlap(plan: Plan, batch: "DataFrame", earlier: Collection[str]) -> list[str]:
+    """Refuse to replace another partition's rows, or to leave old ones. Gives Spark's partitions that get a row.
+
+    `earlier` are those that the last run of the asset's partition gave a row.
+    """
     from pyspark.sql import functions as sql
 
-    is_files = isinstance(plan.writer, FileDFWriter)
-    if not plan.shows_partitions or (there := _target(plan, batch)) is None:
-        return
-    names = plan.partition_by if is_files else _hive_partition_columns(plan.writer)
+    if not plan.shows_partitions:
+        return []
+    there = _target(plan, batch)
+    is_known = there is None or isinstance(plan.writer, FileDFWriter)
+    names = plan.partition_by if is_known else _hive_partition_columns(plan.writer)
     pieces = [sql.concat_ws("=", sql.lit(name), _column(name).cast("string")) for name in names]
     folder = sql.concat_ws("/", sql.lit(plan.target_name), *pieces)
-    folders = [row[0] for row in batch.select(folder).distinct().collect()]
+    folders = sorted(row[0] for row in batch.select(folder).distinct().collect())
+    if there is None:
+        return folders
     # A row is this run's own if its values say so. Where they were not kept, its folder must bear the key.
     own = [limit.condition() for limit in plan.limits if _has(batch, limit.column)]
     unkept = [limit.keys for limit in plan.limits if not _has(batch, limit.column)]
     for keys in unkept if plan.limits else [[partition.key for partition in plan.partitions]]:
-        own.append(folder.isin([each for each in folders if any(kit.names_partition(key, each) for key in keys)]))
-    foreign = folder.isin(folders) & ~functools.reduce(operator.and_, own).eqNullSafe(True)
-    if shared := there.where(foreign).select(folder).first():
+        named = [each for each in (*folders, *earlier) if any(kit.names_partition(key, each) for key in keys)]
+        own.append(folder.isin(named))
+    is_own = functools.reduce(operator.and_, own).eqNullSafe(True)
+    if shared := there.where(folder.isin(folders) & ~is_own).select(folder).first():
         raise OnetlError(
             f"Nothing was written: if_exists={plan.mode!r} would delete {shared[0]}, which may hold rows of other "
             "partitions than this run's. Partition the target at least as finely as the asset, give "
             "partition_column=, and keep that column in the target."
         )
+    skipped = sorted(set(earlier) - set(folders))
+    if skipped and (stale := there.where(folder.isin(skipped) & is_own).select(folder).distinct().collect()):
+        raise OnetlError(
+            f"Nothing was written: the source no longer has rows for {', '.join(sorted(row[0] for row in stale))}, "
+            f"and if_exists={plan.mode!r} would keep the old ones. Delete those, and run again."
+        )
+    return folders
 
 
 def _hive_partition_columns(writer: Any) -> list[str]:

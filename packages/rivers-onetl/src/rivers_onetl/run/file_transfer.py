@@ -46,6 +46,7 @@ class FileTransfer:
             raise ValueError(f"Nothing was written to {self._target}: {objection}")
 
     def run(self) -> kit.Result:
+        self._run.is_repeatable = True  # a file has one name, so it cannot arrive twice
         return self._run.run(self._target, self._target, [self._operation], self._work)
 
     def _objection(self) -> str | None:

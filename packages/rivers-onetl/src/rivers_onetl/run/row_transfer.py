@@ -1,6 +1,7 @@
 """Runs a transfer of rows: read, transform, write, and only then move the mark."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from rivers_onetl.plan.plan import Plan
 from rivers_onetl.results import metadata
 from rivers_onetl.run import destination, mark_checks, session
 from rivers_onetl.run.appends import Append
+from rivers_onetl.run.late_rows import LateRows, is_watched
 from rivers_onetl.run.run import Run
 from rivers_onetl.state.marks import Owner
 
@@ -31,26 +33,33 @@ class RowTransfer:
 
     def run(self) -> kit.Result:
         plan = self._plan
+        self._run.can_resume = plan.has_position
+        self._run.is_repeatable = plan.has_position or plan.replaces
         return self._run.run(plan.target, plan.address, [plan.reader, plan.writer], self._work)
 
     def _work(self, ledger: kit.Ledger) -> kit.Result:
         run, plan = self._run, self._plan
         writers.install(plan.writer.connection.spark)
-        run.can_resume = plan.has_position
         owner = self._owner()
         counts: list[int | None] = []
+        caught_up: int | None = 0
         writer = plan.writer
         with session.ending_with_this_process(), self._turn(owner) as (start, append):
+            late = LateRows(plan, run.mark, owner) if run.mark and is_watched(plan) else None
             for number in self._batches():
                 with self._jobs():
-                    source = self._read(start, first=number == 1)
+                    source = self._read(start, late, first=number == 1)
                     batch = frame = self._transformed(source)
                     if plan.mode == "replace_overlapping_partitions" and plan.partitions:
-                        destination.check_overlap(plan, batch)
+                        self._check_overlap(batch)
                     if append:
                         batch = append.prepare(source, batch)
                     if number == 1 and not (plan.may_skip and destination.exists(plan, batch)):
                         run.writing(ledger, plan.target)
+                    # The write counts the source's rows for nothing, if it gets them all.
+                    source_rows = late.count_batch() if late and (batch is not source or plan.filters) else None
+                if late and number == 1:
+                    caught_up = self._catch_up(late)
                 before = run.progress
                 counts.append(self._write(writer, batch))
                 if plan.may_skip and not counts[0]:
@@ -61,16 +70,42 @@ class RowTransfer:
                 # A part of a snapshot is bad data until the loop ends.
                 run.progress = run.progress.but(changed=changed, bad_data=plan.batched and not plan.incremental)
                 if run.mark:
-                    run.mark.advance(plan.strategy.hwm, owner)
+                    window = late.after_batch(counts[-1] if source_rows is None else source_rows) if late else None
+                    run.mark.advance(plan.strategy.hwm, owner, window)
                     run.progress = run.progress.but(unmarked=False)
                     if append:
                         append.batch_is_marked()
                 if plan.batched:
                     ledger.log.info(f"{run.output}: batch {number} is written, up to {plan.strategy.hwm.value}")
                     writer = writer if plan.mode == "replace_overlapping_partitions" else plan.appending_writer()
-        rows = None if None in counts else sum(filter(None, counts))
-        facts = metadata.of_rows(rows, len(counts) if plan.batched else None, frame.schema, ledger.masker)
-        return run.written(ledger, plan.target, facts, rows)
+        rows = None if None in (*counts, caught_up) else sum(filter(None, (*counts, caught_up)))
+        facts = metadata.of_rows(rows, len(counts) if plan.batched else None, late.found if late else None)
+        return run.written(ledger, plan.target, facts, rows, metadata.columns_of(frame.schema))
+
+    def _catch_up(self, late: LateRows) -> int | None:
+        """It needs no note: until the mark has the new number, each run looks for the missing rows again."""
+        run, before = self._run, self._run.progress
+        rows: int | None = 0
+        if late.found:
+            run.context.log.warning(f"{run.output}: {late.found:,} rows came at or below the mark after it was saved.")
+            with self._jobs():
+                source = self._filtered(late.read_again())
+                batch = self._transformed(source)
+                batch = late.missing(source, batch) if self._plan.appends else batch
+            rows = self._write(self._plan.writer, batch)
+            run.progress = before.but(changed=rows != 0)
+        late.caught_up()
+        return rows
+
+    def _check_overlap(self, batch: "DataFrame") -> None:
+        """Another asset may write other folders for the same day, so the journal says which are this one's."""
+        run, plan, journal = self._run, self._plan, kit.Journal(self._run.context)
+        # With an hwm, a batch is only a part of the partition.
+        entries = [] if plan.reader_has_hwm else [f"onetl/folders/{partition.key}" for partition in plan.partitions]
+        earlier = {folder for entry in entries for folder in journal.read(run.output, entry) or ()}
+        folders = destination.check_overlap(plan, batch, earlier)
+        for entry in entries:
+            journal.write(run.output, entry, folders)
 
     def _owner(self) -> Owner:
         plan = self._plan
@@ -115,23 +150,28 @@ class RowTransfer:
         with strategies.in_force(self._plan.strategy, None):
             return next(windows, None) is not None
 
-    def _read(self, start: Any, *, first: bool) -> "DataFrame":
+    def _read(self, start: Any, late: LateRows | None, *, first: bool) -> "DataFrame":
         plan = self._plan
         # Beside onETL's own query for the mark's range, since each may scan the source.
-        with ThreadPoolExecutor(1) as beside:
-            nulls = beside.submit(self._check_nulls) if first and plan.null_filter else None
+        with ThreadPoolExecutor(2) as beside:
+            checks: list[Callable[[], None]] = [late.recount] if late else []
+            checks += [functools.partial(mark_checks.check_nulls, plan)] if plan.null_filter else []
+            running = [beside.submit(self._beside, check) for check in checks if first]
             with strategies.in_force(plan.strategy, start):
                 frame: DataFrame = plan.reader.run() if plan.files is None else plan.reader.run(plan.files)
-        if nulls:
-            nulls.result()
+        for check in running:
+            check.result()
         mark_checks.check_time(plan)
-        for limit in plan.filters:
+        return self._filtered(frame)
+
+    def _filtered(self, frame: "DataFrame") -> "DataFrame":
+        for limit in self._plan.filters:
             frame = frame.where(limit.condition())
         return frame
 
-    def _check_nulls(self) -> None:
+    def _beside(self, check: Callable[[], None]) -> None:
         with self._jobs():
-            mark_checks.check_nulls(self._plan)
+            check()
 
     def _transformed(self, source: "DataFrame") -> "DataFrame":
         from pyspark.sql import DataFrame

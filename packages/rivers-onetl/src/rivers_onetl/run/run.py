@@ -24,6 +24,7 @@ class Run:
         store: Opens the store of marks.
         rolling_target: Each run may write another target, and go on from the same mark.
         can_resume: A later attempt may be able to tell which rows of this one have arrived.
+        is_repeatable: It can also follow one that has finished.
         refused: No attempt will write until the user has acted.
     """
 
@@ -35,6 +36,7 @@ class Run:
     rolling_target: bool
     progress: Progress = field(default_factory=Progress)
     can_resume: bool = False
+    is_repeatable: bool = False
     refused: bool = False
     mark: Mark | None = None
     limit: kit.TimeLimit = field(init=False)
@@ -46,8 +48,11 @@ class Run:
         secrets.learn(models)
         with kit.Ledger(self.context, [self.output], title="onETL failed", error=OnetlError, gate=self.gate) as ledger:
             secrets.teach(ledger.masker)
+            if self.is_repeatable:
+                ledger.repeatable([self.output])
             try:
                 with kit.locked(tables=[address], log=ledger.log):
+                    ledger.has_locks()
                     self.limit = kit.TimeLimit(self.timeout, "The transfer")
                     return work(ledger)
             except Exception as error:
@@ -88,9 +93,16 @@ class Run:
             self.mark = mark
             yield mark.saved.hwm
 
-    def written(self, ledger: kit.Ledger, target: str, facts: dict[str, Any], rows: int | None = None) -> kit.Result:
+    def written(
+        self,
+        ledger: kit.Ledger,
+        target: str,
+        facts: dict[str, Any],
+        rows: int | None = None,
+        columns: list[kit.Column] | None = None,
+    ) -> kit.Result:
         facts = {**facts, "onetl/target": target, **self._mark_metadata()}
-        return ledger.written(self.output, facts, rows_written=rows, changed=self.progress.changed)
+        return ledger.written(self.output, facts, rows_written=rows, columns=columns, changed=self.progress.changed)
 
     def not_written(self, ledger: kit.Ledger, why: str) -> kit.Result:
         """The result when onETL has left the target alone."""

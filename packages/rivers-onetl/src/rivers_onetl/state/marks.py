@@ -7,7 +7,7 @@ import json
 import logging
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -41,10 +41,20 @@ class Owner:
 
 
 @dataclasses.dataclass(frozen=True)
+class LastWindow:
+    """What the transfer that moved a mark has read: `rows` of the source, `above` the mark as it was serialized."""
+
+    above: dict[str, Any] | None
+    rows: int
+    read_at: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Saved:
     hwm: HWM[Any] | None = None
     owner: Owner | None = None
     utc_offsets: list[int] | None = None
+    window: LastWindow | None = None
 
 
 def mark_name(name: str, partition: str | None) -> str:
@@ -110,6 +120,24 @@ class MarkStore:
             if notes.exists():
                 notes.write([note for note in notes.read() if note.read or not note.is_covered_by(before.hwm)])
 
+    def names_of(self, asset: str, partitions: Collection[str]) -> list[str]:
+        """The marks that this asset last moved, but for those of its other partitions."""
+        owners = {name: owner for name in self.names() if (owner := self.read(name).owner) and owner.asset == asset}
+        return [
+            name
+            for name, owner in owners.items()
+            if owner.partition in partitions or not name.endswith(f"@{owner.partition}")
+        ]
+
+    def start_again(self, name: str, run: str, log: logging.Logger) -> None:
+        """Reset the mark, with a note that has the next append look for the rows which it covered."""
+        with self.open(name, log) as mark:
+            hwm, owner, notes = mark.saved.hwm, mark.saved.owner, self.append_notes(name)
+            if hwm and owner:
+                unfinished = [note for note in notes.read() if note.read or not note.is_covered_by(hwm)]
+                notes.write([*unfinished, Note(run, "", owner.target, None, "finished", hwm.serialize())])
+                mark.write(None)
+
     @contextlib.contextmanager
     def open(self, name: str, log: logging.Logger) -> Iterator["Mark"]:
         """Wait until no other run has the mark, and keep it for the block."""
@@ -139,8 +167,9 @@ class MarkStore:
             return Saved()
         record = self._record(revisions, number)
         with self._reading(revisions, number):
-            hwm, owner = record["hwm"], record["owner"]
-            return Saved(hwm and HWMTypeRegistry.parse(hwm), owner and Owner(**owner), record["utc_offsets"])
+            hwm, owner, window = record["hwm"], record["owner"], record.get("window")
+            parsed, last = hwm and HWMTypeRegistry.parse(hwm), window and LastWindow(**window)
+            return Saved(parsed, owner and Owner(**owner), record["utc_offsets"], last)
 
     def _record(self, revisions: Series, number: int) -> dict[str, Any]:
         with self._reading(revisions, number):
@@ -188,15 +217,15 @@ class Mark:
                 "folder for each day, pass rolling_target=True."
             )
 
-    def advance(self, hwm: HWM[Any] | None, owner: Owner) -> None:
+    def advance(self, hwm: HWM[Any] | None, owner: Owner, window: LastWindow | None = None) -> None:
         """Save the mark if it has moved forward. A strategy's `offset` can leave it behind the stored one."""
         before = self.saved.hwm
         if hwm is None or hwm.value is None or (before and before.value == hwm.value):
             return
         if not (isinstance(before, ColumnHWM) and before.value is not None and hwm.value < before.value):
-            self.write(hwm, owner)
+            self.write(hwm, owner, window)
 
-    def write(self, hwm: HWM[Any] | None, owner: Owner | None = None) -> None:
+    def write(self, hwm: HWM[Any] | None, owner: Owner | None = None, window: LastWindow | None = None) -> None:
         hwm = hwm and hwm.model_copy(update={"name": self.name})
         record = {
             "format": FORMAT,
@@ -205,10 +234,11 @@ class Mark:
             "utc_offsets": _utc_offsets(),
             "owner": owner and dataclasses.asdict(owner),
             "hwm": hwm and hwm.serialize(),
+            **({"window": dataclasses.asdict(window)} if window else {}),
         }
         if not self.revisions.append(self.number, record):
             raise OnetlError(f"Another run moved the mark {self.name} after this one had lost its claim on it.")
-        self.number, self.saved = self.number + 1, Saved(hwm, owner, _utc_offsets())
+        self.number, self.saved = self.number + 1, Saved(hwm, owner, _utc_offsets(), window)
 
     def _difference(self, wanted: HWM[Any], owner: Owner) -> str | None:
         hwm, previous = self.saved.hwm, self.saved.owner
