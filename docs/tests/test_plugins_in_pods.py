@@ -42,7 +42,10 @@ class Site:
         return int(self.sql(f"SELECT count(*) FROM {table}")[0][0])
 
     def held_queries(self):
-        return self.sql("SELECT pid FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_catalog")
+        return self.sql(
+            "SELECT pid FROM pg_locks JOIN pg_class ON relation = oid JOIN pg_stat_activity USING (pid) "
+            "WHERE relname = 'holds' AND datname = current_catalog"
+        )
 
     def run_twice_at_once(self, code, output):
         self.sql("INSERT INTO holds DEFAULT VALUES")
@@ -86,10 +89,11 @@ def dbt(site, engine, **env):
 
     site.sql("UPDATE party SET guests = 3; INSERT INTO holds DEFAULT VALUES")
     rerun = code.start(f"{engine}_cups", f"{engine}_shares")
-    until(site.held_queries)
+    [query] = until(site.held_queries)
     [pod] = rerun.pods()
     rerun.evict(pod)
     until(lambda: site.cluster.kubelet.has_ended(pod))
+    until(lambda: query not in site.held_queries(), 20)
     site.sql("DELETE FROM holds")
     assert rerun.wait() == "Success", rerun.errors()
     assert len(rerun.events("StepRetry")[f"{engine}_cups"]) == 1
@@ -206,6 +210,11 @@ def onetl(site):
         assert rerun.wait() == "Success", rerun.errors()
     assert site.sql("SELECT count(*), count(DISTINCT id) FROM readings") == [("100", "100")]
     assert len(list((site.image.parent / "worker").glob("app-*"))) == 2
+
+
+@pytest.fixture
+def offline():
+    """The cluster has no way out already, and the stories' threads read the environment."""
 
 
 @pytest.fixture(scope="module")

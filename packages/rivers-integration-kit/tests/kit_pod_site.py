@@ -78,7 +78,8 @@ steps = [
     step("l_spoiling"),
     step("l_spoiling_here", metadata=IN_RUN_POD),
     step("l_reader", after="l_spoiling_here"),
-    step("k_appending", body=async_load, metadata=IN_RUN_POD),
+    step("k_appending", metadata=IN_RUN_POD),  # these two go to worker processes
+    step("k_shared_replacing", metadata=IN_RUN_POD),
     step("k_replacing", body=async_load, metadata=IN_RUN_POD),
 ]
 policy = rs.RetryPolicy(max_retries=1) if os.environ.get("DEFAULT_RETRY") else None

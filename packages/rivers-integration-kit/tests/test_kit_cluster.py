@@ -146,7 +146,7 @@ def two_runs_take_turns_on_one_table(site):
 
 
 def steps_in_the_runs_own_pod_stop_cleanly_and_resume_safely(site):
-    names = ["k_appending", "k_replacing"]
+    names = ["k_appending", "k_replacing", "k_shared_replacing"]
     site.hold(*names)
     run = site.start(*names)
     until(lambda: all(map(site.queries, names)))
@@ -155,7 +155,7 @@ def steps_in_the_runs_own_pod_stop_cleanly_and_resume_safely(site):
     site.release(*names)
     run.launch()
     assert (run.wait(), run.pods()) == ("Failure", [])
-    assert list(run.events("Materialization")) == ["k_replacing"]
+    assert sorted(run.events("Materialization")) == names[1:]
     assert "could write the rows of k_appending twice" in run.errors()["k_appending"]
 
 

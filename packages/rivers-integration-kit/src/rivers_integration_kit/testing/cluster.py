@@ -16,7 +16,7 @@ import rivers as rs
 
 from rivers_integration_kit.testing.control_plane import RIVERS_OBJECTS, control_plane, storage_server
 from rivers_integration_kit.testing.kubelet import PODS, Api, Kubelet
-from rivers_integration_kit.testing.runs import wait_until
+from rivers_integration_kit.testing.stories import until
 
 ISOLATED = "RIVERS_TEST_ISOLATED"
 PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "ip", "openssl", "setpriv", "unshare")
@@ -123,8 +123,9 @@ class PodRun:
         self.pod = self._cluster.api("POST", PODS, pod)["metadata"]["name"]
 
     def wait(self, seconds: float = 400) -> str:
-        """The run's outcome: `Success`, `Failure` or `Cancelled`."""
-        wait_until(lambda: self._cluster.kubelet.has_ended(self.pod), seconds)
+        """Once all its pods have ended, the run's outcome: `Success`, `Failure` or `Cancelled`."""
+        has_ended = self._cluster.kubelet.has_ended
+        until(lambda: has_ended(self.pod) and all(map(has_ended, self.pods())), seconds)
         outcome = self._cluster.storage.kv_get(f"run_outcome:{self.id}")
         assert outcome, self.log(self.pod)
         return str(next(iter(json.loads(outcome))))

@@ -23,12 +23,12 @@ def side_by_side(request: pytest.FixtureRequest, site: Callable[[], object]) -> 
         yield {story: pool.submit(story, site()) for story in (item.callspec.params["story"] for item in items)}
 
 
-def until(condition: Callable[[], object], seconds: float = 300) -> None:
+def until(condition: Callable[[], T], seconds: float = 300) -> T:
     """`wait_until`, for a condition that is costly to ask for."""
 
-    def look() -> object:
+    def look() -> T:
         if not (found := condition()):
             time.sleep(0.5)
         return found
 
-    wait_until(look, seconds)
+    return wait_until(look, seconds)
