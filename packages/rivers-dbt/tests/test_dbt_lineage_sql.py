@@ -119,7 +119,7 @@ def test_duckdb_gives_the_same_columns_and_none_that_depends_on_more_than_was_tr
         ("redshift", "select e.f from s.a as t, t.x as e", "f=a.x"),
         ("tsql", "select top 1 w = [x] from [s].[a] order by y", "w=a.x | a.y"),
         ("clickhouse", "select id + 1 as y, y as w, e from s.a array join x as e", "y=a.id, w=a.id, e=a.x"),
-        (None, "select x from s.a", "x=a.x"),
+        (None, "\ufeffselect x -- y\r\nfrom s.a", "x=a.x"),
     ],
 )
 def test_other_dialects_are_traced(dialect, sql, expected):

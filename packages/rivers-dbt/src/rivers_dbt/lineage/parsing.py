@@ -8,6 +8,7 @@ from rivers_dbt.lineage.relations import Untraceable
 
 
 def parse(sql: str, dialect: str | None) -> exp.Expr:
+    sql = sql.replace("\ufeff", " ")  # dbt keeps the byte order mark of each file that it includes
     try:
         statements = sqlglot.parse(sql, dialect, error_message_context=0)  # or its warnings would quote the SQL
     except SqlglotError as error:
