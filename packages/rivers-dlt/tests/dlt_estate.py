@@ -8,10 +8,19 @@ from datetime import date, timedelta
 
 import dlt
 import pyarrow as pa
+from dlt.common.storages import FileStorage
 from dlt.sources import incremental
 from dlt_site import Site
 
-_FILE_EVENTS = ("os.rename", "os.remove", "os.link", "os.mkdir")
+
+def is_moment(event, arguments):
+    """dlt moves a file at each of its steps, so those moves are the clock. Python's caches and the locks are not."""
+    if event not in ("os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir"):
+        return False
+    path = os.fsdecode(arguments[0])
+    if event == "os.mkdir" and os.path.isdir(path):
+        return False
+    return not os.path.isabs(path) or any(part in path for part in ("/here", "/lake"))
 
 
 def events(newest):
@@ -76,15 +85,18 @@ def site_of(folder, kind, url):
 
 
 def run_broken(folder, kind, url, newest, fault, moment, count, day=None):
-    """Runs in a process of its own. dlt moves a file at each of its steps, so those moves are the clock."""
+    """Runs in a process of its own. Its jobs run one at a time and by name, so a moment is always the same one."""
+    os.environ.setdefault("LOAD__PARALLELISM_STRATEGY", "sequential")
+    listing = FileStorage.list_folder_files
+    FileStorage.list_folder_files = lambda *arguments, **keywords: sorted(listing(*arguments, **keywords))
     clock = itertools.count(1)
 
     def cut():
         if fault == "cut" and next(clock) == moment:
             raise ConnectionError("the source went away")
 
-    def hook(event, _):
-        if event in _FILE_EVENTS and fault != "cut":
+    def hook(event, arguments):
+        if fault != "cut" and is_moment(event, arguments):
             count.value = now = next(clock)
             if now == moment:
                 os.kill(os.getpid(), signal.SIGKILL if fault == "kill" else signal.SIGINT)

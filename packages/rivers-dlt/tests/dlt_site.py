@@ -2,9 +2,13 @@
 
 import contextlib
 import dataclasses
+import gzip
 import json
 import os
 import shutil
+import sqlite3
+import subprocess
+import sys
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,6 +18,7 @@ import duckdb
 import pytest
 import rivers as rs
 
+import rivers_integration_kit as kit
 from rivers_dlt import DltSourceAssets
 from rivers_integration_kit.testing import materialize
 
@@ -71,6 +76,52 @@ class Site:
         """The formats of the files that the table was loaded from."""
         jobs = (self.folder / self.machine).glob(f"farm/load/loaded/*/completed_jobs/{table}.*")
         return {job.name.split(".")[3] for job in jobs}
+
+
+def with_table_formats():
+    """Make Delta and Iceberg importable. In the environment itself, every `import rivers` would load them."""
+    packages = ["deltalake==1.8.0", "pyiceberg[pyiceberg-core]==0.12.0"]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rivers-dlt-tests")
+    folder = cache / kit.code_version(packages, sys.version)
+    with kit.mutex(str(folder)):
+        if not (folder / "complete").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            uv, pip = shutil.which("uv"), [sys.executable, "-m", "pip", "install"]
+            install = [uv, "pip", "install", "--python", sys.executable] if uv else pip
+            env = {key: value for key, value in os.environ.items() if key not in ("UV_RESOLUTION", "UV_OVERRIDE")}
+            subprocess.run([*install, "--quiet", "--target", folder, *packages], check=True, cwd=Path.home(), env=env)
+            (folder / "complete").touch()
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+class LakeSite(Site):
+    @classmethod
+    def at(cls, folder):
+        return cls(folder, destination=dlt.destinations.filesystem(str(folder / "lake")))
+
+    def column(self, table, name="id"):
+        folder = self.folder / "lake/raw" / table
+        if (folder / "_delta_log").exists():
+            from deltalake import DeltaTable
+
+            return sorted(DeltaTable(folder).to_pyarrow_table(engine="datafusion")[name].to_pylist())
+        lines = [line for file in folder.iterdir() for line in gzip.decompress(file.read_bytes()).splitlines()]
+        return sorted(json.loads(line)[name] for line in lines)
+
+
+class SQLiteSite(Site):
+    @classmethod
+    def at(cls, folder):
+        return cls(folder, destination=dlt.destinations.sqlalchemy(f"sqlite:///{folder}/farm.db"))
+
+    def sql(self, query):
+        with contextlib.closing(sqlite3.connect(":memory:", isolation_level=None)) as database:
+            database.execute("ATTACH ? AS raw", [str(self.folder / "farm__raw.db")])
+            return database.execute(query).fetchall()
+
+    def column(self, table, name="id"):
+        return [value for (value,) in self.sql(f"SELECT {name} FROM raw.{table} ORDER BY 1")]
 
 
 def plain(metadata):

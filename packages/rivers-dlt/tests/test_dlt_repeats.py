@@ -2,8 +2,6 @@
 
 import re
 import shutil
-import sqlite3
-from contextlib import closing
 
 import dlt
 import pyarrow as pa
@@ -11,7 +9,7 @@ import pytest
 import rivers as rs
 from dlt.load import Load
 from dlt.sources import incremental
-from dlt_site import Site, killed_before, rows
+from dlt_site import Site, SQLiteSite, killed_before, rows
 
 from rivers_dlt.results.verdicts import Verdicts
 from rivers_integration_kit import multi_asset
@@ -20,19 +18,9 @@ from rivers_integration_kit.testing import materialize
 DAY = "2025-03-01"
 
 
-class SQLiteSite(Site):
-    def sql(self, query):
-        with closing(sqlite3.connect(":memory:", isolation_level=None)) as database:
-            database.execute("ATTACH ? AS raw", [str(self.folder / "farm__raw.db")])
-            return database.execute(query).fetchall()
-
-    def column(self, table, name="id"):
-        return [value for (value,) in self.sql(f"SELECT {name} FROM raw.{table} ORDER BY 1")]
-
-
 @pytest.fixture
 def sqlite(tmp_path):
-    return SQLiteSite(tmp_path, destination=dlt.destinations.sqlalchemy(f"sqlite:///{tmp_path}/farm.db"))
+    return SQLiteSite.at(tmp_path)
 
 
 def visits(*ids, as_arrow=False):
@@ -205,6 +193,8 @@ def test_taking_a_load_back_leaves_older_nested_rows_that_have_no_parent(tmp_pat
         else "DELETE FROM raw.orders WHERE id = 3"
     )
     site.lose_folder()
+    if kind == "rewritten":  # the old row without a parent can no longer be told from a new one
+        sql(statement_in(site.run(orders(3, 4)).failed["orders"]))
     site.load(orders(3, 4))
     tables = ("orders", "orders__lines", "orders__lines__parts")
     assert [int(sql(f"SELECT count(*) FROM raw.{table}")[0][0]) for table in tables] == [3, 4, 4]

@@ -112,7 +112,7 @@ def test_transformers_of_an_unselected_parent_do_not_take_rows_from_each_other(s
     assert (site.column("sheep"), site.column("wool"), site.column("milk")) == ([], [1, 2, 3], [1, 2, 3])
 
 
-def test_a_transformer_alone_does_not_move_a_place_that_its_parent_keeps_in_the_sources_state(site):
+def test_a_place_in_the_sources_state_moves_only_for_a_parent_and_its_transformer_together(site):
     @dlt.resource
     def sheep():
         state = dlt.current.source_state()
@@ -120,9 +120,12 @@ def test_a_transformer_alone_does_not_move_a_place_that_its_parent_keeps_in_the_
         state["next"] = 3
 
     source = [sheep, dlt.transformer(lambda row: row, name="wool", data_from=sheep)]
+    for alone in ("wool", "sheep"):
+        assert "Select them together" in site.run(source, alone).failed[alone]
+    source[1].apply_hints(write_disposition="merge", primary_key="id")
     site.load(source, "wool")
     site.load(source)
-    assert site.column("sheep") == [1, 2]
+    assert site.column("sheep") == site.column("wool") == [1, 2]
 
 
 def test_a_schema_that_is_passed_to_load_keeps_its_cursors(site):
@@ -182,7 +185,9 @@ def test_a_refresh_of_a_parent_or_a_transformer_costs_the_other_nothing(site):
     flock = Flock()
     flock.grow()
     site.load(flock.source)
-    assert "wipe the rows of sheep" in site.run(flock.source, "flock_wool", refresh="drop_data").failed["flock_wool"]
+    outcome = site.run(flock.source, "flock_wool", refresh="drop_resources")
+    assert "wipe the rows of sheep" in outcome.failed["flock_wool"]
+    site.load(flock.source, "flock_wool", refresh="drop_data")
     flock.grow()
     site.load(flock.source, "flock_sheep", refresh="drop_data")
     site.load(flock.source)

@@ -16,7 +16,7 @@ from rivers_dlt.compat import pickling, secrets
 from rivers_dlt.definition import sources
 from rivers_dlt.definition.outputs import AssetDefFn, define, output_def
 from rivers_dlt.definition.tables import Target, table_name
-from rivers_dlt.resource import Load, RunOptions
+from rivers_dlt.resource import FULL_REFRESH, Load, RunOptions
 from rivers_dlt.run import probes
 
 _HOW_TO_SPLIT = "Use resource_assets(), or split the source with with_resources() and give each part a DltSourceAssets."
@@ -91,7 +91,9 @@ class DltSourceAssets(pickling.Portable):
                 target = Target.declared(pipeline, self._schema)
                 outputs, memory = list(define(self.source, self._asset_def_fn, target).values()), {_PLACE: target.place}
             step = pickling.portable(body)
-            return kit.multi_asset(step, outputs, memory=memory, how_to_split=_HOW_TO_SPLIT, **options)
+            return kit.multi_asset(
+                step, outputs, memory=memory, how_to_split=_HOW_TO_SPLIT, offers=[FULL_REFRESH], **options
+            )
 
         return decorate
 
@@ -118,7 +120,11 @@ class DltSourceAssets(pickling.Portable):
             for family in sources.families(resources, tables)
         ]
         return kit.shared_steps(
-            steps, lambda context, _: self.load(context, pipeline, **run_options), resource_key=None, **options
+            steps,
+            lambda context, _: self.load(context, pipeline, **run_options),
+            resource_key=None,
+            offers=[FULL_REFRESH],
+            **options,
         )
 
     def load(

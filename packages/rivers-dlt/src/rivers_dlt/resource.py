@@ -24,6 +24,8 @@ from rivers_dlt.run import spent_iterators
 from rivers_dlt.run.progress import Progress
 from rivers_dlt.run.run import Run
 
+FULL_REFRESH = kit.Action("full_refresh", "Empty the table, and read the source from its start.")
+
 
 class RunOptions(TypedDict, total=False):
     """The arguments of dlt's `pipeline.run`."""
@@ -79,7 +81,7 @@ class Load:
             verdicts = Verdicts(ledger, self.outputs, context.run_id or uuid.uuid4().hex)
             try:
                 with self._prepared(ledger) as progress:
-                    self._run(kit.partition_of(context), progress, verdicts, ledger.masker)
+                    self._run(context, progress, verdicts, ledger.masker)
             except (Exception, KeyboardInterrupt):
                 yield from verdicts.results
                 raise
@@ -87,21 +89,26 @@ class Load:
                 spent_iterators.release()
             yield from verdicts.results
 
-    def _run(self, partition: kit.Partition | None, progress: Progress, verdicts: Verdicts, masker: kit.Masker) -> None:
-        pipeline = self.pipeline
+    def _run(self, context: kit.Context, progress: Progress, verdicts: Verdicts, masker: kit.Masker) -> None:
+        pipeline, partition = self.pipeline, kit.partition_of(context)
         target = Target.declared(pipeline, self.options.get("schema") or self.schema)
         if self.place and not pipeline.dev_mode:  # its dataset is named after the time when the pipeline was made
             check_place(self.place, target.place, partition)
-        run = Run(pipeline, target, progress, partition, verdicts)
-        if not run.catch_up():
-            return
+        is_full_refresh = kit.action_of(context) == FULL_REFRESH.name
+        options = {**self.options, "refresh": "drop_data"} if is_full_refresh else self.options
+        run = Run(pipeline, target, progress, partition, verdicts, kit.Journal(context))
         window = Window(partition.start, partition.end) if partition and partition.start and partition.end else None
-        with window.offered() if window else contextlib.nullcontext():
+        with target.turn_of(pipeline.pipeline_name, verdicts.log), contextlib.ExitStack() as stack:
+            verdicts.has_locks()
+            if not run.catch_up():
+                return
+            if window:
+                stack.enter_context(window.offered())
             source = sources.build(self.source, pipeline)
             masker.add(*secrets.given_to(each for one in source.resources.values() for each in sources.lineage(one)))
             knows_partition = self.is_made_for_run or bool(window and window.askers)
-            outputs = list(self.outputs)
-            run.load(Reading(source, outputs, pipeline, target, partition, self.options, knows_partition), window)
+            reading = Reading(source, list(self.outputs), pipeline, target, partition, options, knows_partition)
+            run.load(reading, window, is_full_refresh=is_full_refresh)
 
     @contextlib.contextmanager
     def _prepared(self, ledger: kit.Ledger) -> Iterator[Progress]:

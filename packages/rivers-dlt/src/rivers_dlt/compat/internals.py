@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ from dlt.common.configuration.resolve import inject_section
 from dlt.common.configuration.specs.config_section_context import ConfigSectionContext
 from dlt.common.destination import DestinationCapabilitiesContext
 from dlt.common.destination.client import StateInfo, WithStateSync
+from dlt.common.schema.utils import group_tables_by_resource
 from dlt.common.storages import LoadPackageInfo, PackageStorage
 from dlt.common.storages.load_package import LoadPackageStateInjectableContext
 from dlt.extract import DltResource, DltSource
 from dlt.extract.extract import Extract
-from dlt.extract.incremental import IncrementalResourceWrapper
+from dlt.extract.incremental import Incremental, IncrementalResourceWrapper
 from dlt.extract.items_transform import ItemTransform
 
 from rivers_dlt.compat.versions import is_tested
@@ -82,6 +83,25 @@ def cursor_of(resource: DltResource) -> Any:
     """The resource's cursor. One that is an argument of its function is there only once that has been called."""
     step = resource.incremental
     return step.incremental if isinstance(step, IncrementalResourceWrapper) else step
+
+
+def takes_cursor(resource: DltResource) -> bool:
+    """Whether it will have a cursor, as far as that shows before its function is called."""
+    producer = producer_of(resource)
+    given = dict(resource.explicit_args or {}) if resource.args_bound else {}
+    parameters = inspect.signature(producer).parameters if callable(producer) else {}
+    values = [cursor_of(resource), *given.values(), *(p.default for name, p in parameters.items() if name not in given)]
+    return any(isinstance(value, Incremental) for value in values)
+
+
+def spare_tables(schema: Schema, resources: Collection[str]) -> set[str]:
+    """During an extraction with `refresh="drop_data"`, keep dlt from emptying the tables of these. Gives those."""
+    chains = group_tables_by_resource(schema.tables)
+    spared = {str(table["name"]) for name in resources for table in chains.get(name, ())}
+    state = Container()[LoadPackageStateInjectableContext].state
+    if spared and "truncated_tables" in state:
+        state["truncated_tables"] = [table for table in state["truncated_tables"] if table["name"] not in spared]
+    return spared
 
 
 def hints_of(resource: DltResource) -> Mapping[str, Any]:
@@ -217,9 +237,13 @@ def in_step_with_its_folder(pipeline: Pipeline) -> Iterator[None]:
         adopt(state)
 
     with patched(pipeline, "_state_to_props", adopt_all_but_dataset):
-        forget_schemas(pipeline)
-        adopt_all_but_dataset(pipeline.state)
+        reread_folder(pipeline)
         yield
+
+
+def reread_folder(pipeline: Pipeline) -> None:
+    forget_schemas(pipeline)
+    pipeline._state_to_props(pipeline.state)
 
 
 def forget_schemas(pipeline: Pipeline) -> None:

@@ -90,6 +90,11 @@ class Target:
         """Without a pipeline, the destination may be DuckDB."""
         return self.address(table).metadata(duckdb=self.engine in (None, "duckdb"))
 
+    def turn_of(self, pipeline: str, log: logging.Logger) -> contextlib.AbstractContextManager[None]:
+        """A pipeline has one state for all its resources, so two pods would undo each other's cursors."""
+        name = f"the dlt pipeline {pipeline} in {self.address('_dlt_pipeline_state')}"
+        return contextlib.nullcontext() if self.file else kit.locked(tables=[name], log=log)
+
     def reading(self, log: logging.Logger | None) -> contextlib.AbstractContextManager[None]:
         """Only DuckDB keeps readers out while another process writes."""
         return kit.locked(duckdb_files=[self.file] if self.file else [], log=log, in_process=True)

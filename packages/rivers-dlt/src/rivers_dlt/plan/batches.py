@@ -60,7 +60,7 @@ class Batch:
     read_as: str
     unmoved: list[str] = field(default_factory=list)
     checksums: dict[str, str] = field(default_factory=dict)
-    marks: dict[str, list[int]] = field(default_factory=dict)
+    marks: dict[str, list[Any]] = field(default_factory=dict)
     load_ids: list[str] = field(default_factory=list)
     normalized: dict[str, int] = field(default_factory=dict)
     stamped: list[str] = field(default_factory=list)

@@ -24,6 +24,11 @@ def notes_in(state: State) -> State:
     return notes
 
 
+def shared_part(state: State) -> State:
+    """What a source keeps that belongs to no one resource."""
+    return {key: value for key, value in state.items() if value and key not in ("resources", _KEY)}
+
+
 def note(state: State, topic: str, value: State) -> None:
     """Keep a note. With none to keep, the state is exactly plain dlt's."""
     notes = {key: kept for key, kept in {**notes_in(state), topic: value}.items() if kept and key != "version"}

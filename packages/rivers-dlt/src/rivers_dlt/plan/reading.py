@@ -10,7 +10,8 @@ import rivers_integration_kit as kit
 from rivers_dlt.compat import internals
 from rivers_dlt.definition.sources import families, lineage
 from rivers_dlt.definition.tables import Target, table_name
-from rivers_dlt.plan.cursors import Cursors, State
+from rivers_dlt.errors import Refused
+from rivers_dlt.plan.cursors import Cursors, State, shared_part
 from rivers_dlt.plan.plan import Family, Turn, turns
 from rivers_dlt.plan.refusals import Overwrites, appends, blind_to_partition, disposition_of
 
@@ -91,6 +92,46 @@ class Reading:
             if _can_be_read_again(self.resources[name]) and not is_read_once(self.resources[name])
         ]
         return turns(groups, sociable, lambda one, other: self.cursors.agree(state, one, other))
+
+    def is_repeatable(self, name: str, state: State) -> bool:
+        """Whether a run after a load that has finished leaves out the rows of that load."""
+        resource = self.resources[name]
+        has_cursor = self._has_place(name, state) or any(map(internals.takes_cursor, lineage(resource)))
+        return has_cursor or self.partition is not None or (bool(disposition_of(resource)) and not appends(resource))
+
+    def lost_by_refresh(self, name: str, state: State) -> str | None:
+        """Why a reading from the start would not bring back what the table holds."""
+        resource = self.resources[name]
+        if disposition_of(resource) == "replace":
+            return None
+        if disposition_of(resource) == "scd2":
+            return f"{name} keeps the history of its rows, which the source cannot give again."
+        if shared_part(state):
+            return f"{name} may keep its place in the whole source's state, and would then get only the new rows."
+        if appends(resource) and not self._has_place(name, state):
+            return f"{name} appends without a cursor, so its table holds readings that the source cannot give again."
+        return None
+
+    def check_shared_state(self, family: Family, before: State, after: State) -> None:
+        """After a reading. A place in the whole source's state cannot be kept apart for each reader."""
+        if shared_part(before) == shared_part(after):
+            return
+        read = {each for name in family for each in self.cursors.reads[name]}
+        absent = [name for name, reads in self.cursors.reads.items() if name not in family and read & set(reads)]
+        # Without its parent, a transformer does not move that state, and a merge can take the rows again.
+        is_harmless = self.cursors.borrows(family, family) and not any(appends(self.resources[name]) for name in family)
+        if absent and not is_harmless:
+            raise Refused(
+                f"Reading {', '.join(family)} changes source_state(), so rows could be lost or come twice in a run "
+                f"without {', '.join(absent)}. Select them together, or use resource_state()."
+            )
+
+    def spared(self, family: Family) -> set[str]:
+        """The ancestors that a refresh reads, and whose own tables it must leave alone."""
+        return self.resources.keys() & set(self.reads(family)) - set(family)
+
+    def _has_place(self, name: str, state: State) -> bool:
+        return any(self.cursors.seen(state, name, each) for each in self.cursors.reads[name])
 
     def check_unbounded(self, name: str) -> str | None:
         """For a resource that has neither a bounded cursor nor asked for the window. Gives a warning, or raises."""

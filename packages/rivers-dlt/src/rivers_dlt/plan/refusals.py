@@ -92,8 +92,9 @@ class Overwrites:
         resource, table = self.resources[name], self.tables[name]
         writers = {other for other, written in self.tables.items() if table and written == table}
         if self.refresh:
-            # dlt drops the tables of a transformer's ancestors too.
-            dropped = self.resources if self.refresh == "drop_sources" else [each.name for each in lineage(resource)]
+            # dlt drops the tables of a transformer's ancestors too. It can only be kept from emptying them.
+            ancestors = [each.name for each in lineage(resource)] if self.refresh != "drop_data" else []
+            dropped = self.resources if self.refresh == "drop_sources" else ancestors
             self._check(name, table or "its tables", (writers | self.resources.keys() & dropped) - set(batch))
         if table and _overwrites(disposition_of(resource), bool(internals.hints_of(resource).get("merge_key"))):
             self._check(name, table, self._absent(name, writers, batch))

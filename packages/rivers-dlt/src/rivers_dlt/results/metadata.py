@@ -41,7 +41,7 @@ def metadata(batches: Sequence[Batch], resource: str, masker: kit.Masker) -> dic
         "dlt/row_counts": {table: rows for table, rows in counts.items() if rows},
         "dlt/columns": {table: {} for table in own}
         | {table: {each["name"]: each["data_type"] for each in found} for table, found in columns.items()},
-        "rivers/schema": kit.column_schema(map(_column, main), masker) if main else None,
+        "rivers/schema": kit.column_schema(map(column_of, main), masker) if main else None,
     }
 
 
@@ -55,7 +55,7 @@ def _counts(batch: Batch, resource: str) -> dict[str, int]:
     return counts
 
 
-def _column(column: Mapping[str, Any]) -> kit.Column:
+def column_of(column: Mapping[str, Any]) -> kit.Column:
     kind = column["data_type"]
     if kind == "decimal" and "precision" in column:
         kind = f"decimal({column['precision']},{column.get('scale', 0)})"

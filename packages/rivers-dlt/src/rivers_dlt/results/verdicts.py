@@ -28,16 +28,18 @@ class Verdicts:
 
     Attributes:
         results: What to yield. That happens later, so that no lock is held while the step's body runs.
+        columns: For each resource, those that its source has now, where that is known.
         changed: The resources whose tables may have changed.
         spoilt: Those whose tables hold a part of a load, or were emptied for one that did not arrive.
     """
 
     def __init__(self, ledger: kit.Ledger, outputs: Mapping[str, str], step: str) -> None:
         self.results: list[kit.Result] = []
+        self.columns: dict[str, list[kit.Column]] = {}
         self.changed: set[str] = set()
         self.spoilt: set[str] = set()
         self.log, self.step = ledger.log, step
-        self._ledger, self._outputs = ledger, outputs
+        self._ledger, self.outputs = ledger, outputs
         selected = set(ledger.pending)
         self._unfinished = dict.fromkeys(name for name, output in outputs.items() if output in selected)
         self._arrived: dict[str, list[Batch]] = {}
@@ -46,21 +48,31 @@ class Verdicts:
     def unfinished(self) -> list[str]:
         return list(self._unfinished)
 
+    @property
+    def loaded(self) -> list[str]:
+        return list(self._arrived)
+
     def skipped(self, name: str) -> None:
         del self._unfinished[name]
-        self.results.append(self._ledger.untouched(self._outputs[name], 'its write_disposition is "skip"'))
+        self.results.append(self._ledger.untouched(self.outputs[name], 'its write_disposition is "skip"'))
+
+    def has_locks(self) -> None:
+        self._ledger.has_locks()
+
+    def repeatable(self, names: Iterable[str]) -> None:
+        self._ledger.repeatable([self.outputs[name] for name in names])
 
     def loading(self, batch: Batch, jobs: Mapping[str, int]) -> None:
         """dlt empties a table first, or appends job by job, so a kill from now on leaves bad data. `jobs`: by table."""
         for name, roots in batch.rows.items():
             replaces = any(disposition_of_table(batch.tables[root]) == "replace" for root in roots.keys() & batch.roots)
             if name in self._unfinished and (replaces or batch.is_refresh):
-                self._ledger.overwriting(self._outputs[name], "a load that empties its table first has not finished")
+                self._ledger.overwriting(self.outputs[name], "a load that empties its table first has not finished")
             elif name in self._unfinished and any(
                 sum(jobs.get(table["name"], 0) for table in batch.chain(root)) > 1
                 for root in roots.keys() & {*batch.stamped, *batch.counted}
             ):
-                self._ledger.overwriting(self._outputs[name], "a load that appends in several parts has not finished")
+                self._ledger.overwriting(self.outputs[name], "a load that appends in several parts has not finished")
 
     def arrived(self, batch: Batch, failed_jobs: Mapping[str, str], *, is_whole: bool) -> None:
         """dlt has completed the batch's package. `failed_jobs` has the errors that it was told to ignore, by table."""
@@ -74,7 +86,7 @@ class Verdicts:
                 reasons.append(_TAKEN_BACK.format(batch.load_ids[0]))
             if reasons:
                 del self._unfinished[name]
-                self._ledger.failed(self._outputs[name], "\n".join(reasons), bad_data=True, retry=False)
+                self._ledger.failed(self.outputs[name], "\n".join(reasons), bad_data=True, retry=False)
             elif _finishes(batch, self.step):
                 self._written(name)
 
@@ -85,7 +97,7 @@ class Verdicts:
             is_bad = name in self.spoilt
             reason = f"{reason_of(error)}\n{advice}".strip()
             changed = is_bad or name in self.changed
-            self._ledger.failed(self._outputs[name], reason, bad_data=is_bad, retry=retry, changed=changed)
+            self._ledger.failed(self.outputs[name], reason, bad_data=is_bad, retry=retry, changed=changed)
         if names and isinstance(error, DltException):
             self._ledger.problem(f"dlt stopped in its {getattr(error, 'step', 'load')} step.", error)
 
@@ -93,7 +105,8 @@ class Verdicts:
         del self._unfinished[name]
         values = metadata(self._arrived[name], name, self._ledger.masker)
         rows, changed = values["dlt/rows_loaded"], name in self.changed
-        self.results.append(self._ledger.written(self._outputs[name], values, rows_written=rows, changed=changed))
+        output, columns = self.outputs[name], self.columns.get(name)
+        self.results.append(self._ledger.written(output, values, rows_written=rows, columns=columns, changed=changed))
 
 
 def _finishes(batch: Batch, step: str) -> bool:

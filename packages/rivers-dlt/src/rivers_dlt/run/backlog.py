@@ -53,7 +53,7 @@ class Backlog:
             notes = recovery.recover(destination, self._store, selected, partition, schema.name)
             for batch in local.values():
                 recovery.learn(destination, batch, notes.get(batch.id))
-                batch.is_loaded = batch.is_loaded or self._packages.is_loaded(batch)
+                batch.is_loaded = batch.is_loaded or any(map(self._packages.has_loaded, batch.load_ids[-1:]))
             doubts = {
                 key: recovery.doubt(destination, noted, has_files=key in local)
                 for key, noted in notes.items()

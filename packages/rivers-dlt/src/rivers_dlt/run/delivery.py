@@ -12,8 +12,11 @@ from rivers_dlt.results.damage import damage_of
 from rivers_dlt.results.verdicts import Verdicts
 from rivers_dlt.run import recovery, repeats
 from rivers_dlt.run.batch_store import BatchStore
+from rivers_dlt.run.destination import Destination
 from rivers_dlt.run.extraction import Extraction, Packing
 from rivers_dlt.run.packages import Packages
+from rivers_dlt.run.samples import Sampler
+from rivers_dlt.run.unnoted import Unnoted
 
 
 class Blocked(Exception):
@@ -31,13 +34,15 @@ class Delivery:
         packages: Packages,
         store: BatchStore,
         verdicts: Verdicts,
+        unnoted: Unnoted,
+        sampler: Sampler,
         superseded: Sequence[Batch],
         *,
         may_repeat: bool,
     ) -> None:
         self._extraction, self._packages, self._store = extraction, packages, store
-        self._verdicts, self._superseded = verdicts, superseded
-        self._may_repeat = may_repeat
+        self._verdicts, self._unnoted, self._superseded = verdicts, unnoted, superseded
+        self._sampler, self._may_repeat = sampler, may_repeat
         self._earlier: list[Batch] = []
 
     def send(self, packing: Packing, *, is_first_try: bool = True) -> None:
@@ -72,9 +77,11 @@ class Delivery:
     def _pack(self, packing: Packing) -> None:
         """A failure drops dlt's package. The next takes the batches that were read, and goes on after the culprit."""
         while packing.batches or packing.turns:
+            self._packages.folder.checkpoint()
             try:
                 return self._extraction.pack(packing)
             except DltException as error:
+                self._packages.folder.roll_back()
                 raise_if_stop(error)
                 self._blame(packing, error)
 
@@ -84,7 +91,7 @@ class Delivery:
         with self._packages.connected(batches[0].schema) as there:
             for group in grouped(batches, Batch.ties):
                 try:
-                    found = [(batch, repeats.repeated(there, self._store, batch, self._earlier)) for batch in group]
+                    found = [(batch, self._repeated(there, batch)) for batch in group]
                 except Refused as refusal:
                     verdicts.failed(_names(group), refusal, retry=False)
                     packing.batches[:] = [batch for batch in packing.batches if batch not in group]
@@ -96,8 +103,12 @@ class Delivery:
                     batch.leave_out(root)
                     has_left_out = True
         if has_left_out:
-            self._packages.drop(batches)
+            self._packages.folder.roll_back()
         return has_left_out
+
+    def _repeated(self, destination: Destination, batch: Batch) -> list[str]:
+        unnoted = self._unnoted.repeated(destination, batch)
+        return list(dict.fromkeys([*unnoted, *repeats.repeated(destination, self._store, batch, self._earlier)]))
 
     def _blame(self, packing: Packing, error: DltException) -> None:
         turn, packing.reading, culprit = packing.reading, [], culprit_of(error)
@@ -129,22 +140,30 @@ class Delivery:
         if packages.pending():
             with packages.loading(converted=converted), packages.connected(batches[0].schema, locks=False) as there:
                 notes = recovery.announce(there, self._store, fresh)
+                self._unnoted.sending(there, fresh)
                 jobs = packages.jobs()
                 for batch in fresh:
                     self._verdicts.loading(batch, jobs)
                 recovery.empty(there, superseded)
                 packages.load(what)
+                self._unnoted.sent(there, batches)
                 repeats.sign(there, batches)
                 taken_back = recovery.conclude(there, concluded, notes)
         elif any(batch.is_loaded or batch.arrived for batch in batches):
             with packages.connected(batches[0].schema, writes=True) as there:
+                self._unnoted.sent(there, batches)
                 repeats.sign(there, batches)
                 recovery.conclude(there, concluded, {})
         elif any(batch.files for batch in batches):
             raise Refused(f"dlt dropped the package {batches[0].load_ids[0]}, although it had rows")
+        packages.folder.commit()  # dlt does not load a package that it finds empty
         failed_jobs = packages.failed_jobs(batches)
+        verdicts = self._verdicts
         for batch in batches:
-            self._verdicts.arrived(batch, failed_jobs, is_whole=batch not in taken_back)
+            for name in batch.rows.keys() & verdicts.unfinished:
+                if columns := self._sampler.columns(batch, name, verdicts.outputs[name]):
+                    verdicts.columns[name] = columns
+            verdicts.arrived(batch, failed_jobs, is_whole=batch not in taken_back)
             self._store.discard(batch)
         self._earlier += [batch for batch in batches if batch.step != self._verdicts.step]
 
@@ -159,7 +178,7 @@ class Delivery:
             # Once dlt has aborted it halfway, another attempt would write the same rows again.
             verdicts.failed(_names(batches), error, packages.advice_on_pending(), retry=bool(packages.pending()))
             raise Blocked
-        packages.drop(batches)
+        packages.folder.roll_back()
         if not is_loading:
             return
         try:

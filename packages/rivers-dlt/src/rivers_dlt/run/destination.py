@@ -1,6 +1,7 @@
 """Asks a destination what has arrived, and takes rows back."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from rivers_dlt.errors import Refused
 from rivers_dlt.run.notes import FileNotes, KeyedNotes, Notes, SchemaNotes, TableNotes, remove_files, rows_of
 
 NOTES, RECEIPTS = "_dlt_rivers_notes", "_dlt_rivers_partitions"
+_OPEN_FORMATS = ("delta", "iceberg")
 
 
 class Destination:
@@ -26,20 +28,26 @@ class Destination:
     Attributes:
         notes: Of the batches that are being loaded, by their id.
         receipts: Of the partitions that have appended their rows.
+        finds_overlaps: It also gives the receipts of a range that overlaps a partition.
     """
 
     _notes: type[Notes] = Notes
 
     def __init__(self, client: Any, pipeline: str) -> None:
         self.client, self._pipeline, self.keeps_notes = client, pipeline, self._notes is not Notes
+        self.finds_overlaps = self._notes not in (Notes, SchemaNotes)
         self.notes, self.receipts = self._notes(client, pipeline, NOTES), self._notes(client, pipeline, RECEIPTS)
 
     def has_load(self, load_id: str) -> bool:
         """Whether dlt has completed that package."""
         return False
 
-    def finds_rows(self, table: Mapping[str, Any], has_load_id: bool) -> bool:
-        """Whether `remove_rows` works on this root table. `has_load_id`: the new rows hold it."""
+    def last_load(self, table: str) -> str | None:
+        """The id of the newest load that has rows in a root table, if that can be told."""
+        return None
+
+    def finds_rows(self, chain: Sequence[Any], has_load_id: bool) -> bool:
+        """Whether `remove_rows` works on these tables. `has_load_id`: the new rows hold it."""
         return False
 
     def holds(self, table: str, load_id: str | None, rows: int) -> bool | None:
@@ -50,7 +58,7 @@ class Destination:
         """None when it cannot be told."""
         return None
 
-    def mark(self, table: str) -> list[int]:
+    def mark(self, table: str) -> list[Any]:
         """Before a load, what tells the rows of a nested table from later ones. They hold no load id."""
         return []
 
@@ -58,8 +66,9 @@ class Destination:
         """Remove what a load wrote to a root table. `chain` has that table, and then its nested ones."""
         raise NotImplementedError
 
-    def remove_orphans(self, chain: Sequence[Any], marks: Mapping[str, list[int]]) -> None:
-        """Remove the nested rows that came after their table's mark, and whose parent is not there."""
+    def remove_orphans(self, chain: Sequence[Any], marks: Mapping[str, list[Any]]) -> bool:
+        """Remove the nested rows that came after their table's mark, and have no parent. False if some may be left."""
+        return True
 
     def remove_load(self, load_id: str) -> None:
         """Make the destination forget that a package was completed."""
@@ -87,6 +96,12 @@ class _Warehouse(Destination):
     def has_load(self, load_id: str) -> bool:
         return bool(self._sql(f"SELECT 1 FROM {self._loads()}", load_id))
 
+    def last_load(self, table: str) -> str | None:
+        if not self._rows_of_load(table):
+            return None
+        [(load_id,)] = self._sql(f"SELECT max({self._load_id}) FROM {self._table(table)}")
+        return str(load_id) if load_id else None
+
     def holds(self, table: str, load_id: str | None, rows: int) -> bool | None:
         if load_id is None:
             return None if self._count(self._table(table)) else False
@@ -98,9 +113,11 @@ class _Warehouse(Destination):
         [(_, stored)] = self.client.get_storage_tables([table])
         if not any(name.lower() == "_dlt_load_id" for name in stored):
             return None
-        return (
-            f"{self._table(table)} WHERE {self._column(self.client.schema.naming.normalize_path('_dlt_load_id'))} = %s"
-        )
+        return f"{self._table(table)} WHERE {self._load_id} = %s"
+
+    @property
+    def _load_id(self) -> str:
+        return self._column(self.client.schema.naming.normalize_path("_dlt_load_id"))
 
     def _count(self, rows: str, *values: object) -> int:
         return next((int(count) for (count,) in self._sql(f"SELECT count(*) FROM {rows}", *values)), 0)
@@ -124,7 +141,7 @@ class _Warehouse(Destination):
 class _Database(_Warehouse):
     _notes = KeyedNotes
 
-    def finds_rows(self, table: Mapping[str, Any], has_load_id: bool) -> bool:
+    def finds_rows(self, chain: Sequence[Any], has_load_id: bool) -> bool:
         return has_load_id
 
     def count(self, table: str) -> int:
@@ -134,19 +151,25 @@ class _Database(_Warehouse):
         if rows := self._rows_of_load(chain[0]["name"]):
             self._sql(f"DELETE FROM {rows}", load_id)
 
-    def remove_orphans(self, chain: Sequence[Any], marks: Mapping[str, list[int]]) -> None:
+    def remove_orphans(self, chain: Sequence[Any], marks: Mapping[str, list[Any]]) -> bool:
+        is_clean = True
         for table, link, parent, key in self._links(chain):
-            if table not in marks or not (is_new := self._since(table, marks[table])):
+            if table not in marks:
                 continue
+            orphans = f"{self._table(table)} AS nested WHERE true"
             # A kill may have come between the creation of the two tables.
             if self._sql(f"SELECT 1 FROM {self._table(parent)} LIMIT 1"):
-                is_new += f" AND NOT EXISTS (SELECT 1 FROM {self._table(parent)} AS p WHERE p.{key} = nested.{link})"
-            self._sql(f"DELETE FROM {self._table(table)} AS nested WHERE {is_new}")
+                orphans += f" AND NOT EXISTS (SELECT 1 FROM {self._table(parent)} AS p WHERE p.{key} = nested.{link})"
+            if is_new := self._since(table, marks[table]):
+                self._sql(f"DELETE FROM {orphans} AND {is_new}")
+            elif self._count(orphans):
+                is_clean = False
+        return is_clean
 
     def remove_load(self, load_id: str) -> None:
         self._sql(f"DELETE FROM {self._loads()}", load_id)
 
-    def _since(self, table: str, mark: list[int]) -> str | None:
+    def _since(self, table: str, mark: list[Any]) -> str | None:
         """A condition for the rows of `nested` that came after the mark. None when they can no longer be told."""
         raise NotImplementedError
 
@@ -163,20 +186,25 @@ class _Database(_Warehouse):
 class _DuckDB(_Database):
     """New rows go to a table's end. A checkpoint may lower row ids, but keeps their order."""
 
-    def mark(self, table: str) -> list[int]:
-        found = self._sql(f"SELECT count(*), coalesce(max(rowid), -1) FROM {self._table(table)}")
-        return list(found[0]) if found else [0, -1]
+    def mark(self, table: str) -> list[Any]:
+        """The id of its last row."""
+        return [key for (key,) in self._sql(f"SELECT {self._id} FROM {self._table(table)} ORDER BY rowid DESC LIMIT 1")]
 
-    def _since(self, table: str, mark: list[int]) -> str:
-        rows, last = map(int, mark)
-        first_new = f"SELECT rowid FROM {self._table(table)} ORDER BY rowid LIMIT 1 OFFSET {rows}"
-        return f"(nested.rowid > {last} OR nested.rowid >= ({first_new}))"
+    def _since(self, table: str, mark: list[Any]) -> str | None:
+        if not mark:
+            return "true"
+        last = self._sql(f"SELECT rowid FROM {self._table(table)} WHERE {self._id} = %s ORDER BY rowid LIMIT 1", *mark)
+        return f"nested.rowid > {last[0][0]}" if last else None
+
+    @property
+    def _id(self) -> str:
+        return self._column(self.client.schema.naming.normalize_path("_dlt_id"))
 
 
 class _Postgres(_Database):
     """Each row has the number of the transaction that wrote it, until the table is written anew into another file."""
 
-    def mark(self, table: str) -> list[int]:
+    def mark(self, table: str) -> list[Any]:
         query = "SELECT txid_current(), coalesce(pg_relation_filenode(to_regclass(%s))::bigint, 0)"
         return list(self._sql(query, self._table(table))[0])
 
@@ -190,7 +218,7 @@ class _Postgres(_Database):
         for each in reversed(rows.values()):
             self._sql(f"DELETE FROM {each}", load_id)
 
-    def _since(self, table: str, mark: list[int]) -> str | None:
+    def _since(self, table: str, mark: list[Any]) -> str | None:
         (then, file), (_, file_now) = map(int, mark), self.mark(table)
         if file not in (0, file_now):
             return None
@@ -205,16 +233,33 @@ class _Files(Destination):
         schema = self.client.schema
         return any(self._files(table, load_id) for table in (schema.state_table_name, schema.loads_table_name))
 
-    def finds_rows(self, table: Mapping[str, Any], has_load_id: bool) -> bool:
-        return "{load_id}" in self.client.config.layout and table.get("table_format") in (None, "native")
+    def last_load(self, table: str) -> str | None:
+        files = self._files(table, "") if self.finds_rows([{"name": table}], has_load_id=False) else []
+        return max((found for file in files for found in re.findall(r"(?<!\d)\d{10}\.\d+", file)[-1:]), default=None)
+
+    def finds_rows(self, chain: Sequence[Any], has_load_id: bool) -> bool:
+        if self._is_open_table(chain[0]["name"]):
+            return has_load_id and len(chain) == 1
+        return "{load_id}" in self.client.config.layout
 
     def holds(self, table: str, load_id: str | None, rows: int) -> bool | None:
-        if load_id is None or not self.finds_rows(self.client.schema.tables.get(table, {}), True):
+        if load_id is None or not self.finds_rows([{"name": table}], has_load_id=False):
             return None if self._files(table, "") else False
         return bool(self._files(table, load_id))
 
     def remove_rows(self, chain: Sequence[Any], load_id: str) -> None:
-        remove_files(self.client, [file for table in chain for file in self._files(table["name"], load_id)])
+        root = chain[0]
+        if (table_format := root.get("table_format")) in _OPEN_FORMATS:
+            column = next(name for name in root["columns"] if name.lower() == "_dlt_load_id")
+            schema = self.client.schema.clone()
+            schema.tables[root["name"]] = root  # the broken load may have been the table's first
+            with internals.with_schema(self.client, schema), contextlib.suppress(DestinationUndefinedEntity):
+                self.client.load_open_table(table_format, root["name"]).delete(f"{column} = '{load_id}'")
+        else:
+            remove_files(self.client, [file for table in chain for file in self._files(table["name"], load_id)])
+
+    def _is_open_table(self, table: str) -> bool:
+        return self.client.schema.tables.get(table, {}).get("table_format") in _OPEN_FORMATS
 
     def remove_load(self, load_id: str) -> None:
         remove_files(self.client, self._files(self.client.schema.loads_table_name, load_id))
@@ -236,6 +281,10 @@ def _kind_of(pipeline: Pipeline) -> type[Destination] | None:
     if issubclass(client, SqlJobClientBase):
         return _Warehouse
     return _Store if issubclass(client, WithStateSync) else None
+
+
+def keeps_notes(pipeline: Pipeline) -> bool:
+    return _kind_of(pipeline) is not None
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from dlt.extract import DltResource, DltSource
 import rivers_integration_kit as kit
 from rivers_dlt.compat import internals
 from rivers_dlt.compat.cursor_bounds import Window
+from rivers_dlt.compat.folder import Folder
 from rivers_dlt.compat.versions import lapsed
 from rivers_dlt.definition.sources import lineage
 from rivers_dlt.plan import changes
@@ -100,8 +101,9 @@ class Extraction:
             if found.items_count and table != source.schema.state_table_name
         }
         seen = {table for batch in packing.batches for rows in batch.rows.values() for table in rows if rows[table]}
-        if package.left or not written <= seen:
-            self._pipeline.abort_packages()
+        emptied = self._pipeline.get_load_package_info(info.loads_ids[0]).truncated_tables if package.spared else ()
+        if package.left or not written <= seen or not package.spared.isdisjoint(emptied or ()):
+            Folder(self._pipeline).roll_back()
             for batch in packing.batches:
                 if batch.read_as == info.loads_ids[0]:
                     self._store.discard(batch)
@@ -150,6 +152,8 @@ class Extraction:
         for name in names:
             spent_iterators.check_unread(reading.resources[name])
             reading.overwrites.check_hints(name, [*names, *package.packing_names()])
+        if reading.refresh:
+            package.spared = internals.spare_tables(schema, reading.spared(names))
         doubtful = [name for name in names if spent_iterators.may_be_spent(reading.resources[name])]
         source.resources.select(*names)
         resources = source.resources.extracted
@@ -162,6 +166,7 @@ class Extraction:
             self._progress.on_rows = self._partition_check(source)
         with self._in_window(resources), reading.cursors.extracting(state, before, names, from_start=reading.refresh):
             yield
+            reading.check_shared_state(names, before, state)
             for resource in resources if self._window else ():
                 self._is_bounded(resource)
         source.resources.select()
@@ -272,6 +277,7 @@ class _Package:
         state_at_start: The source's state before dlt began, and reset a part of it for a refresh.
         left: How many turns have not ended.
         files: Those that belong to a batch.
+        spared: The tables that a refresh must not empty, although it reads their resources.
         owners: For each root table that had data before, the resource that dlt remembered as its writer.
     """
 
@@ -280,6 +286,7 @@ class _Package:
     state_at_start: State
     left: int
     files: set[str] = field(default_factory=set)
+    spared: set[str] = field(default_factory=set)
     owners: dict[str, str] | None = None
 
     def packing_names(self) -> list[str]:

@@ -7,18 +7,22 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import dlt
 from dlt import Pipeline
 from dlt.common.destination.exceptions import DestinationUndefinedEntity
 from dlt.common.schema.typing import PIPELINE_STATE_TABLE_NAME
+from dlt.common.schema.utils import get_root_table
 from dlt.common.storages import LoadPackageInfo
 from dlt.pipeline.exceptions import PipelineStepFailed
 
 from rivers_dlt.compat import internals
+from rivers_dlt.compat.folder import Folder
 from rivers_dlt.definition.tables import Target
 from rivers_dlt.errors import Refused
 from rivers_dlt.plan.batches import Batch, format_of, table_in, tables_of
+from rivers_dlt.plan.refusals import table_appends
 from rivers_dlt.run import formats
-from rivers_dlt.run.destination import Destination, connected
+from rivers_dlt.run.destination import Destination, connected, keeps_notes
 from rivers_dlt.run.progress import Progress
 
 
@@ -28,6 +32,10 @@ class Packages:
     target: Target
     progress: Progress
     log: logging.Logger
+
+    @property
+    def folder(self) -> Folder:
+        return Folder(self.pipeline)
 
     @property
     def dataset(self) -> str | None:
@@ -55,9 +63,9 @@ class Packages:
         is_there = load_id in self.pending() or load_id in self.pipeline.list_completed_load_packages()
         return self.pipeline.get_load_package_info(load_id) if is_there else None
 
-    def is_loaded(self, batch: Batch) -> bool:
+    def has_loaded(self, load_id: str) -> bool:
         """By this machine's account."""
-        package = self.info(batch.load_ids[-1]) if batch.load_ids else None
+        package = self.info(load_id)
         return package is not None and package.state == "loaded"
 
     def progress_of(self, batches: Sequence[Batch]) -> tuple[bool, set[str]]:
@@ -99,19 +107,31 @@ class Packages:
         others = self._infos(set(pending).difference(*(batch.load_ids for batch in ours)))
         return any(table.lower() != PIPELINE_STATE_TABLE_NAME for table in _tables(others))
 
-    def drop(self, batches: Sequence[Batch]) -> None:
-        """Drop the pending packages, which puts the cursors and the schema back."""
-        last = max(self.pipeline.list_completed_load_packages(), default="")
-        is_ours = any(last in batch.load_ids for batch in batches)
-        if self.pending():
-            self.pipeline.abort_packages()
-        elif is_ours and self.pipeline.get_load_package_info(last).state == "aborted":
-            self.pipeline.abort_packages(last)  # the step may have been killed before dlt had put the cursors back
-        internals.forget_schemas(self.pipeline)
+    def interrupted(self) -> dict[str, list[str]]:
+        """For each pending package, the tables that a kill left with a job which may have written its rows.
+
+        dlt would run that job again.
+        """
+        found: dict[str, list[str]] = {}
+        for package in self._infos(self.pipeline.list_normalized_load_packages()):
+            tables, own = package.schema.tables, package.schema.dlt_table_names()
+            started = {job.job_file_info.table_name for job in package.jobs["started_jobs"]}.difference(own)
+            # A function of the user's is trusted to merge. Elsewhere, a job that runs twice can double any rows.
+            if not keeps_notes(self.pipeline):
+                started = {table for table in started if table_appends(get_root_table(tables, table))}
+            if started:
+                found[package.load_id] = sorted(started)
+        return found
 
     def check_pending(self, batches: Sequence[Batch]) -> None:
-        """Refuse to load the pending packages if they belong elsewhere, or if their rows have arrived since."""
+        """Refuse to load the pending packages if they belong elsewhere, or if their rows may have arrived."""
         pending, stored = self.pending(), None
+        for load_id, tables in self.interrupted().items():
+            if not may_resend(load_id):
+                raise Refused(
+                    f"A run was killed while it wrote to {', '.join(tables)}, and it cannot be told whether the last "
+                    f"rows that it sent have arrived. {how_to_resend(load_id)}"
+                )
         for batch in batches:
             if batch.dataset != self.pipeline.dataset_name and not set(batch.load_ids).isdisjoint(pending):
                 raise Refused(
@@ -172,6 +192,7 @@ class Packages:
         # After a signal, dlt lets the running jobs end and may return as if it were done.
         if self.pipeline.has_pending_data:
             raise PipelineStepFailed(self.pipeline, "load", "", KeyboardInterrupt()) from KeyboardInterrupt()
+        self.folder.commit()
 
     def _count(self, batches: Sequence[Batch]) -> None:
         """From dlt's progress, since its metrics count a CSV file's values as rows."""
@@ -186,6 +207,15 @@ class Packages:
 
     def _infos(self, load_ids: Iterable[str]) -> list[LoadPackageInfo]:
         return [self.pipeline.get_load_package_info(load_id) for load_id in load_ids]
+
+
+def may_resend(load_id: str) -> bool:
+    """The setting names a load, so it does no harm when it is left in place."""
+    return load_id in (dlt.config.get("load.resend", str) or "").replace(",", " ").split()
+
+
+def how_to_resend(load_id: str) -> str:
+    return f'To go on all the same, set LOAD__RESEND={load_id}, or resend = "{load_id}" under [load] in config.toml.'
 
 
 def _tables(packages: Iterable[LoadPackageInfo]) -> set[str]:

@@ -24,7 +24,7 @@ def announce(destination: Destination, store: BatchStore, batches: Sequence[Batc
         batch.stamped, batch.counted = [], {}
         batch.checksums |= {root: store.checksum(batch, root) for root in repeats.at_risk(destination, batch)}
         for root in repeats.appending(destination, batch) if destination.keeps_notes else ():
-            if destination.finds_rows(destination.client.prepare_load_table(root), _has_load_id(store, batch, root)):
+            if destination.finds_rows(batch.chain(root), _has_load_id(store, batch, root)):
                 batch.stamped.append(root)
                 batch.marks |= {table["name"]: destination.mark(table["name"]) for table in batch.chain(root)[1:]}
             elif (before := destination.count(root)) is not None:
@@ -62,7 +62,7 @@ def conclude(destination: Destination, batches: Sequence[Batch], notes: dict[str
     ]
 
 
-def _notes_of(destination: Destination) -> list[Batch]:
+def notes_of(destination: Destination) -> list[Batch]:
     return [Batch.from_stored(decompress_state(text)) for _, text in sorted(destination.notes.read().items())]
 
 
@@ -92,7 +92,8 @@ def _take_back(destination: Destination, noted: Batch, others: Sequence[Batch]) 
     # A running load may have nested rows there before their parents.
     busy = {root for other in others if other is not noted and other.load_ids for root in other.stamped}
     for root in set(noted.stamped) - busy:
-        destination.remove_orphans(noted.chain(root), noted.marks)
+        if not destination.remove_orphans(noted.chain(root), noted.marks):
+            noted.counted[root] = []
     noted.stamped = [root for root in noted.stamped if root in busy and len(noted.chain(root)) > 1]
     _count(destination, noted)
     _update(destination, noted)
@@ -132,7 +133,7 @@ def recover(
     A note is of a broken load if this folder, which the run holds, has its batch, or if the run is to read the same
     rows. Any other may be of a partition that another machine is loading now.
     """
-    notes, own = _notes_of(destination), []
+    notes, own = notes_of(destination), []
     for noted in notes:
         is_selected = noted.schema == schema and not noted.rows.keys().isdisjoint(resources)
         if store.has(noted) or (is_selected and noted.overlaps(partition)):

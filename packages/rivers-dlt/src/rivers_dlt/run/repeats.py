@@ -53,6 +53,12 @@ def repeated(destination: Destination, store: BatchStore, batch: Batch, earlier:
     if batch.partition is None:
         known = {each for other in earlier for each in other.checksums.items()}
         return [root for root in roots if known and (root, store.checksum(batch, root)) in known]
+    if roots and batch.window and ".." in batch.partition and not destination.finds_overlaps:
+        store.discard(batch)
+        raise Refused(
+            "This destination cannot tell which partitions of a range it already has, so they could be appended twice. "
+            "Backfill them with rs.BackfillStrategy.multi_run()."
+        )
     stored = destination.receipts.read(span_of(batch.partition, batch.window))
     receipts = {key: Receipt.from_stored(text) for key, text in stored.items() if batch.id not in key}
     return [root for root in roots if _has_arrived(destination, store, batch, root, receipts)]
