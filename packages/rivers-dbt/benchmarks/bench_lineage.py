@@ -1,8 +1,8 @@
 """Column lineage beside dagster-dbt's, on the project whose folder is given, or is in `BENCH_DBT_PROJECT`.
 
-The project must have its packages, its sources' tables, and a `profiles.yml` for a DuckDB file inside it. It is copied.
-dagster-dbt traces only while it runs the models, so its time is what lineage adds to that run. Ours is a whole process,
-dbt's compilation included. Each is timed once. The differences are listed after the table.
+The project must have its packages, its sources' tables, and a `profiles.yml` for a DuckDB file inside it. Both work on
+a copy that `dbt parse` has seen. dagster-dbt traces only while it runs the models, so its time is what lineage adds to
+that run. Ours is a whole process, dbt's compilation included. Each is timed once. The differences follow on stderr.
 """
 
 import collections
@@ -27,7 +27,6 @@ def on_dagster(folder, *file):
 def race(folder):
     """The rows of times, and each side's parents of each column."""
     measure([Path(PEERS).with_name("dbt"), "parse"], cwd=folder)
-    (folder / "target/rivers-lineage.json").unlink(missing_ok=True)
     file = folder.with_name("dagster.json")
     plain, traced = on_dagster(folder), on_dagster(folder, file)
     rows = []
@@ -66,7 +65,9 @@ def differences(ours, theirs):
 
 def main(project):
     with tempfile.TemporaryDirectory() as scratch:
-        rows, ours, theirs = race(Path(shutil.copytree(project, Path(scratch, "project"))))
+        folder = Path(shutil.copytree(project, Path(scratch, "project")))
+        shutil.rmtree(folder / "target", ignore_errors=True)  # a parse from another folder is of no use here
+        rows, ours, theirs = race(folder)
     ratio = len(ours) / len(theirs)
     rows.append(("Columns traced", f"{len(ours):,}", f"Dagster {len(theirs):,}", f"{ratio:.2f}x", "1x", ratio >= 1))
     report([lambda: rows])
