@@ -43,6 +43,10 @@ def check_fairness():
         raise SystemExit(f"We have dbt-core {ours[0]}, and the peers {peers[0]}. Install the same for both.")
     if "False" in (ours[1], peers[1]):
         raise SystemExit("dbt has no bytecode, which flatters a warm server. Run compileall on both environments.")
+    compile_ours()
+
+
+def compile_ours():
     for package in ("rivers_dbt", "rivers_integration_kit"):  # as an installer does, but not for an editable package
         compileall.compile_dir(importlib.util.find_spec(package).submodule_search_locations[0], quiet=1)
 

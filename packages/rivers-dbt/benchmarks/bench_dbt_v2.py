@@ -1,6 +1,6 @@
 """dbt v2 through rivers-dbt, beside the bare command, the integration that rivers bundles, and dagster-dbt.
 
-`BENCH_DBT_V2` names the program, which is the same on every side. Each time is a whole process with one run, on a
+Run it where v2 is the installed dbt. The others get the same program. Each time is a whole process with one run, on a
 project that `dbt parse` has seen. Beside the bare command, it is the run alone: without starting Python and rivers.
 Only ours fetches columns.
 """
@@ -8,16 +8,17 @@ Only ours fetches columns.
 import os
 import re
 import statistics
+import sys
 import time
 from pathlib import Path
 
-from bench_dbt import CONTENDERS, EACH, HERE, SCRATCH, copy_of, row
+from bench_dbt import CONTENDERS, EACH, HERE, SCRATCH, compile_ours, copy_of, row
 from dbt_shapes import write_project
 from harness import REPEATS, measure, report
 
-DBT = os.environ["BENCH_DBT_V2"]
+DBT = str(Path(sys.executable).with_name("dbt"))
 BARE = "bare `dbt build`"
-os.environ |= {"DBT_DISABLE_VERSION_CHECK": "1", "DBT_EXECUTABLE": DBT}
+os.environ["DBT_DISABLE_VERSION_CHECK"] = "1"
 
 
 def build(who, folder):
@@ -26,6 +27,7 @@ def build(who, folder):
         seconds = measure([DBT, "build"], cwd=folder).seconds
         return seconds, seconds
     python, program, env = CONTENDERS[who]
+    env = env if python == sys.executable else env | {"DBT_EXECUTABLE": DBT}
     started = time.time()
     output = measure([python, HERE / program, folder, "all", "1"], env=env, cwd=folder.parent).output
     began, ended = (float(re.search(rf"^{word} (\S+)$", output, re.M)[1]) for word in ("began", "ended"))
@@ -65,4 +67,5 @@ def large():
 
 if __name__ == "__main__":
     with SCRATCH:
+        compile_ours()
         report([small, medium, large])

@@ -154,6 +154,7 @@ def test_the_default_output_describes_its_node(project):
         "dbt/description": "One row for each loaf.",
         "table/description": "One row for each loaf.",
         "table/owner": "bakery",
+        "table/reads_unloaded": "till.sales",
         "duckdb/schema": "main",
         "duckdb/table": "loaves",
         "table/database": "wh",
@@ -200,7 +201,7 @@ def test_a_wrong_definition_says_what_is_wrong(project, tmp_path):
         project.assets(select=["loaves"])
     with pytest.raises(ValueError, match="selects no model"):
         project.assets(select="dough")
-    with pytest.raises(DbtError, match="[Pp]rofile (named )?'other'"):
+    with pytest.raises(DbtError, match=r"[Pp]rofile (named )?'other'"):
         DbtProject(folder, profile="other").assets(select="loaves")
     with pytest.raises(ValueError, match="has no name"):
         DbtProject(folder, asset_def_fn=lambda node: rs.AssetDef()).assets()

@@ -63,6 +63,16 @@ def test_a_subset_is_built_without_its_namesake_folder_or_the_tests_of_its_child
     assert value(outcome.materialized["orders"], "dbt/tests") == {"unique_orders_id": "pass"}
 
 
+def test_a_subset_runs_a_test_that_reads_two_of_its_unrelated_outputs(project):
+    files = {"models/shops.sql": "select 2 as id", "models/properties.yml": with_tests(shops=[refers_to("orders")])}
+    write(project.project_dir, files)
+    project.prepare()
+    assert run(project, step(project), selection=["shops", "rye"]).success
+    outcome = run(project, step(project, gate="never"), selection=["shops", "orders"])
+    assert set(outcome.materialized) == {"orders"}
+    assert "relationships_shops_id" in outcome.failed["shops"]
+
+
 def test_a_definition_does_not_run_the_tests_of_tables_that_are_built_after_it(project):
     outcome = run(project, step(project, select="path:models/orders.sql"))
     assert outcome.success, errors(outcome)

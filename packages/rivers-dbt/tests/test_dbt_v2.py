@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -135,6 +136,14 @@ def test_a_timeout_keeps_what_was_built_and_a_failed_test_still_closes_the_gate(
     assert "START model main.endless" in outcome.failed["endless"]
 
 
+def test_a_model_that_only_waited_for_a_connection_at_a_timeout_may_be_retried(tmp_path, postgres):
+    sleeps = APPEND + "select 1 as id from pg_sleep(600)"
+    project = on_postgres(tmp_path, postgres, {f"models/m{number}.sql": sleeps for number in range(8)}, threads=1)
+    error = run(project, step(project), DbtResource(project, idle_timeout=3)).failed["m0"]
+    in_doubt = re.search(r"- (.*): dbt stopped while it was building this, so its new rows may be", error)[1]
+    assert 1 <= len(in_doubt.split(", ")) <= 3  # v2 keeps a connection or two more than its threads
+
+
 def test_a_model_that_was_appending_when_dbt_was_killed_is_not_retried(project):
     write(project.project_dir, {"models/endless.sql": ENDLESS.replace("'table'", "'incremental'")})
     project.prepare()
@@ -186,6 +195,14 @@ def test_no_part_of_a_password_shows_where_dbt_takes_it_for_an_address(tmp_path,
     with pytest.raises(DbtError, match=r'parameter: "\*\*\*"') as raised:
         DbtResource(project).cli(["run"]).wait()
     assert "s3cret" not in str(raised.value)
+
+
+def test_a_model_of_a_package_has_its_compiled_sql(project):
+    package = {"dbt_packages/mill/dbt_project.yml": {"name": "mill"}, "dbt_packages/mill/models/flour.sql": ONE}
+    write(project.project_dir, package)
+    project.prepare()
+    outcome = run(project, step(project), selection=["flour"])
+    assert value(outcome.materialized["flour"], "dbt/compiled_sql").strip() == "select 1 as id"
 
 
 def test_any_adapter_can_be_asked_for_the_columns_of_each_table(project, monkeypatch):

@@ -7,12 +7,12 @@ import re
 
 # The releases of dbt-core that the plugin's tests have passed on. With any other, each run still proves that dbt
 # reports what the promises rest on.
-RELEASES = ("1.9", "1.10", "1.11", "1.12")
+RELEASES = ("1.9", "1.10", "1.11", "1.12", "2.0")
 
 # Where the patches apply: ranges of versions, each with a first and a last one that `test_dbt_differential.py` has
 # passed on.
 PATCHED = {
-    "dbt-core": [("1.9.0", "1.9.11"), ("1.10.15", "1.10.23"), ("1.11.1", "1.11.17"), ("1.12.8", "1.12.8")],
+    "dbt-core": [("1.9.0", "1.9.11"), ("1.10.15", "1.10.23"), ("1.11.1", "1.11.17"), ("1.12.0", "1.12.8")],
     "dbt-common": [("1.27.1", "1.39.0")],
     "mashumaro": [("3.14", "3.17")],
 }

@@ -130,6 +130,7 @@ class Built:
     schema: str | None
     identifier: str
     relation: str
+    file: str
     props: Mapping[str, Any]
 
 

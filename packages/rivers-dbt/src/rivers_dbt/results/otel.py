@@ -35,10 +35,12 @@ class OtelDecoder:
 
     Args:
         prepared: Gives the nodes of the project's manifest. v2 writes the command's own only at its end.
+        is_debug: The log has debug events. Only they tell a node that runs from one that waits for a connection.
     """
 
-    def __init__(self, prepared: Callable[[], Mapping[str, Entry]]) -> None:
-        self._prepared = prepared
+    def __init__(self, prepared: Callable[[], Mapping[str, Entry]], *, is_debug: bool) -> None:
+        self._prepared, self._is_debug = prepared, is_debug
+        self._waiting: dict[str, str] = {}
         self._parents: dict[str, list[str]] | None = None  # from the schedule, until the plan is whole
         self._selected: dict[str, str] = {}
         self._errors: dict[str, list[str]] = {}
@@ -58,10 +60,15 @@ class OtelDecoder:
             return
         if self._parents is not None and self._selected:
             yield from self._plan()
+        begins = (
+            kind == "NodeEvaluated" and about.get("phase") == _RUN and not has_ended and "node_outcome" not in about
+        )
+        if begins:
+            self._waiting[key] = _title(key, about)
+        if key in self._waiting and not (self._is_debug and kind == "NodeEvaluated"):
+            yield Started(key)
+            yield Log("info", f"START {self._waiting.pop(key)}", key)
         match kind:
-            case "NodeEvaluated" if about.get("phase") == _RUN and not has_ended and "node_outcome" not in about:
-                yield Started(key)
-                yield Log("info", f"START {_title(key, about)}", key)
             case "NodeProcessed" if has_ended and about.get("in_selection"):
                 yield from self._finished(key, about)
             case "HookProcessed" if has_ended and about.get("hook_outcome") != "HOOK_OUTCOME_CANCELED":
@@ -106,9 +113,11 @@ class OtelDecoder:
         """A node that was cancelled, or skipped for another reason than its upstream, is left to the final results."""
         outcome, skipped_for = about.get("node_outcome"), about.get("node_skip_reason")
         is_test, test = key.partition(".")[0] in _TESTS, about.get("node_test_detail")
-        if key.startswith("source."):
-            return
-        if outcome == "NODE_OUTCOME_ERROR":
+        if key.startswith("source."):  # its result is in `sources.json`
+            if (freshness := about.get("node_freshness_outcome")) is not None:
+                word = freshness.get("node_freshness_outcome", "PASSED").rpartition("_")[2].removesuffix("ED")
+                yield Log("info", f"{word} freshness of {key.split('.', 2)[2]}")
+        elif outcome == "NODE_OUTCOME_ERROR":
             yield from self._result(key, about, "error", test.get("diff_table", "") if test else "")
         elif outcome == "NODE_OUTCOME_SUCCESS" and is_test and test is not None:
             status = _TEST_STATUS.get(test.get("test_outcome", "TEST_OUTCOME_PASSED"), "fail")  # a default is left out
@@ -152,7 +161,7 @@ class OtelDecoder:
         if parts != [props.get(part) or None for part in ("database", "schema", "alias")]:
             quote = relation[0] if relation[0] in '"`' else ""
             relation = ".".join(f"{quote}{part}{quote}" for part in parts if part)
-        return Built(key, database, schema, name or "", relation, props)
+        return Built(key, database, schema, name or "", relation, about.get("relative_path", ""), props)
 
 
 def is_batched(entry: Entry) -> bool:

@@ -60,14 +60,14 @@ def declared(unique_id: str, manifest: Manifest, target_path: Path, report: Repo
     props = manifest.entries[unique_id].props
     listed = props["columns"].values() if report.columns else ()
     columns = [kit.Column(each["name"], each.get("data_type") or "unknown", each["description"]) for each in listed]
-    sql = compiled_sql(props, target_path) if report.compiled_sql else None
+    sql = compiled_sql(unique_id, props["original_file_path"], target_path) if report.compiled_sql else None
     yield Described(unique_id, columns, sql, is_declared=True)
 
 
-def compiled_sql(props: Mapping[str, Any], target_path: Path) -> str | None:
+def compiled_sql(unique_id: str, source_file: str, target_path: Path) -> str | None:
     """A file that defines several nodes, as one of snapshots can, becomes a folder."""
-    if not props:
-        return None
-    file = target_path / "compiled" / props["package_name"] / props["original_file_path"]
-    file = file / f"{props['name']}.sql" if file.is_dir() else file
-    return shortened(file.read_text("utf-8", "replace")) if file.is_file() else None
+    _, package, name = unique_id.split(".", 2)
+    file = target_path / "compiled" / package / source_file
+    file = file / f"{name}.sql" if file.is_dir() else file
+    is_compiled = file.is_file() and file.resolve().is_relative_to(target_path.resolve())
+    return shortened(file.read_text("utf-8", "replace")) if is_compiled else None

@@ -60,9 +60,10 @@ class Descriptions:
         missing = [table.unique_id for table, found in zip(tables, columns, strict=True) if not found]
         if listed and missing and not any(answer.error for answer in listed):
             yield Log("warn", f"The warehouse's catalog has no columns for {', '.join(missing)}.")
+        target_path = self._request.target_path
         for table, found, count in zip(tables, columns, counted or [Answer()] * len(tables), strict=True):
             rows = int(count.rows[0][0]) if count.rows else None
-            sql = compiled_sql(table.props, self._request.target_path) if self._report.compiled_sql else None
+            sql = compiled_sql(table.unique_id, table.file, target_path) if self._report.compiled_sql else None
             yield Described(table.unique_id, _with_descriptions(found, table.props), sql, rows)
 
     def _column_questions(self, tables: Sequence[Built]) -> Sequence[Question]:

@@ -13,13 +13,14 @@ from rivers_dbt.compat.report_options import BUILT, ReportOptions
 from rivers_dbt.definition.step import Definition, Output
 from rivers_dbt.errors import REFRESH_MANIFEST
 from rivers_dbt.plan import plan
+from rivers_dbt.plan.indirect import tests_across
 from rivers_dbt.plan.regrouping import regroup
 from rivers_dbt.results.events import DbtResult, Planned, Strays
 from rivers_dbt.results.verdicts import Verdicts
 from rivers_dbt.run.command import Command
 from rivers_dbt.run.edits import Edits
 from rivers_dbt.run.history import Earlier, FailedTests
-from rivers_dbt.run.launch import Request
+from rivers_dbt.run.launch import Request, prepared_nodes
 from rivers_dbt.run.listing import listed_for
 from rivers_dbt.run.transcript import Transcript
 
@@ -145,7 +146,10 @@ class Execution:
         ):
             only = [output.unique_id for output in self._outputs.values()] if command.does in plan.WRITES else None
             yield command.request(args.plus(*definition.whole), dataclasses.replace(self._report, only=only))
-        yield command.request(plan.select_each(args, definition, names, earlier.tests.values()), self._report)
+        tests = list(earlier.tests.values())
+        if (request := command.request(args, self._report)).is_v2:
+            tests += tests_across(self._outputs.values(), definition, prepared_nodes(request))
+        yield command.request(plan.select_each(args, definition, names, tests), self._report)
 
     def _follow(self, request: Request, others: Iterator[Request]) -> Generator[kit.Result, None, Transcript]:
         """Run dbt. Start it again only where it stopped, through no fault of the project, before it ran anything."""

@@ -70,7 +70,7 @@ def decoder_for(request: Request) -> Callable[[str], Iterable[Event]]:
     """Gives the events of each line that this request's process writes."""
     if not request.is_v2:
         return decode
-    return OtelDecoder(functools.cache(lambda: _nodes_in(request.saved_parse.with_name("manifest.json")))).decode
+    return OtelDecoder(functools.cache(lambda: prepared_nodes(request)), is_debug=_v2_level(request) == "debug").decode
 
 
 @contextlib.contextmanager
@@ -129,8 +129,12 @@ def _with_v2_flags(request: Request) -> Args:
     args = args.without("--log-format-file").plus("--log-format-file", form)
     if args.command in _RUNS_NODES:
         args = args.plus("--show", "schedule", "nodes")
-    level = "debug" if request.report.debug else "info"
-    return args.plus("--write-json", "--no-quiet", "--log-level", level, "--log-format", "otel")
+    return args.plus("--write-json", "--no-quiet", "--log-level", _v2_level(request), "--log-format", "otel")
+
+
+def _v2_level(request: Request) -> str:
+    """Debug events cost time, but after a timeout they tell which models had not begun, and can be run again."""
+    return "debug" if request.report.debug or request.timeout or request.idle_timeout else "info"
 
 
 def _v2_env(args: Args) -> dict[str, str]:
@@ -172,7 +176,9 @@ def _worker_command(request: Request, args: list[str], private: Path) -> list[st
     return [*warm_server.WORKER, "run", str(private / "job.json")]
 
 
-def _nodes_in(manifest: Path) -> Mapping[str, Entry]:
+def prepared_nodes(request: Request) -> Mapping[str, Entry]:
+    """Those of the project's manifest."""
+    manifest = request.saved_parse.with_name("manifest.json")
     try:
         stat = manifest.stat()
         return _read_once(manifest, (stat.st_ino, stat.st_mtime_ns))

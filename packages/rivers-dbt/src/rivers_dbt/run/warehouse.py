@@ -23,7 +23,7 @@ from rivers_dbt.run.launch import Request, decoder_for, launch
 
 _MARK = "rivers-answer "
 _MACRO = """
-{%% macro rivers_ask() %%}
+{%% macro rivers_ask(questions=none) %%}
   {%% for question in %s %%}
     {%% set rows = [] %%}
     {%% if question is string %%}
@@ -129,8 +129,13 @@ def _project(request: Request, folder: Path, questions: Sequence[Question]) -> R
     literal = json.dumps(
         [[part or "" for part in q] if isinstance(q, tuple) else q for q in questions], ensure_ascii=False
     )
+    words, parses = ["run-operation", "rivers_ask", "--project-dir", str(folder)], folder
+    if not request.executable:  # no one sees a worker's arguments, and so its parse holds no question and can be kept
+        words, literal = [*words, "--args", f'{{"questions": {literal}}}'], "questions"
+        parses = request.saved_parse.with_name("rivers-questions")
+        with contextlib.suppress(OSError):  # the parse is then kept for this process only
+            parses.mkdir(exist_ok=True)
     (folder / "macros" / "rivers_ask.sql").write_text(_MACRO % (literal, _MARK), "utf-8")
-    words = ["run-operation", "rivers_ask", "--project-dir", str(folder)]
     words += ["--profiles-dir", str(profiles_file(args, request.project_dir).parent)]
     words += [word for names in _KEPT_OPTIONS if args.has(*names) for word in (names[0], args.value(*names) or "")]
     dropped = {f"{prefix}{name}" for prefix in ("DBT_", "DBT_ENGINE_") for name in (*_OF_OTHER_PROJECT, "LOG_PATH")}
@@ -139,7 +144,7 @@ def _project(request: Request, folder: Path, questions: Sequence[Question]) -> R
         args=Args(tuple(words), {name: value for name, value in args.env.items() if name not in dropped}),
         target_path=folder,
         keep_artifacts=False,
-        saved_parse=folder / request.saved_parse.name,
+        saved_parse=parses / request.saved_parse.name,
         report=ReportOptions(),
         manifest=None,
         parse_key=None,

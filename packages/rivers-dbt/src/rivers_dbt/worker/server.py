@@ -88,7 +88,7 @@ def _noting_reads(names: set[str]) -> Iterator[None]:
 
     class Noting(plain):  # type: ignore[misc,valid-type]
         def __getitem__(self, name: str) -> str:
-            names.add(name)
+            names.add(os.fsdecode(name))
             return plain.__getitem__(self, name)
 
         def items(self) -> ItemsView[str, str]:
