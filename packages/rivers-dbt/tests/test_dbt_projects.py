@@ -6,7 +6,20 @@ from datetime import date
 
 import pytest
 import rivers as rs
-from dbt_projects import DBT, HAS_FUNCTIONS, ONE, TABLE, V2, outputs, project_of, query, step, unparsed, write
+from dbt_projects import (
+    DBT,
+    HAS_FUNCTIONS,
+    ONE,
+    TABLE,
+    V2,
+    outputs,
+    project_of,
+    query,
+    step,
+    unparsed,
+    with_tests,
+    write,
+)
 from dbt_runs import errors, run
 
 from rivers_dbt import DbtError, DbtProject, DbtResource
@@ -134,3 +147,14 @@ def test_a_strategy_that_the_project_has_rewritten_is_not_trusted(tmp_path):
     project = project_of(tmp_path, files)
     outcome = run(project, project.model_assets(retry=rs.RetryPolicy(max_retries=1)))
     assert (set(outcome.failed), query(project, "from rye")) == ({"rye"}, [(1,)])
+
+
+def test_a_merge_is_not_retried_once_a_test_has_found_a_null_in_its_key(tmp_path):
+    files = {
+        "models/rye.sql": "{{ config(materialized='incremental', unique_key=['id']) }} select null::int as id",
+        "models/properties.yml": with_tests(rye=["not_null"]),
+    }
+    project = project_of(tmp_path, files)
+    outcome = run(project, project.model_assets(retry=rs.RetryPolicy(max_retries=1)))
+    assert "null key" in outcome.failed["rye"]
+    assert query(project, "from rye") == [(None,)]

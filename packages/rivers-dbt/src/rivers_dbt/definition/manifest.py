@@ -16,7 +16,10 @@ _SEMANTICS = ("metrics", "semantic_models", "saved_queries")
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A node of the graph. `packed` is the whole entry of a model, seed, snapshot, source or function."""
+    """A node of the graph. `packed` is the whole entry of a model, seed, snapshot, source or function.
+
+    `not_null` is the column that a test of that name checks.
+    """
 
     unique_id: str
     resource_type: str
@@ -26,6 +29,7 @@ class Entry:
     is_table: bool
     is_foreign: bool
     packed: bytes
+    not_null: str = ""
 
     @property
     def props(self) -> dict[str, Any]:
@@ -167,4 +171,14 @@ def _reduce(move: Move | None, item: dict[str, Any]) -> Any:
         is_table=kind in OUTPUT_TYPES and item["config"]["materialized"] != "ephemeral",
         is_foreign=not item["original_file_path"],  # a plugin such as dbt-loom brought it from another project
         packed=marshal.dumps(item) if is_kept else b"",
+        not_null=_not_null_column(item),
+    )
+
+
+def _not_null_column(item: dict[str, Any]) -> str:
+    test = item.get("test_metadata") or {}
+    return (
+        str(item.get("column_name") or test.get("kwargs", {}).get("column_name"))
+        if test.get("name") == "not_null"
+        else ""
     )

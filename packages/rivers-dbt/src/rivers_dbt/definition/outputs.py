@@ -11,7 +11,7 @@ from rivers_dbt.definition.code_versions import CodeVersions
 from rivers_dbt.definition.manifest import Entry, Manifest
 from rivers_dbt.definition.node import DbtNode, Meta, meta_of, node_of
 from rivers_dbt.definition.profile import ProfileTarget
-from rivers_dbt.definition.repeats import fails_late, may_append, only_adds, rewritten
+from rivers_dbt.definition.repeats import fails_late, key_tests, may_append, only_adds, rewritten
 from rivers_dbt.definition.selection import Selection, pattern, source_pattern
 from rivers_dbt.definition.shared_tests import assign_checks, premature_tests
 from rivers_dbt.definition.step import Definition, Output
@@ -155,6 +155,7 @@ class Outputs:
             fails_late=is_rewritten or fails_late(config, manifest.adapter),
             only_adds=not is_rewritten and only_adds(config),
             can_refresh=entry.resource_type != "snapshot" and config.get("full_refresh") is not False,
+            key_tests=key_tests(config, tests),
             is_empty=entry.resource_type == "model" and not props.get("raw_code", "").strip(),
             reads=tuple(each.unique_id for each in reads),
             sources=tuple(source_pattern(each.fqn) for each in reads if each.resource_type == "source"),

@@ -4,10 +4,10 @@ The facts come from each adapter's own materializations.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rivers_dbt.definition.manifest import Manifest
+from rivers_dbt.definition.manifest import Entry, Manifest
 
 _REBUILT = ("table", "view", "seed", "snapshot", "materialized_view", "dynamic_table", "external", "table_function")
 _MERGES = ("merge", "delete+insert")
@@ -61,6 +61,13 @@ def fails_late(config: Mapping[str, Any], adapter: str) -> bool:
     """Whether it can fail after its rows were committed."""
     is_atomic = adapter in _ATOMIC and config["materialized"] in ("incremental", *_REBUILT)
     return not is_atomic or any(config.get(key) for key in ("post-hook", "grants", "persist_docs"))
+
+
+def key_tests(config: Mapping[str, Any], tests: Iterable[Entry]) -> tuple[str, ...]:
+    """Those of its tests that fail for a null in the `unique_key`. Such a row matches none, and is inserted again."""
+    key = config.get("unique_key") if config["materialized"] in ("incremental", "snapshot") else None
+    columns = {column.strip(' "`').casefold() for column in (key.split(",") if isinstance(key, str) else key or ())}
+    return tuple(test.unique_id for test in tests if columns and test.not_null.strip('"`').casefold() in columns)
 
 
 def rewritten(manifest: Manifest) -> set[str]:

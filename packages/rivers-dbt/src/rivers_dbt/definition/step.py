@@ -44,6 +44,7 @@ class Output(NamedTuple):
         left_out: Tests on it that the definition does not hold.
         only_tested: This command keeps its table, and only runs its tests.
         can_refresh: dbt heeds `--full-refresh` for it. If not, that would append as ever.
+        key_tests: The unique ids of the tests whose failure shows that building it again would append.
     """
 
     unique_id: str
@@ -67,6 +68,7 @@ class Output(NamedTuple):
     left_out: tuple[str, ...] = ()
     only_tested: bool = False
     can_refresh: bool = False
+    key_tests: tuple[str, ...] = ()
 
     @property
     def kind(self) -> str:
