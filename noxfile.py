@@ -28,6 +28,8 @@ PACKAGES = {
 }
 # Airbyte's connectors are loaded through rivers-dlt.
 TESTED_WITH = {"rivers-airbyte": ["rivers-dlt"]}
+DBT_ALONE = ["-e", f"packages/{KIT}[testing]", "-e", "packages/rivers-dbt"]
+BENCH_V2 = Path("packages/rivers-dbt/benchmarks/bench_dbt_v2.py")
 EXAMPLE_PLUGIN = Path("docs/examples/rivers-sqlfiles")
 NO_TELEMETRY = {
     "DAGSTER_DISABLE_TELEMETRY": "1",
@@ -61,6 +63,28 @@ def install(session: nox.Session, *requirements: str) -> None:
 
 def install_everything(session: nox.Session) -> None:
     install(session, *editable(*list(PACKAGES)[1:]), "-e", str(EXAMPLE_PLUGIN), *groups("types", "pytest", *PACKAGES))
+
+
+def conda_forge(session: nox.Session, name: str, *programs: str) -> Path:
+    """Install programs into a folder of the session's environment."""
+    if not (conda := shutil.which("micromamba") or shutil.which("conda")):
+        session.error(f"This session takes {' and '.join(programs)} from conda-forge. Install micromamba or conda.")
+    if not (prefix := Path(session.virtualenv.location, name).resolve()).exists():
+        channel = ["--override-channels", "--channel=conda-forge"]
+        session.run(conda, "create", "--quiet", "--yes", f"--prefix={prefix}", *channel, *programs, external=True)
+    return prefix
+
+
+def add_v2_drivers(session: nox.Session) -> None:
+    """dbt v2 would otherwise download them."""
+    prefix = conda_forge(session, "drivers", "libduckdb=1.5.1", "libadbc-driver-postgresql")
+    libraries = {
+        "duckdb": f'shared = "{prefix}/lib/libduckdb.so"\nentrypoint = "duckdb_adbc_init"',
+        "adbc_driver_postgresql": f'shared = "{prefix}/lib/libadbc_driver_postgresql.so"',
+    }
+    for name, library in libraries.items():
+        (prefix / f"{name}.toml").write_text(f"manifest_version = 1\n[Driver]\n{library}\n")
+    session.env.update(ADBC_DRIVER_PATH=str(prefix), DBT_DISABLE_VERSION_CHECK="1")
 
 
 @contextlib.contextmanager
@@ -111,17 +135,55 @@ def demo(session: nox.Session) -> None:
 
 
 @nox.session
-@nox.parametrize("dbt", ["1.9.0", "1.12"])
+def docs(session: nox.Session) -> None:
+    """Build the manual as a site, in dist/site. A broken link fails it."""
+    session.install(*groups("docs"))
+    session.run("zensical", "build", "--strict", "--clean", "--config-file=.mkdocs.yml")
+
+
+@nox.session
+def cluster(session: nox.Session) -> None:
+    """Run each plugin in pods, on a real Kubernetes API server. It needs Linux and root."""
+    install_everything(session)
+    add_v2_drivers(session)
+    v2 = Path(session.virtualenv.location, "dbt-v2").resolve()
+    session.run("python", "-m", "venv", "--without-pip", str(v2))
+    uv_install(session, f"--python={v2}", *groups("dbt-v2"))
+    servers = conda_forge(session, "servers", "kubernetes-server", "etcd", "seaweedfs")
+    for program in ("kube-apiserver", "kube-controller-manager", "etcd", "weed"):
+        Path(session.bin, program).symlink_to(servers / "bin" / program)
+    isolated = ["python", "-m", "rivers_integration_kit.testing.isolated"]
+    session.run(*isolated, "pytest", "-m", "cluster", *session.posargs, env={"RIVERS_TEST_DBT_V2": f"{v2}/bin/dbt"})
+
+
+@nox.session
+def dbt_v2(session: nox.Session) -> None:
+    """Run rivers-dbt's tests, the slow ones too, with dbt v2 as the only dbt."""
+    install(session, *DBT_ALONE, *groups("dbt-v2", "pytest"))
+    add_v2_drivers(session)
+    pytest(session, "packages/rivers-dbt", *session.posargs)
+
+
+@nox.session
+def warehouses(session: nox.Session) -> None:
+    """Run rivers-dbt on a real local Spark, and on stand-ins for Snowflake and BigQuery."""
+    # Too large to compile whole, so Python keeps the bytecode of what it imports.
+    session.install(*DBT_ALONE, *groups("pytest", "warehouses"))
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
+    pytest(session, *map(str, sorted(Path("packages/rivers-dbt/tests").glob("warehouse_*.py"))), *session.posargs)
+
+
+@nox.session
+@nox.parametrize("dbt", ["1.9.0", "1.10", "1.12"])
 def dbt_versions(session: nox.Session, dbt: str) -> None:
-    """Run rivers-dbt's tests on the oldest and the newest dbt-core that it claims."""
+    """Run rivers-dbt's tests on the other dbt v1 releases that it claims. A new one that runs unpatched fails."""
     # dbt-core 1.12 names a parser whose build downloads from GitHub, and runs without it.
     overrides = Path(session.create_tmp(), "overrides.txt")
     overrides.write_text('dbt-core-experimental-parser; python_version<"3"')
-    ours = ["-e", f"packages/{KIT}", "-e", "packages/rivers-dbt"]
     uv_install(
         session,
         f"--overrides={overrides}",
-        *ours,
+        *DBT_ALONE,
         f"dbt-core=={dbt}.*",
         "dbt-duckdb",
         "dbt-postgres",
@@ -134,6 +196,22 @@ def dbt_versions(session: nox.Session, dbt: str) -> None:
 def bench(session: nox.Session) -> None:
     """Time the plugins beside their peers: `-- sling` runs one benchmark, and `-- sling ROW...` some of its rows."""
     install(session, *editable(*list(PACKAGES)[1:]), *groups("pytest", *PACKAGES))
+    name, *rows = session.posargs or ["*"]
+    scripts = sorted(Path("packages").glob(f"*/benchmarks/bench_{name}.py"))
+    if not (scripts := [script for script in scripts if script != BENCH_V2]):
+        session.error(f"No benchmark {name}. dbt v2 has the session bench_dbt_v2.")
+    run_benchmarks(session, scripts, rows)
+
+
+@nox.session(reuse_venv=True)
+def bench_dbt_v2(session: nox.Session) -> None:
+    """Time rivers-dbt beside its peers, all on dbt v2: `-- ROW...` runs some rows."""
+    install(session, *DBT_ALONE, *groups("dbt-v2", "pytest"))
+    add_v2_drivers(session)
+    run_benchmarks(session, [BENCH_V2], session.posargs)
+
+
+def run_benchmarks(session: nox.Session, scripts: list[Path], rows: list[str]) -> None:
     # An editable install is not compiled, and the peers are.
     session.run("python", "-m", "compileall", "-q", *(f"packages/{name}/src" for name in PACKAGES))
     peers = Path(session.virtualenv.location, "peers")
@@ -144,9 +222,6 @@ def bench(session: nox.Session) -> None:
         "BENCH_PEERS_PYTHON": str(peers / "bin/python"),
         "PYTHONPATH": str(Path(f"packages/{KIT}/benchmarks").resolve()),
     }
-    name, *rows = session.posargs or ["*"]
-    if not (scripts := sorted(Path("packages").glob(f"*/benchmarks/bench_{name}.py"))):
-        session.error(f"No benchmark {name}.")
     for script in scripts:
         session.run("python", str(script), *rows, env=env, stderr=None)  # stdout is only the tables
 

@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere. Each plugin's own page is tested with that plugin."""
 
+import ast
 import itertools
 import json
 import os
@@ -14,7 +15,7 @@ import duckdb
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("packages/*/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("packages/*/*.md"))]
 
 
 def python_blocks(page):
@@ -97,3 +98,12 @@ def test_every_link_leads_to_a_file_and_a_heading():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
+
+
+def test_each_error_that_troubleshooting_quotes_is_in_the_source():
+    trees = [ast.parse(file.read_bytes()) for file in ROOT.glob("packages/*/src/**/*.py")]
+    texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    page = (ROOT / "docs/troubleshooting.md").read_text("utf-8").partition("## When an asset looks wrong")[0]
+    quoted = [words for cell in re.findall(r"^\| (`.*?) \|", page, re.M) for words in re.findall("`(.*?)`", cell)]
+    assert len(quoted) > 20
+    assert [words for words in quoted if words not in texts] == []

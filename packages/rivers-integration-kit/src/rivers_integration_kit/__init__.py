@@ -2,6 +2,7 @@
 
 from rivers_integration_kit.discovery.findings import Finding
 from rivers_integration_kit.discovery.plugins import activate
+from rivers_integration_kit.discovery.starters import Setup, Starter
 from rivers_integration_kit.discovery.versions import TestedVersions
 from rivers_integration_kit.errors import BadInput, ToolError, ToolTimeout, causes
 from rivers_integration_kit.host import Context
@@ -52,6 +53,8 @@ __all__ = [
     "Partition",
     "Process",
     "Result",
+    "Setup",
+    "Starter",
     "StepOptions",
     "TableAddress",
     "TestResult",

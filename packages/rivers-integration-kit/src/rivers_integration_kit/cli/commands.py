@@ -1,11 +1,12 @@
 """The command `rivers-integrations`."""
 
+import contextlib
 import dataclasses
 import importlib
 import json
 import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import _rivers_integrations
@@ -14,6 +15,8 @@ from importlib_metadata import version
 from rich.console import Console
 from rich.table import Table
 
+from rivers_integration_kit.cli.definitions import check_definitions
+from rivers_integration_kit.cli.init import MODULE, Refusal, set_up
 from rivers_integration_kit.cli.plugin_commands import WithPluginCommands
 from rivers_integration_kit.discovery.findings import Finding
 from rivers_integration_kit.discovery.plugins import PACKAGE, installed_plugins
@@ -21,11 +24,30 @@ from rivers_integration_kit.host import RIVERS
 
 app = typer.Typer(
     cls=WithPluginCommands,
-    help="Inspect the plugins under rivers.integrations.",
+    help="Set up and inspect the plugins under rivers.integrations.",
     no_args_is_help=True,
     add_completion=False,
 )
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def init(
+    example: Annotated[bool, typer.Option("--example", help="First write a small pipeline that runs at once.")] = False,
+) -> None:
+    """Write definitions.py for the projects in this folder. Nothing is overwritten."""
+    try:
+        findings, written = set_up(example=example)
+    except (Refusal, ImportError, OSError) as error:
+        typer.echo(error, err=True)
+        raise typer.Exit(1) from None
+    _show(findings, failure="TODO")
+    if not written:
+        typer.echo("No plugin found a project to run here. `rivers-integrations init --example` writes one.", err=True)
+        raise typer.Exit(1)
+    print(f"\nWrote {', '.join(dict.fromkeys(path.parts[0] for path in written))}.")
+    first = "" if all(finding.ok for _, finding in findings) else "Mend what is marked TODO. "
+    print(f"{first}To start rivers, run:\n\n    rivers dev {MODULE}")
 
 
 @app.command("list")
@@ -46,6 +68,9 @@ def list_integrations(as_json: AsJson = False) -> None:
 @app.command()
 def doctor(
     names: Annotated[list[str] | None, typer.Argument(help="The plugins to check. The default is all.")] = None,
+    definitions: Annotated[
+        str | None, typer.Option(metavar="MODULE", help="Also load these definitions, and test their connections.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check discovery and each plugin's tools. Exits with 1 when something that is needed does not work."""
@@ -54,15 +79,22 @@ def doctor(
     by_distribution = {plugin.distribution: plugin.name for plugin in plugins}
     for name in [by_distribution.get(name, name) for name in names or sorted({plugin.name for plugin in plugins})]:
         findings += [(name, finding) for finding in _check_plugin(name)]
+    if definitions:
+        with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints must not break the JSON
+            findings += check_definitions(definitions)
     if as_json:
         print(json.dumps([{"integration": name, **dataclasses.asdict(found)} for name, found in findings], indent=2))
     else:
-        for name, found in findings:
-            verdict = "ok" if found.ok else "note" if found.optional else "FAIL"
-            print(f"{verdict:5} {name}: {found.subject}: {found.detail}")
-            if not found.ok and found.fix:
-                print(f"      fix: {found.fix}")
+        _show(findings)
     raise typer.Exit(0 if all(found.ok or found.optional for _, found in findings) else 1)
+
+
+def _show(findings: Iterable[tuple[str, Finding]], failure: str = "FAIL") -> None:
+    for name, found in findings:
+        verdict = "ok" if found.ok else "note" if found.optional else failure
+        print(f"{verdict:5} {name}: {found.subject}: {found.detail}")
+        if not found.ok and found.fix:
+            print(f"      fix: {found.fix}")
 
 
 def _bundled() -> set[str]:

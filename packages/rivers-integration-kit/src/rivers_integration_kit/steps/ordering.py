@@ -27,7 +27,7 @@ def watch(step: rs.MultiAsset, outputs: Iterable[rs.AssetDef], advice: str) -> r
     return step
 
 
-def _refuse_detours(steps: Sequence[rs.Asset]) -> None:
+def _refuse_detours(steps: Sequence[rs.Asset], _resources: object = None) -> None:
     notes: list[_Note | None] = [getattr(host.function_of(step), _NOTE, None) for step in steps]
     step_of = {name: number for number, step in enumerate(steps) for name in host.output_names(step)}
     needs = [

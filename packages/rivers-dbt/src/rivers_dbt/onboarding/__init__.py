@@ -1,0 +1,1 @@
+"""What `rivers-integrations init` does for dbt."""

@@ -1,0 +1,1 @@
+"""What `rivers-integrations init` and `doctor --definitions` do for Sling."""
