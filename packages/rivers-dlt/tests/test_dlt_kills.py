@@ -41,7 +41,7 @@ class Walk:
 
     def _with_a_function(self, monkeypatch):
         def write(items, table):
-            with (self.disk / table["name"]).open("a") as file:
+            with (self.disk / table["name"].replace("▶", "__")).open("a") as file:
                 file.writelines(f"{item.get('id') or item['value']}\n" for item in items)
 
         def entry(output, name):  # rivers' storage cannot be copied halfway, so the journal is on the disk too
