@@ -13,9 +13,13 @@ import duckdb
 import yaml
 from harness import OURS, PEERS, REPEATS, measure, report, side_by_side
 
+import rivers_integration_kit as kit
 from rivers_integration_kit.testing import closed_proxy, delayed, postgres_server
-from rivers_sling import SlingReplication
-from rivers_sling.run import binaries
+from rivers_sling import SlingReplication, SlingResource
+from rivers_sling.definition.connections import Endpoint
+from rivers_sling.plan.loads import Load
+from rivers_sling.run import binaries, source_files, source_sqlite
+from rivers_sling.run.command import Command
 
 CONTENDER = Path(__file__).with_name("sling_contender.py")
 PEER_ENV = {"RIVERS_INTEGRATIONS_DISABLE": "*", "DAGSTER_DISABLE_TELEMETRY": "1"}
@@ -172,6 +176,39 @@ def duckdb_truncate():
     yield from twenty_tables("truncate", 3, mode="truncate")
 
 
+def extra_reads():
+    """What the look at a source's values adds to a load into PostgreSQL, which is timed as a whole process."""
+    rows = [
+        (n, f"{n * 7919:032x}", n / 4, f"2024-01-{n % 28 + 1:02} 10:{n % 60:02}:{n % 59:02}") for n in range(300_000)
+    ]
+    names, destination = ("id", "code", "amount", "at"), databases()[1]
+    (folder() / "a.csv").write_text("\n".join(",".join(map(str, row)) for row in [names, *rows]))
+    (folder() / "a.jsonl").write_text("\n".join(json.dumps(dict(zip(names, row, strict=True))) for row in rows))
+    with contextlib.closing(sqlite3.connect(folder() / "a.db")) as connection, connection:
+        connection.execute("create table a (id integer, code text, amount real, at datetime)")
+        connection.executemany("insert into a values (?, ?, ?, ?)", rows)
+    files, sqlite = {"type": "file"}, {"type": "sqlite", "instance": str(folder() / "a.db")}
+    command, own = Command(folder(), kit.Masker(), SlingResource(), {}, {}), {"source_options": {"flatten": True}}
+    sources = {
+        "CSV": (f"file://{folder()}/a.csv", files, source_files.contents, 0),
+        "JSON lines": (f"file://{folder()}/a.jsonl", files, source_files.contents, 0),
+        "SQLite": ("main.a", sqlite, source_sqlite.columns_of, command),
+    }
+    for kind, (stream, properties, read, last) in sources.items():
+        started = time.perf_counter()
+        read(Load(stream, stream, own), Endpoint("FROM_DB", properties), last)
+        extra, path = time.perf_counter() - started, folder() / "replication.yaml"
+        path.write_text(
+            yaml.safe_dump({"source": "FROM_DB", "target": "TO_DB", "streams": {stream: {"object": "raw.a", **own}}})
+        )
+        whole = run(
+            "ours", path, [{"name": "FROM_DB", **properties}, postgres_connections(destination.port)[1]]
+        ).seconds
+        assert destination.sql("select count(*) from raw.a") == [(str(len(rows)),)]
+        share, work = extra / (whole - extra), f"The check of 300,000 rows of {kind}"
+        yield work, f"{extra:.2f} s", f"{whole - extra:.1f} s for the rest", f"{share:+.0%}", "within 10%", share <= 0.1
+
+
 def defining():
     def define(count):
         path = replication_file(f"public.t{number}" for number in range(count))
@@ -201,4 +238,4 @@ if __name__ == "__main__":
             DO_NOT_TRACK="1",
             **proxy,  # for Sling's look for a newer release
         )
-        report([latency, local, large, into_duckdb, duckdb_incremental, duckdb_truncate, defining])
+        report([latency, local, large, into_duckdb, duckdb_incremental, duckdb_truncate, extra_reads, defining])

@@ -3,10 +3,10 @@ import threading
 
 import psutil
 import pytest
-from sling_servers import mariadb_server, program, s3_server
+from sling_servers import mariadb_server, program
 from sling_site import Site
 
-from rivers_integration_kit.testing import closed_proxy
+from rivers_integration_kit.testing import closed_proxy, s3_server
 
 
 @pytest.fixture(scope="session")

@@ -87,6 +87,15 @@ def retried_with_a_report(site, postgres, streams, target):
     return materialize([load, report], {"sling": site.resource(postgres)})
 
 
+def under_a_limit(run, finishing):
+    """The outcome of `run(seconds)` and those seconds. A busy machine gets more, until the limit spares `finishing`."""
+    for seconds in (2, 8, 40):
+        outcome = run(seconds)
+        if finishing <= outcome.materialized.keys():
+            break
+    return outcome, seconds
+
+
 def processes(outcome):
     return outcome.log.count("Sling CLI |")
 

@@ -1,9 +1,11 @@
 """In every mode, a DuckDB table is as it was or whole."""
 
+import pytest
 from rivers.testing import memory_storage
 from sling_site import BREAKS_OFF, replication, retried_with_a_report, rows_written
 
 from rivers_sling.plan import duckdb
+from rivers_sling.run.run import Run
 
 MODES = {
     "replaced": {"mode": "full-refresh"},
@@ -44,10 +46,47 @@ def test_where_sling_must_write_the_file_itself_half_a_load_is_refused_until_a_f
     broken = replication({"half": {**BREAKS_OFF, **own}}, "DUCK", "PG")
     mended = replication({"half": {"sql": BREAKS_OFF["sql"].replace("3000", "0"), **own}}, "DUCK", "PG")
     assert "division by zero" in site.run(broken, postgres, storage=storage).failed["half"]
-    assert 'mode="full-refresh"' in site.run(mended, postgres, storage=storage).failed["half"]
+    assert "An earlier load was cut short" in site.run(mended, postgres, storage=storage).failed["half"]
     assert site.in_duck("select count(*) from raw.half") == [(2999,)]
     for replicate, rows in (({"mode": "full-refresh"}, 4000), (None, 0)):
         assert rows_written(site.run(mended, postgres, storage=storage, replicate=replicate)) == {"half": rows}
+
+
+class Killed(Exception):
+    pass
+
+
+@pytest.mark.slow
+def test_where_sling_writes_the_file_itself_a_run_that_dies_without_a_word_leaves_no_green_half(
+    site, postgres, monkeypatch
+):
+    site.in_duck("""create schema raw; create table raw.appended as select 0 id, 0 x;
+        create table raw.whole as from raw.appended;
+        create table raw.history as select *, 5::bigint as _sling_loaded_at from raw.appended;
+        create table raw.refreshed as from raw.appended""")
+    storage, direct = memory_storage(), {"target_options": {"merge_strategy": "insert"}}
+    streams = dict.fromkeys(("appended", "whole", "refreshed"), MODES["appended"]) | {"history": MODES["history"]}
+    mended = {"sql": BREAKS_OFF["sql"].replace("3000", "0")}
+
+    def run(streams, rows):
+        return site.run(replication(streams, "DUCK", "PG", rows | direct), postgres, storage=storage)
+
+    def die(run, lanes):
+        """Sling writes, and nobody reads its log. The stream `whole` has not had its turn."""
+        list(run.command.replication(run.plan.replication_of([one for one in lanes[0].loads if one.name != "whole"])))
+        raise Killed
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "_follow", die)
+        assert not run(streams | {"refreshed": MODES["replaced"]}, BREAKS_OFF).success
+    assert site.in_duck("select count(*) from raw.appended") == [(3000,)]
+    outcome = run(streams, mended)
+    assert (rows_written(outcome), set(outcome.failed)) == ({"whole": 4000}, {"appended", "history", "refreshed"})
+    for name, later in (("appended", """"id" > '0'"""), ("history", """"_sling_loaded_at" > '5'""")):
+        assert f"Delete the rows where {later}" in outcome.failed[name]
+        site.in_duck(f"delete from raw.{name} where {later}")
+    again = {name: streams[name] for name in ("appended", "history")}
+    assert rows_written(run(again, mended)) == {"appended": 4000, "history": 4000}
 
 
 def test_a_load_that_the_table_refuses_is_rolled_back_alone(site):

@@ -25,9 +25,14 @@ def test_max_processes_bounds_them(site, postgres):
 
 @pytest.mark.slow
 def test_processes_that_race_to_create_the_schema_all_succeed(site, postgres):
-    # The trigger holds each CREATE SCHEMA open, so that every process finds the schema missing.
+    # The trigger holds the first CREATE SCHEMA open, until another process waits behind it.
     postgres.sql("""
-        create function dawdle() returns event_trigger language plpgsql as 'begin perform pg_sleep(2); end';
+        create sequence calls;
+        create function dawdle() returns event_trigger language plpgsql as 'begin
+            if nextval(''calls'') > 1 then return; end if;
+            while not exists (select from pg_locks where not granted and locktype = ''transactionid'') loop
+                perform pg_sleep(0.02);
+            end loop; end';
         create event trigger dawdle on ddl_command_end when tag in ('CREATE SCHEMA') execute function dawdle();
     """)
     outcome = site.run(replication("main.*", "PG", defaults={"mode": "snapshot"}), postgres)

@@ -132,6 +132,7 @@ def test_streams_that_spell_out_one_object_get_their_own_names():
 def test_a_target_that_is_plainly_not_duckdb_gets_no_duckdb_keys():
     config = replication({"main.books": {"object": "depot.raw.books"}}, "postgresql://127.0.0.1/depot")
     assert outputs(config)["depot.raw.books"].metadata == {
+        "sling/source": "LIBRARY",
         "sling/stream": "main.books",
         "table/database": "depot",
         "table/schema": "raw",

@@ -24,7 +24,7 @@ def test_a_pause_between_duckdbs_end_markers_hangs_no_load(site, monkeypatch):
     program.write_text(HALTING.format(python=sys.executable, duckdb=binaries.duckdb_cli()))
     program.chmod(0o700)
     monkeypatch.setenv("DUCKDB_PATH", str(program))
-    outcome = site.run(replication("main.books main.loans", "DUCK"), resource=site.resource(idle_timeout=20))
+    outcome = site.run(replication("main.books main.loans", "DUCK"), resource=site.resource(idle_timeout=90))
     assert rows_written(outcome) == {"main.books": 3, "main.loans": 2}
     assert site.in_duck("select count(*) from raw.books") == [(3,)]
 

@@ -4,7 +4,8 @@ import json
 
 import pytest
 import rivers as rs
-from sling_site import SLOW, processes, replication, rows_written
+from rivers.testing import memory_storage
+from sling_site import SLOW, processes, replication, rows_written, under_a_limit
 
 from rivers_integration_kit.testing import materialize
 from rivers_sling import SlingError, SlingReplication
@@ -52,16 +53,18 @@ def test_a_runs_config_can_ask_one_step_for_a_full_refresh(site):
 
 @pytest.mark.slow
 def test_a_limit_ends_only_the_step_that_passed_it(site, postgres):
-    # b runs beside a, and is never silent for that long. c has its turn after a.
-    rows = {"sql": "select 1 as n"}
-    busy = {"sql": "select n from generate_series(1, 2) n where n = 1 or pg_sleep(1.5) is not null"}
-    streams = {"a": SLOW, "b": busy, "c": rows}
+    # b runs beside a, and c has its turn after a.
+    streams = {"a": SLOW, "b": {"sql": "select 1 as n"}, "c": {"sql": "select 1 as n"}}
     steps = SlingReplication(replication(streams, "DUCK", "PG")).stream_assets()
-    outcome = materialize(
-        steps, {"sling": site.resource(postgres, max_processes=2, idle_timeout=2.5)}, executor=PARALLEL
-    )
+
+    def run(seconds):
+        return materialize(
+            steps, {"sling": site.resource(postgres, max_processes=2, idle_timeout=seconds)}, executor=PARALLEL
+        )
+
+    outcome, seconds = under_a_limit(run, {"b", "c"})
     assert (set(outcome.materialized), set(outcome.failed)) == ({"b", "c"}, {"a"})
-    assert "its idle_timeout of 2.5 s" in outcome.failed["a"]
+    assert f"its idle_timeout of {seconds} s" in outcome.failed["a"]
 
 
 def test_each_table_of_a_wildcard_gets_a_step_and_one_that_comes_or_goes_is_reported(site):
@@ -81,6 +84,21 @@ def test_each_table_of_a_wildcard_gets_a_step_and_one_that_comes_or_goes_is_repo
     assert 'fines" appeared after main.* was discovered' in second.log
     assert site.copied("select (select count(*) from books), (select count(*) from fines)") == [(6, 1)]
     assert "log_south" not in site.copied_tables()
+
+
+def test_the_copy_of_a_table_that_is_no_longer_discovered_fails_the_wildcard_until_it_is_dropped_or_kept(site):
+    sling, storage = site.resource(), memory_storage()
+
+    def run(**more):
+        steps = SlingReplication(replication({"main.l*": None, **more})).stream_assets(discover=sling)
+        return materialize(steps, {"sling": sling}, storage=storage).failed
+
+    assert run() == {}
+    site.change("drop table loans; drop table log_south")
+    assert "so main.loans, main.log_south is going stale" in run()["main.l_"]
+    site.copied("drop table loans")
+    assert "so main.log_south is going stale" in run()["main.l_"]
+    assert run(**{"main.log_south": {"disabled": True}}) == {}
 
 
 def test_a_snapshot_serves_without_a_connection_and_follows_the_source(site, caplog):

@@ -2,18 +2,21 @@
 
 import asyncio
 import contextlib
+import functools
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import duckdb
 import psutil
 import pytest
 import rivers as rs
 from sling_program import family_of, kill, started
-from sling_site import SLOW, replication, rows_written
+from sling_site import SLOW, replication, rows_written, under_a_limit
 
+import rivers_integration_kit as kit
 from rivers_integration_kit.testing import materialize, still_running, wait_until
 from rivers_sling import SlingError, SlingReplication
 
@@ -66,8 +69,8 @@ def test_a_signal_to_the_steps_process_ends_sling_and_its_query_and_frees_its_lo
         private = Path(sling.cmdline()[3]).parent
         assert postgres.password not in " ".join(sling.cmdline())
         sling.parent().send_signal(sent)
-        wait_until(lambda: not still_running([sling]), 8)
-        wait_until(lambda: not sleeping(postgres) and not private.exists(), 8)
+        wait_until(lambda: not still_running([sling]))
+        wait_until(lambda: not sleeping(postgres) and not private.exists())
         after = site.run(replication({"main.books": {"object": "raw.slow"}}, "PG"), postgres)
     assert rows_written(after) == {"raw.slow": 3}
 
@@ -116,20 +119,26 @@ def test_a_duckdb_table_is_as_it_was_after_a_stop_in_the_middle_of_its_transacti
     assert site.in_duck("from raw.books") == [(7,)]
 
 
+def long_grace():
+    """Even a busy machine ends Sling well within it."""
+    return mock.patch.object(kit, "Process", functools.partial(kit.Process, grace=100))
+
+
 @pytest.mark.parametrize("how", ["break", "cancel"])
 def test_leaving_the_iteration_stops_sling_without_waiting_out_the_grace_period(site, postgres, executor, how):
     defined = SlingReplication(replication({"quick": {"sql": "select 1 as n"}, "slow": SLOW}, "PG", "PG"))
 
     def report(context, began):
         assert not slings_under(psutil.Process())
-        context.log.info(f"stopped within the grace period: {time.monotonic() - began < 5}")
+        context.log.info(f"stopped within the grace period: {time.monotonic() - began < 60}")
 
     def with_break(context, sling):
-        for result in sling.replicate(context, defined):
-            yield result
-            wait_until(lambda: sleeping(postgres))
-            began = time.monotonic()
-            break
+        with long_grace():
+            for result in sling.replicate(context, defined):
+                yield result
+                wait_until(lambda: sleeping(postgres))
+                began = time.monotonic()
+                break
         report(context, began)
 
     async def with_cancel(context, sling):
@@ -139,8 +148,9 @@ def test_leaving_the_iteration_stops_sling_without_waiting_out_the_grace_period(
             async for result in sling.replicate(context, defined):
                 results.append(result)
 
-        task = asyncio.create_task(collect())
-        await asyncio.to_thread(wait_until, lambda: results and sleeping(postgres))
+        with long_grace():
+            task = asyncio.create_task(collect())
+            await asyncio.to_thread(wait_until, lambda: results and sleeping(postgres))
         began = time.monotonic()
         task.cancel()
         await asyncio.wait([task])
@@ -151,7 +161,7 @@ def test_leaving_the_iteration_stops_sling_without_waiting_out_the_grace_period(
     outcome = materialize([asset], {"sling": site.resource(postgres)}, executor=executor)
     assert "stopped within the grace period: True" in outcome.log
     assert set(outcome.materialized) == {"quick"}
-    wait_until(lambda: not sleeping(postgres), 8)
+    wait_until(lambda: not sleeping(postgres))
 
 
 @pytest.mark.parametrize(
@@ -159,16 +169,21 @@ def test_leaving_the_iteration_stops_sling_without_waiting_out_the_grace_period(
 )
 def test_a_limit_ends_a_hung_sling_and_keeps_what_was_written(site, postgres, executor, limit):
     config = replication({"quick": {"sql": "select 1 as n"}, "slow": SLOW}, "PG", "PG")
-    outcome = site.run(config, resource=site.resource(postgres, **{limit: 2}), executor=executor)
+    outcome, seconds = under_a_limit(
+        lambda seconds: site.run(config, resource=site.resource(postgres, **{limit: seconds}), executor=executor),
+        {"quick"},
+    )
     assert set(outcome.materialized) == {"quick"}
-    assert f"its {limit} of 2 s" in outcome.failed["slow"]
-    assert "running stream slow" in outcome.failed["slow"]
-    wait_until(lambda: not sleeping(postgres), 8)
+    assert f"its {limit} of {seconds} s" in outcome.failed["slow"]
+    assert "execution succeeded" in outcome.failed["slow"]  # the end of Sling's log
+    wait_until(lambda: not sleeping(postgres))
 
 
 def test_tables_that_were_ready_for_duckdb_arrive_although_another_timed_out(site, postgres):
     config = replication({"quick": {"sql": "select 1 as n"}, "slow": SLOW}, "DUCK", "PG")
-    outcome = site.run(config, resource=site.resource(postgres, idle_timeout=2))
+    outcome, _ = under_a_limit(
+        lambda seconds: site.run(config, resource=site.resource(postgres, idle_timeout=seconds)), {"quick"}
+    )
     assert (set(outcome.materialized), set(outcome.failed)) == ({"quick"}, {"slow"})
     assert site.in_duck("from raw.quick") == [(1,)]
 

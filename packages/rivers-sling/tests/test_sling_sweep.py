@@ -16,7 +16,7 @@ from rivers_integration_kit.testing import still_running, wait_until
 
 pytestmark = pytest.mark.slow
 
-# A round's rows share one version, so after half a load the next would skip the rest. The pauses give a cut its chance.
+# A round's rows share one version, but for a late one. The pauses give a cut its chance.
 ROWS = "select * from stock where {incremental_where_cond} and (id % 1000 > 0 or pg_sleep(0.05) is not null)"
 STREAMS = {
     "replaced": {"mode": "full-refresh"},
@@ -27,6 +27,12 @@ STREAMS = {
     "history": {"mode": "snapshot"},
 }
 OTHERS = "from pg_stat_activity where datname = current_database() and pid <> pg_backend_pid() and usename = user"
+OTHERS_IN_MARIADB = "from information_schema.processlist where db = database() and id <> connection_id()"
+
+
+def using(disk):
+    """The processes of a run, also one that began just as the others were killed."""
+    return [one for one in psutil.process_iter(["environ"]) if (one.info["environ"] or {}).get("TMPDIR") == str(disk)]
 
 
 @pytest.mark.parametrize("kind", ["duckdb", "postgres", "mariadb"])
@@ -53,6 +59,8 @@ def test_each_table_is_as_it_was_or_whole_and_the_next_run_makes_it_right(site, 
         postgres.sql(f"""update stock set version = {version}, code = md5(code) where id <= 100;
             insert into stock select n, {version}, md5(n::text)
             from generate_series({version * 2000 - 1999}, {version * 2000}) n""")
+        if kind != "mariadb":  # there, a stream without a primary key refuses them
+            postgres.sql(f"insert into stock values ({100_000 + version}, {version - 1}, 'late')")
         disk.mkdir()
         with started(config, connections, shared=chance.random() < 0.5, env={"TMPDIR": str(disk)}) as program:
             log = itertools.dropwhile(lambda line: "reading from source" not in line, program.stderr)
@@ -69,18 +77,20 @@ def test_each_table_is_as_it_was_or_whole_and_the_next_run_makes_it_right(site, 
                 elif fault:
                     program.send_signal(fault)
             rest = program.stderr.read()
-            wait_until(lambda: not still_running(family))
+            wait_until(lambda: not still_running(family) and not using(disk))
             assert fault or program.wait() == 0, rest[-3000:]
-        if kind == "postgres":
-            wait_until(lambda: not server.sql(f"select 1 {OTHERS}"))
+        if kind != "duckdb":  # a server finishes the commit of a client that is gone
+            wait_until(lambda: not server.sql(f"select 1 {OTHERS if kind == 'postgres' else OTHERS_IN_MARIADB}"))
         shutil.rmtree(disk)
         return count
 
     before, cut_short = tables(), 0
-    faults = [None, *chance.sample([signal.SIGINT, signal.SIGKILL, "power", "cut"], 4), None]
+    # On a busy machine, a fault can come after the last commit. Then more follow, at the first line.
+    spare = itertools.takewhile(lambda _: not cut_short, ["power"] * 10)
+    faults = itertools.chain([None], chance.sample([signal.SIGINT, signal.SIGKILL, "power", "cut"], 4), spare, [None])
     length = None
-    for fault in faults:
-        count = run(fault, fault and chance.randrange(1, length - len(STREAMS)))
+    for turn, fault in enumerate(faults):
+        count = run(fault, fault and (chance.randrange(1, length - len(STREAMS)) if turn <= 4 else 1))
         length, source, after = length or count, rows_of(postgres.sql, "stock"), tables()
         whole = dict.fromkeys(STREAMS, source) | {
             "appended": [row for row in source if int(row[0]) > 100],

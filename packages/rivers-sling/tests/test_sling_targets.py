@@ -33,6 +33,22 @@ def test_a_full_refresh_goes_under_a_view_and_names_the_view_that_it_cannot_keep
     ]
 
 
+def test_a_full_refresh_with_sql_of_its_own_goes_under_a_view_while_its_columns_stay(site, postgres):
+    own = {
+        "main.books": {"target_options": {"pre_sql": "insert into audit values ('{object_table}')"}},
+        "main.loans": {"target_options": {"table_ddl": "create table {table} ({col_types})"}},
+    }
+    postgres.sql("create table audit (name text)")
+    assert site.run(replication(own, "PG"), postgres).failed == {}
+    postgres.sql("create view seen as select title, book from raw.books join raw.loans using (id)")
+    site.change("delete from books where id > 1; delete from loans where id > 1")
+    assert rows_written(site.run(replication(own, "PG"), postgres)) == {"main.books": 1, "main.loans": 1}
+    assert (postgres.sql("table seen"), postgres.sql("table audit")) == ([("Emma", "1")], [("books",)] * 2)
+    site.change("alter table books drop title")
+    assert "The column title of raw.books is gone" in site.run(replication(own, "PG"), postgres).failed["main.books"]
+    assert postgres.sql("table seen") == [("Emma", "1")]
+
+
 def test_names_in_capitals_or_that_only_sling_knows_load_twice(site, postgres):
     objects = {"a": "RAW.Upper", "c": "raw.at_{run_timestamp}", "d": "raw.of_{source_type}{unknown}"}
     streams = {name: {"sql": "select 1.5::float8 as id", "object": object} for name, object in objects.items()}

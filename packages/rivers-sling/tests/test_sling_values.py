@@ -3,14 +3,19 @@
 import gzip
 import json
 import os
+import re
 import tracemalloc
+import zipfile
 
+import duckdb
 import pytest
+from rivers.testing import memory_storage
 from sling_site import replication
 
 from rivers_sling import SlingConnection
 from rivers_sling.definition.connections import Endpoint
-from rivers_sling.plan.loads import Load, Route
+from rivers_sling.plan import columns
+from rivers_sling.plan.loads import Load
 from rivers_sling.run import source_files
 
 pytestmark = pytest.mark.slow
@@ -28,7 +33,7 @@ POSTGRES = {
     "numeric(36,32)": ["0.12345678901234567890123456789012"],
     "numeric(60,10)": ["1.5000000001"],
     "money": ["$1,234.50"],
-    "text": ["", "NULL", " a ", "01", 'a,"b"\nc', "😀", "\\N"],
+    "text": ["", "NULL", " a ", "01", 'a,"b"\nc', "a\r\nb\rc", "😀", "\\N"],
     "varchar(9)": ["\\N", "1e5"],
     "bytea": ["\\x", "\\x00ff5c41"],
     "date": ["infinity", "0001-01-01", "9999-12-31", "-infinity"],
@@ -141,7 +146,7 @@ def table_of(types):
 
 def assert_same(arrived, expected, types):
     def plain(kind, text):
-        if text and kind.startswith(("numeric", "decimal", "amount")) and "." in text:
+        if text and kind.startswith(("numeric", "decimal", "amount", "ubigint")) and "." in text:
             return text.rstrip("0").rstrip(".")
         return {"nan": "NaN", "inf": "Infinity"}.get(text, text)
 
@@ -153,11 +158,11 @@ def assert_same(arrived, expected, types):
 
 def test_every_ordinary_postgres_type_arrives_from_a_table_and_from_a_query(target, postgres):
     rows = table_of(POSTGRES)
-    columns = ", ".join(f"c{number} {kind}" for number, kind in enumerate(POSTGRES))
+    fields = ", ".join(f"c{number} {kind}" for number, kind in enumerate(POSTGRES))
     casts = ", ".join(f"(r ->> 'c{number}')::{kind}" for number, kind in enumerate(POSTGRES))
     postgres.sql(f"""
         alter database {postgres.database} set timezone = 'Asia/Kolkata';
-        create type mood as enum ('01'); create domain amount as numeric; create table kinds (id int, {columns});
+        create type mood as enum ('01'); create domain amount as numeric; create table kinds (id int, {fields});
         insert into kinds select (r ->> 'id')::int, {casts} from json_array_elements($j${json.dumps(rows)}$j$) r""")
     streams = {
         "public.kinds": {"mode": "incremental", "primary_key": "id"},
@@ -184,13 +189,130 @@ def test_every_ordinary_mariadb_type_arrives_from_a_table_and_from_a_query(targe
         return f"x'{text[2:]}'" if text.startswith("\\x") else "'{}'".format(text.replace("\\", "\\\\"))
 
     rows = table_of(MARIADB)
-    columns = ", ".join(f"c{number} {kind}" for number, kind in enumerate(MARIADB))
+    fields = ", ".join(f"c{number} {kind}" for number, kind in enumerate(MARIADB))
     values = ", ".join(f"({', '.join(map(literal, ['int', *MARIADB], row.values()))})" for row in rows)
-    mariadb.sql(f"create table kinds (id int, {columns}); insert into kinds values {values}")
+    mariadb.sql(f"create table kinds (id int, {fields}); insert into kinds values {values}")
     streams = {f"{mariadb.database}.kinds": None, "queried": {"sql": "select * from kinds"}}
     assert target.run(streams, "MY", SlingConnection(name="MY", url=mariadb.url)).failed == {}
     for table in ("kinds", "queried"):
         assert_same(target.rows(table), rows, MARIADB)
+
+
+def test_a_date_that_only_mariadb_allows_fails_by_name_and_arrives_as_text(site, mariadb):
+    mariadb.sql("""set sql_mode = ''; create table days (id int, day date, at datetime);
+        insert into days select seq, '2020-01-02', '2020-01-02' from seq_1_to_1000;
+        insert into days values (1001, '2020-00-15', '0000-00-00')""")
+    streams = {name: {"sql": f"select id, {name} from days"} for name in ("day", "at")}
+    streams["fixed"] = {"sql": "select * from days", "columns": {"day": "text", "at": "text"}}
+    resource = site.resource(None, SlingConnection(name="MY", url=mariadb.url))
+    failed = site.run(replication(streams, "DUCK", "MY"), resource=resource).failed
+    assert set(failed) == {"day", "at"}
+    for name in failed:
+        assert re.search(f"out of range .*The column {name} holds a date such as 0000-00-00. Give it", failed[name])
+    assert site.in_duck("from raw.fixed where id = 1001") == [(1001, "2020-00-15", "0000-00-00 00:00:00")]
+
+
+DUCKDB = {
+    "hugeint": ["-12345678901234567890123456789012345678"],
+    "ubigint": ["18446744073709551615"],
+    "float": ["0.1", "NaN"],
+    "double": ["0.1234567890123456", "NaN"],
+    "decimal(9,2)": ["1.25"],
+    "decimal(36,32)": ["0.12345678901234567890123456789012"],
+    "varchar": ["", "NULL", " a ", "01", "[a, b]", 'a,"b"\r\n\nc', "😀", "\\N\\", "\\N"],
+    "boolean": ["true", "false"],
+    "date": ["9999-12-31"],
+    "timestamp": ["2024-01-01 01:02:03.456789"],
+    "timestamptz": ["2024-01-01 01:02:03.456789+00"],
+    "timestamp_ns": ["2024-01-01 01:02:03.123456789"],
+    "time": ["12:34:56.789"],
+    "struct(a int)": ["{'a': 1}"],
+    "uuid": ["123e4567-e89b-12d3-a456-426614174000"],
+}
+
+
+def test_every_ordinary_duckdb_type_arrives(target, site, monkeypatch):
+    monkeypatch.setenv("TZ", "Asia/Kolkata")
+    rows, file = table_of(DUCKDB), site.folder / "rows.json"
+    file.write_text(json.dumps(rows))
+    casts = ", ".join(f"(json ->> 'c{number}')::{kind} as c{number}" for number, kind in enumerate(DUCKDB))
+    with duckdb.connect(source := site.folder / "source.duckdb") as connection:
+        connection.sql(
+            f"create table kinds as select (json ->> 'id')::int as id, {casts} from read_json_objects('{file}')"
+        )
+    streams = {"main.kinds": None, "endless": {"sql": "select date 'infinity' as until;"}}
+    failed = target.run(streams, "FROM", SlingConnection(name="FROM", type="duckdb", instance=source)).failed
+    assert "Error: The column until holds infinity" in failed.pop("endless")
+    assert failed == {}
+    assert_same(target.rows("kinds"), rows, DUCKDB)
+
+
+def test_a_database_that_has_no_rules_of_its_own_is_read_by_slings_words_for_its_types(site, postgres, monkeypatch):
+    # PostgreSQL stands in for those that cannot run here.
+    monkeypatch.setattr(columns, "READERS", {})
+    monkeypatch.setattr(columns, "WITH_CATALOG", ())
+    postgres.sql("create table odd as select time '12:00' as at, 1 / 3.0 as third, '\\x00ff'::bytea as raw")
+    streams = {"public.odd": {"select": ["-raw"]}, "bytes": {"sql": "select raw from odd"}}
+    failed = site.run(replication(streams, "DUCK", "PG"), postgres).failed
+    assert "The column raw holds bytes" in failed.pop("bytes")
+    assert (failed, site.in_duck('select "at", third::text from raw.odd')) == ({}, [("12:00:00", "0." + "3" * 20)])
+
+
+def test_times_go_into_sqlite_with_all_their_digits_and_their_zone(site, postgres):
+    rows = "select timestamp '2024-01-01 01:02:03.456789' a, timestamptz '2024-01-01 12:00+02' b, date '2024-01-01' c"
+    assert site.run(replication({"times": {"sql": rows}}, source="PG"), postgres).failed == {}
+    assert site.copied("select * from times") == [
+        ("2024-01-01 01:02:03.456789", "2024-01-01 10:00:00+00:00", "2024-01-01")
+    ]
+
+
+def test_a_line_end_inside_a_csv_value_arrives_or_fails_by_name(target, site):
+    files = {
+        "windows": 'id,Note,other\r\n1,"a\r\n\r\nb","x\ny"\r\n2,c,d\r\n',
+        "mixed": 'id,note\r\n1,"a\r\nb\nc"\r\n',
+        "accepted": 'id,note\r\n1,"a\r\nb\nc"\r\n',
+        "lone": 'id,note\n1,"a\rb\rc"\n',
+    }
+    streams = {}
+    for name, content in files.items():
+        (path := site.folder / f"{name}.csv").write_bytes(content.encode())
+        streams[f"file://{path}"] = {"object": f"raw.{name}", "columns": {"note": "text"} if name == "accepted" else {}}
+    failed = target.run(streams, "LOCAL").failed
+    assert "The column note holds CRLF" in failed.pop("raw.mixed")
+    assert "the column note holds a CR" in failed.pop("raw.lone")
+    assert (failed, target.rows("accepted")[0]["note"]) == ({}, "a\nb\nc")
+    assert [(row["note"], row["other"]) for row in target.rows("windows")] == [("a\r\n\r\nb", "x\ny"), ("c", "d")]
+
+
+def test_a_late_odd_value_arrives_from_files_that_only_sling_can_read(site):
+    rows = [
+        {"id": n, "zip": "10001" if n < LATE else "01234", "price": 19 if n < LATE else 19.99} for n in range(LATE + 1)
+    ]
+    with zipfile.ZipFile(site.folder / "packed.zip", "w") as archive:
+        archive.writestr("a.csv", "\n".join(["id,zip,price", *(",".join(map(str, row.values())) for row in rows)]))
+    (site.folder / "nested.json").write_text(json.dumps({"page": {"items": rows}}))
+    streams = {
+        f"file://{site.folder}/packed.zip": {"object": "raw.packed"},
+        f"file://{site.folder}/nested.json": {
+            "object": "raw.nested",
+            "source_options": {"jmespath": "page.items", "flatten": True},
+        },
+    }
+    (site.folder / "long.json").write_text('{"items": [{"id": 1234567890123456789}]}')
+    streams[f"file://{site.folder}/long.json"] = {
+        "object": "raw.long",
+        "source_options": {"jmespath": "items", "flatten": True},
+    }
+    failed = site.run(replication(streams, "DUCK", "LOCAL")).failed
+    assert "the column id holds 1234567890123456800" in failed.pop("raw.long")
+    assert ("set SAMPLE_SIZE above its 1001 rows" in failed.pop("raw.packed"), failed) == (True, {})
+    packed = dict(list(streams.items())[:1])
+    assert site.run(replication(packed, "DUCK", "LOCAL", env={"SAMPLE_SIZE": 2000})).failed == {}
+    for table in ("packed", "nested"):
+        assert site.in_duck(f"select id, zip, price::double from raw.{table} where id = {LATE}") == [
+            (LATE, "01234", 19.99)
+        ]
+    assert len(site.in_duck("describe raw.nested")) == 4
 
 
 # A type, what most rows hold, and the value that comes late.
@@ -206,10 +328,10 @@ SQLITE = [
 
 
 def test_a_value_that_is_unlike_its_sqlite_column_arrives(target, site):
-    columns = ", ".join(f"c{number} {kind}" for number, (kind, _, _) in enumerate(SQLITE))
+    fields = ", ".join(f"c{number} {kind}" for number, (kind, _, _) in enumerate(SQLITE))
     usual, odd = (", ".join(row[place] for row in SQLITE) for place in (1, 2))
     values = ", ".join(f"({number}, {usual if number < LATE else odd})" for number in range(LATE + 1))
-    site.change(f"create table kinds (id integer, {columns}); insert into kinds values {values}")
+    site.change(f"create table kinds (id integer, {fields}); insert into kinds values {values}")
     queried = {"sql": "select * from kinds where {incremental_where_cond}", "update_key": "id"}
     assert target.run({"main.kinds": {"update_key": "id"}, "queried": queried}, "LIBRARY").failed == {}
     for table in ("kinds", "queried"):
@@ -253,6 +375,8 @@ ODD = {
     "unclear": ("03-04-2020", "01-02-2020", "01-02-2020"),
     "century": ("01-Feb-68", "03-Apr-55", "03-Apr-55"),
     "no_day": ("2020-02-28", "2020-02-30", "2020-02-30"),
+    "zero": ("2020-02-28", "0000-00-00", "0000-00-00"),
+    "nanos": ("2024-01-01 00:00:01", "2024-01-02 03:04:05.123456789", "2024-01-02 03:04:05.123456789"),
     "named": ("01 Feb 1968", "03 Apr 1955", "1955-04-03"),
     "thousands": ("1", "1,234", "1,234"),
     "flag": ("true", "T", "T"),
@@ -414,24 +538,6 @@ def test_an_unclear_date_needs_a_format_to_go_into_a_date_column(target, site):
     assert (target.rows("a"), target.rows("b")[0]["day"]) == ([], "2020-01-02")
 
 
-def test_an_update_key_without_values_appends_no_row_twice_and_a_query_can_take_ties(target, postgres):
-    postgres.sql("create table marks as select 1 as id, null::int as never, 5 as at")
-    tied = "select * from marks where at >= coalesce({incremental_value}, at)"
-    streams = {
-        "null": {"sql": "select * from marks where {incremental_where_cond}", "update_key": "NEVER"},
-        "rising": {"sql": "select * from marks where {incremental_where_cond}", "update_key": "id"},
-        "tied": {"sql": tied, "update_key": "at", "primary_key": "id"},
-    }
-    streams = {f"by_{name}": own for name, own in streams.items()}
-    source = SlingConnection(name="PG", url=postgres.url)
-    assert target.run(streams, "PG", source).failed == {}
-    postgres.sql("insert into marks values (2, null, 5)")
-    failed = target.run(streams, "PG", source).failed
-    assert list(failed) == ["by_null"]
-    assert "update_key never is NULL in every row of raw.by_null" in failed["by_null"]
-    assert [len(target.rows(name)) for name in streams] == [1, 2, 2]
-
-
 def test_a_value_that_a_target_cannot_get_fails_by_name_and_the_fix_works(site, postgres, mariadb):
     postgres.sql(
         "create table odd as select 1 as id, float8 'NaN' as ratio, date 'infinity' as until, 1 / 3.0 as third"
@@ -497,17 +603,26 @@ def test_select_where_limit_and_the_users_types_keep_their_meaning(target, postg
     assert (len(rows[0]), rows[0]["at"], target.type_of("log", "id")[-4:] in ("text", "char")) == (4, "12:00:00", True)
 
 
-def test_only_new_files_are_read_again(site):
+def test_only_new_files_are_read_again_and_one_that_sling_would_skip_fails_until_it_is_touched(site):
     (drop := site.folder / "drop").mkdir()
-    (drop / "a.csv").write_text("id\n1\n")
     config = replication({f"file://{drop}/": {"object": "raw.drop", "update_key": "_sling_loaded_at"}}, "DUCK", "LOCAL")
-    assert site.run(config).failed == {}
-    ((loaded_at,),) = site.in_duck('select _sling_loaded_at from raw."drop"')
-    for name, content, age in (("old.csv", 'id\n"2\n', -100), ("new.csv", "id\n3\n", 100)):
+    storage = memory_storage()
+
+    def put(name, content, changed):
         (drop / name).write_text(content)
-        os.utime(drop / name, (loaded_at + age, loaded_at + age))
-    assert site.run(config).failed == {}
-    assert site.in_duck('select id from raw."drop" order by id') == [(1,), (3,)]
+        os.utime(drop / name, (changed, changed))
+
+    put("a.csv", "id\n1\n", 1000)
+    assert site.run(config, storage=storage).failed == {}
+    ((loaded_at,),) = site.in_duck('select _sling_loaded_at from raw."drop"')
+    put("a.csv", 'id\n"\n', 1000)  # a second look would refuse it
+    put("moved.csv", "id\n2\n", loaded_at - 1000)
+    put("tied.csv", "id\n3\n", loaded_at + 0.9)
+    assert f"would skip {drop}/moved.csv, {drop}/tied.csv," in site.run(config, storage=storage).failed["raw.drop"]
+    for name in ("moved.csv", "tied.csv"):
+        os.utime(drop / name, (loaded_at + 1, loaded_at + 1))
+    assert site.run(config, storage=storage).failed == {}
+    assert site.in_duck('select id from raw."drop" order by id') == [(1,), (2,), (3,)]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "json"])
@@ -519,7 +634,7 @@ def test_reading_a_file_takes_the_same_memory_whatever_its_size(tmp_path, suffix
         tracemalloc.start()
         load = Load("", f"file://{path}", {"source_options": {"flatten": True}})
         files = Endpoint("", {"type": "file"})
-        assert source_files.with_types(load, Route(files, files), 0, {}, staged=False).settings["columns"]
+        assert source_files.contents(load, files, 0).profiles
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most
@@ -531,7 +646,7 @@ def test_files_go_into_s3_and_come_back_with_their_odd_values(site, bucket, monk
     monkeypatch.setenv("DUCKDB_USE_INSTALLED_EXTENSIONS", "true")
     site.change("create table zips (zip text)")
     site.change(f"insert into zips values {'(10001), ' * LATE}('01234')")
-    resource = site.resource(None, bucket.connection("LAKE"))
+    resource = site.resource(None, SlingConnection(name="LAKE", type="s3", bucket=bucket.name, **bucket.keys))
     out = replication("main.zips main.books", "LAKE", defaults={"object": "out/{stream_table}.csv"})
     assert site.run(out, resource=resource).failed == {}
     assert bytes(bucket.store.get("out/books.csv").bytes()) == b"id,title\n1,Emma\n2,Ulysses\n3,Kim\n"
@@ -542,4 +657,14 @@ def test_files_go_into_s3_and_come_back_with_their_odd_values(site, bucket, monk
     assert (len(outcome.materialized), list(outcome.failed)) == (1, ["raw.bad"])
     assert "bad/open.csv: a quote in line 2" in outcome.failed["raw.bad"]
     assert site.in_duck("select min(zip), count(*) from raw.zips") == [("01234", LATE + 1)]
-    assert "l0cal-Only" not in outcome.everything
+    assert bucket.keys["secret_access_key"] not in outcome.everything
+
+    # Without keys in the connection, only Sling can sign in.
+    for key in ("access_key_id", "secret_access_key"):
+        monkeypatch.setenv(f"AWS_{key.upper()}", bucket.keys[key])
+    place = {key: bucket.keys[key] for key in ("endpoint", "region")}
+    resource = site.resource(None, SlingConnection(name="LAKE", type="s3", bucket=bucket.name, **place))
+    config = replication({"out/z*": {"object": "raw.again", "update_key": "."}}, "DUCK", "LAKE")
+    assert "once more, as text" in site.run(config, resource=resource).log
+    assert site.in_duck("select min(zip), count(*) from raw.again") == [("01234", LATE + 1)]
+    assert site.run(config, resource=resource).failed == {}

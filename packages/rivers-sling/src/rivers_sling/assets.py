@@ -14,7 +14,7 @@ from rivers_sling.definition import snapshots
 from rivers_sling.definition.config import load
 from rivers_sling.definition.outputs import AssetDefFn, Outputs
 from rivers_sling.errors import SlingError
-from rivers_sling.resource import SlingResource
+from rivers_sling.resource import FULL_REFRESH, SlingResource
 
 _HOW_TO_SPLIT = "Use stream_assets(), which gives each stream a step of its own."
 _log = logging.getLogger("rivers_sling")
@@ -55,7 +55,9 @@ class SlingReplication(Outputs):
 
     def assets(self, **options: Unpack[kit.NamedStepOptions]) -> Callable[[Callable[..., Any]], rs.MultiAsset]:
         """Decorate a function that runs the replication, to get one step with every output."""
-        return lambda body: kit.multi_asset(body, self.output_defs, how_to_split=_HOW_TO_SPLIT, **options)
+        return lambda body: kit.multi_asset(
+            body, self.output_defs, how_to_split=_HOW_TO_SPLIT, offers=[FULL_REFRESH], **options
+        )
 
     def stream_assets(
         self,
@@ -89,10 +91,12 @@ class SlingReplication(Outputs):
             raise ValueError("A snapshot keeps what discover= finds. Pass the SlingResource as discover= too.")
 
         def run(context: kit.Context, sling: SlingResource) -> Iterator[kit.Result]:
-            mode = "full-refresh" if context.config and context.config.full_refresh else None
-            yield from sling._replicate(context, outputs, {}, mode, is_shared=True)
+            refreshes = bool(context.config and context.config.full_refresh)
+            yield from sling._replicate(context, outputs, {}, None, is_shared=True, refreshes=refreshes)
 
-        return kit.shared_steps(outputs.output_defs, run, resource_key=resource_key, config=StepConfig, **options)
+        return kit.shared_steps(
+            outputs.output_defs, run, resource_key=resource_key, config=StepConfig, offers=[FULL_REFRESH], **options
+        )
 
     def _tables(self, sling: SlingResource, snapshot: Path | None, *, refresh: bool) -> dict[str, list[str]]:
         wanted = self._discoverable()

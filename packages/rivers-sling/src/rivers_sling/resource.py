@@ -18,6 +18,7 @@ from rivers_sling.run.prepare import environment, prepare
 from rivers_sling.run.run import Run
 from rivers_sling.run.secrets import mask_connection
 
+FULL_REFRESH = kit.Action("full_refresh", "Load the table again from nothing.", effect="loads")
 _NO_FILE = "Correct the path of a source. A target is created by its first load."
 
 
@@ -95,6 +96,7 @@ class SlingResource(kit.ToolResource):
         mode: str | None,
         *,
         is_shared: bool = False,
+        refreshes: bool = False,
     ) -> Generator[kit.Result, None, None]:
         # One step may hold the outputs of several replications.
         outputs = {
@@ -104,7 +106,17 @@ class SlingResource(kit.ToolResource):
             context.log.info("None of the selected outputs belongs to this replication, so Sling does not run.")
             return
         with kit.Ledger(context, outputs.values(), title="Sling failed.", error=SlingError) as ledger:
-            plan = prepare(replication, outputs, self.connections, context, env=env, mode=mode, masker=ledger.masker)
+            refreshes = refreshes or kit.action_of(context) == FULL_REFRESH.name
+            plan = prepare(
+                replication,
+                outputs,
+                self.connections,
+                context,
+                env=env,
+                mode=mode,
+                masker=ledger.masker,
+                refreshes=refreshes,
+            )
             with kit.private_dir() as folder:
                 command = Command(folder, ledger.masker, self, plan.env, plan.settings)
                 journal = kit.Journal(context)

@@ -44,7 +44,7 @@ FAILED_WHILE_STAGING = re.compile(
 # With this variable, Sling lists the columns of each query as the database's driver reports them.
 TRACE = {"DEBUG": "TRACE"}
 COLUMN = re.compile(
-    r'database col => "(?P<name>.*)" native_type=(?P<type>.*) generic_type=.* '
+    r'database col => "(?P<name>.*)" native_type=(?P<type>.*) generic_type=(?P<kind>\S*) .*'
     r"precision=(?P<precision>-?\d+) scale=(?P<scale>-?\d+)",
     re.DOTALL,
 )

@@ -40,13 +40,17 @@ class Outputs:
         asset_def_fn: AssetDefFn | None,
         discovered: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        self._discovered = frozenset(discovered or ())
+        self._discovered = dict(discovered or {})
         self.config = config = {**config, "streams": _with_tables(config["streams"], discovered or {})}
         self._file_versions: dict[tuple[str, str], str] = {}
         env = variables.by_name(config.get("env") or {})
         fixed = {name: value for name, value in env.items() if _is_literal(value)}
         ends = {f"{end}_name": str(variables.fill(config.get(end), fixed)).lower() for end in ("source", "target")}
         target = Endpoint("", {"url": "file://" if ends["target_name"] == "local" else ends["target_name"]})
+        names = {f"sling/{end}": variables.fill(config.get(end), fixed) for end in ("source", "target")}
+        connections = {
+            key: name for key, name in names.items() if isinstance(name, str) and re.fullmatch(r"[\w.-]+", name)
+        }
         defaults, versions = config.get("defaults") or {}, CodeVersions(config)
 
         enabled = []
@@ -61,7 +65,7 @@ class Outputs:
             source = variables.fill(name, fixed)
             stream._shares_object = wanted[stream.asset_name] > 1
             stream._default_tags = defaults.get("tags")
-            stream._table = _table_metadata(source, settings, ends, target)
+            stream._table = _table_metadata(source, settings, ends, target) | connections
             output = kit.define_output(asset_def_fn or SlingStream.output_def, stream, f"the stream {name}")
             paths = {key: path for key, path in sql_files(source, settings).items() if "{" not in str(path)}
             contents = {key: path.read_bytes() if path.exists() else None for key, path in paths.items()}

@@ -9,14 +9,14 @@ from rivers_sling.definition.connections import Endpoint
 from rivers_sling.definition.tables import Table, table_of
 from rivers_sling.definition.variables import VARIABLE
 from rivers_sling.plan import sql
-from rivers_sling.plan.columns import SourceColumn
 from rivers_sling.plan.loads import Load, Route, column_key
+from rivers_sling.plan.readings import SourceColumn
 
 Rows = Sequence[Mapping[str, Any]]
 
 ENFORCE_FOREIGN_KEYS = ("postgres", "mysql", "mariadb", "sqlserver", "azuresql")
-LIST_COLUMNS = ("postgres", "mysql", "mariadb", "duckdb", "sqlite")
-MOST_PARTS = 200  # of one query, since SQLite limits them
+LIST_COLUMNS = ("postgres", "mysql", "mariadb", "duckdb", "motherduck", "ducklake", "sqlite")
+_MOST_PARTS = 200  # of one query, since SQLite limits them
 _IGNORE_FOREIGN_KEYS = ("snowflake", "bigquery", "redshift", "clickhouse", "file", "s3", "gs", "azure", "r2")
 
 _POSTGRES_COLUMNS = """
@@ -97,7 +97,7 @@ def stored_columns_query(tables: Iterable[Table], target: Endpoint) -> str:
     patterns = sorted({re.sub(r"[^a-z0-9]+", "%", VARIABLE.sub("%", table.name).lower()) for table in tables})
     wanted = " or ".join(f"lower(table_name) like '{pattern}'" for pattern in patterns)
     source = _SQLITE_COLUMNS if target.type == "sqlite" else "information_schema.columns"
-    return _STORED_COLUMNS.format(source, wanted if len(patterns) <= MOST_PARTS else "1 = 1")
+    return _STORED_COLUMNS.format(source, wanted if len(patterns) <= _MOST_PARTS else "1 = 1")
 
 
 def stored_columns_in(rows: Rows, table: Table) -> dict[str, StoredColumn]:
@@ -106,9 +106,9 @@ def stored_columns_in(rows: Rows, table: Table) -> dict[str, StoredColumn]:
     pattern = re.compile(".*".join(map(re.escape, parts)))
     columns = (
         StoredColumn(
-            Table(None, str(row["schema_name"]), str(row["table_name"])),
+            Table(table.database, row["schema_name"] and str(row["schema_name"]), str(row["table_name"])),
             str(row["column_name"]),
-            bool(re.search("char|text$", str(row["type_name"]).lower())),
+            bool(re.search("char|text$|^string$", str(row["type_name"]).lower())),
         )
         for row in rows
         if pattern.fullmatch(f"{row['schema_name']}.{row['table_name']}".lower())
@@ -116,16 +116,10 @@ def stored_columns_in(rows: Rows, table: Table) -> dict[str, StoredColumn]:
     return {column_key(column.name): column for column in columns}
 
 
-def only_null_query(columns: Sequence[StoredColumn], target: Endpoint) -> str:
-    """Asks for the `place` of each column whose table has rows, and NULL in all of them."""
-    parts = []
-    for place, column in enumerate(columns):
-        path = ".".join(sql.name(part, target.type) for part in column.table if part)
-        parts.append(
-            f"select {place} as place from (select 1 as one from {path} limit 1) as first_row "
-            f"where not exists (select 1 from {path} where {sql.name(column.name, target.type)} is not null)"
-        )
-    return " union all ".join(parts)
+def spelled(column: StoredColumn, kind: str) -> tuple[str, str]:
+    """Its table and its own name, as SQL. Without a catalog, the table is as the replication spells it."""
+    parts = (sql.name(part, kind) for part in column.table if part)
+    return ".".join(parts) if kind in LIST_COLUMNS else str(column.table), sql.name(column.name, kind)
 
 
 def facts_query(target: Endpoint) -> str:

@@ -6,19 +6,21 @@ The statements here then do to the real table what Sling did to the copy.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from rivers_sling.compat import wordings
 from rivers_sling.definition.tables import Table, resolve_object, table_of
 from rivers_sling.definition.variables import VARIABLE
-from rivers_sling.plan import sql
+from rivers_sling.plan import sql, ties
 from rivers_sling.plan.loads import HOW_TO_REFRESH, Load, Route, column_key
 from rivers_sling.plan.stand_ins import STAND_INS
 
 OWN_SQL = ("pre_sql", "post_sql", "table_ddl")
 
 _SQL_VARIABLE = re.compile(r"\{([\w.]+)\}")
+_REPEATS = "rivers_repeats"
 _OURS = ("table", "col_types")
 _STAND_INS = {
     "DOUBLE": STAND_INS["float8"],
@@ -119,11 +121,7 @@ def tables_to_copy(load: Load, route: Route, catalog: Catalog) -> list[StoredTab
 
 def copying(load: Load, table: StoredTable, scratch: str) -> Iterator[str]:
     """Statements that give a scratch database the table's columns, and one row with its highest key."""
-    given = str(load.settings.get("update_key"))
-    keys = [
-        name for name in table.columns if column_key(name) == column_key("_sling_loaded_at" if given == "." else given)
-    ]
-    keys = keys if load.resumes else []
+    keys = [name for name in table.columns if load.resumes and column_key(name) == column_key(load.update_key)]
     as_text = {key for _, key in load.casts}
     fields = (
         f"{'null::varchar as ' if column_key(name) in as_text and name not in keys else ''}{sql.name(name)}"
@@ -194,11 +192,15 @@ class Transfer:
 
         steps = [f"create schema if not exists {sql.name(self.copy.schema)}"]
         staging = self._staging_name(route)
-        if any(staging in statement.lower() for statement in (*before, *after)):
-            steps.append(f"create or replace temp view {sql.name(staging)} as {rows}")
+        view = f"create or replace temp view {sql.name(staging)} as"
+        steps += [f"{view} {rows}"] if staging in str(before).lower() else []
         if self._keeps_table:  # DuckDB cannot alter a table after it has changed its rows
             steps += self._alterations(types)
         steps += before
+        if self._compares:
+            steps += self._finding_repeats(types)
+            rows += f" where rowid not in (select id from {_REPEATS})"
+        steps += [f"{view} {rows}"] if staging in str(after).lower() else []
         if load.mode == "full-refresh":
             steps.append(f"drop table if exists {path}")
         constraints = self.copy.constraints
@@ -207,13 +209,64 @@ class Transfer:
         if load.mode == "truncate":
             steps.append(f"delete from {path}")
         elif load.merges:
-            same = " and ".join(f"old.{name} = new.{name}" for name in map(sql.name, self._primary_key()))
+            same = " and ".join(
+                f"old.{name} = new.{name}" for name in map(sql.name, map(self._named, load.primary_key))
+            )
             steps.append(f"delete from {path} as old using ({rows}) as new where {same}")
         steps.append(f"insert into {path} by name {rows}")
         steps += [] if self._keeps_table else self.copy.indexes
         steps += after
         late = [step for step in steps if _first_word(step) in _OUTSIDE_TRANSACTIONS]
         return ["begin", *(step for step in steps if step not in late), "commit", *late]
+
+    @property
+    def repeats(self) -> str:
+        """A query for after the transaction. It tells how many of the rows the table had already."""
+        return f"select count(*) as repeats from {_REPEATS}" if self._compares else "select 0 as repeats"
+
+    @cached_property
+    def _replacements(self) -> dict[str, Sequence[tuple[str, str]]]:
+        return {self._named(name): pairs for name, pairs in self.load.replacements.items()}
+
+    @property
+    def _compares(self) -> bool:
+        return self._keeps_table and self.load.comparison is not None
+
+    def _finding_repeats(self, types: Mapping[str, str]) -> Iterator[str]:
+        assert self.target
+        assert self.load.comparison
+        given, ignored, drops_older = self.load.comparison
+        merges, path, key = self.load.merges, self.target.path, self._named(given)
+        values = {column: f"{self._value(column)}::{kind}" for column, kind in types.items()}
+        if not merges and not self.target.type_of(key):
+            yield f"select error({sql.text(ties.NO_KEY)}) from {path} limit 1"
+        if key not in values:  # then Sling has no highest key either
+            yield f"create or replace temp table {_REPEATS} (id bigint)"
+            return
+        left_out = set(map(self._named, ignored)) - {key}
+        compared = {key: values[key]} | {
+            name: one for name, one in ties.of_source(values).items() if name not in left_out
+        }
+        parts = [
+            ties.column_parts(str(place), value, sql.name(name), merges=merges)
+            for place, (name, value) in enumerate(compared.items())
+        ]
+        rows = f"{self.scratch}.{self.rows.path}"
+        is_older = f"{values[key]} < (select max({sql.name(key)}) from {path})" if drops_older else "false"
+        paired = ties.pairing(
+            merges=merges,
+            staged=f"(select rowid as rivers_id, * from {rows} where ({is_older}) is not true)",
+            row_id="rivers_id",
+            target=path,
+            new_key=values[key],
+            old_key=sql.name(key),
+            **{part: ", ".join(one[part] for one in parts) for part in parts[0]},
+        )
+        yield (
+            f"create or replace temp table {_REPEATS} as select id, is_unclear from ({paired}) "
+            f"where is_repeat or is_unclear union all select rowid, false from {rows} where {is_older}"
+        )
+        yield f"select error({sql.text(ties.UNCLEAR)}) from {_REPEATS} where is_unclear limit 1"
 
     @property
     def _keeps_table(self) -> bool:
@@ -256,6 +309,8 @@ class Transfer:
         name, kind = sql.name(column), self.rows.columns[column]
         if self._cast(column) == "blob":
             return f"decode(unhex({name}))" if self._kept_type(column) == "VARCHAR" else f"unhex({name})"
+        if pairs := self._replacements.get(column):
+            return sql.replacing(name, pairs)
         if not self.load.has_stand_ins or kind not in _STAND_INS:
             return name
         cases = (f"when '{stand_in}'::{kind} then '{real}'::{kind}" for real, stand_in in _STAND_INS[kind].items())
@@ -269,10 +324,10 @@ class Transfer:
             elif old != kind:
                 yield f"alter table {self.target.path} alter column {sql.name(column)} type {kind}"
 
-    def _primary_key(self) -> list[str]:
-        """The key's columns, whose names `column_casing` may have changed."""
+    def _named(self, column: str) -> str:
+        """A column of the source as it is in the staged rows, where `column_casing` may have changed its name."""
         by_name = {column_key(name): name for name in self.rows.columns} | {n.lower(): n for n in self.rows.columns}
-        return [by_name.get(key.lower()) or by_name.get(column_key(key)) or key for key in self.load.primary_key]
+        return by_name.get(column.lower()) or by_name.get(column_key(column)) or column
 
     def _staging_name(self, route: Route) -> str:
         """Where `pre_sql` and `post_sql` look for the new rows."""

@@ -18,6 +18,7 @@ _SHAPE = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _PADDED = re.compile(r"\x00\s*-?0\d")
+_TOO_FINE = re.compile(r"\.\d{6}0*[1-9]")  # a time keeps six decimals
 _BEYOND_BIGINT = 1 << 63
 _ISO_TIMES = {"date", "datetime", "utc", "offset"}
 _TIMES = {*_ISO_TIMES, "other_time"}
@@ -68,12 +69,28 @@ class Profile:
             # A zip code, or an account's number. Or 1.234 beside 2,50, where one of the marks groups thousands.
             if _PADDED.search(joined) or (len(self.separators) > 1 and "decimal" in self.kinds):
                 self.kinds.add("text")
-        elif self.kinds <= _ISO_TIMES and not self.has_own_dates and not _are_days(distinct):
+        elif (
+            self.kinds <= _ISO_TIMES
+            and not self.has_own_dates
+            and (_TOO_FINE.search(joined) or not _are_days(distinct))
+        ):
             self.kinds.add("text")
         if self.kinds == {"integer"} and self.digits >= 19:
             numbers = (int(value) for value in distinct if value.strip())
             if self.digits > 19 or any(abs(number) >= _BEYOND_BIGINT for number in numbers):
                 self.kinds.add("huge")
+
+    @property
+    def has_times(self) -> bool:
+        return not self.kinds.isdisjoint(_TIMES)
+
+    @property
+    def shown_type(self) -> str:
+        """What the values are, as an SQL type."""
+        kind = self.sling_type or (
+            "datetime" if self.has_times and self.kinds != {"date"} else min(self.kinds, default="")
+        )
+        return {"": "text", "string": "text", "timestampz": "timestamptz"}.get(kind, kind)
 
     @property
     def sling_type(self) -> str | None:
@@ -95,8 +112,8 @@ class Profile:
 
 
 def _are_days(times: set[str]) -> bool:
-    """Whether each starts with a day that exists, or with the one that stands for NULL."""
+    """Whether each starts with a day that exists."""
     try:
-        return all(map(date.fromisoformat, {time.strip()[:10] for time in times} - {"", "0000-00-00"}))
+        return all(map(date.fromisoformat, {time.strip()[:10] for time in times} - {""}))
     except ValueError:
         return False

@@ -26,8 +26,10 @@ def delimiter_of(start: str) -> str:
     return max(",\t|;", key=lambda delimiter: len(next(csv.reader(first, delimiter=delimiter), ())))
 
 
-def csv_columns(lines: Iterable[str], delimiter: str, options: Mapping[str, Any]) -> Columns:
-    """The columns of a CSV file.
+def csv_columns(
+    lines: Iterable[str], delimiter: str, options: Mapping[str, Any], line_ends: Mapping[str, set[str]]
+) -> Columns:
+    """The columns of a CSV file. The kinds of line end inside their values are added to `line_ends`.
 
     Raises:
         ValueError: A quote is not closed, or a row has more fields than the header.
@@ -37,6 +39,7 @@ def csv_columns(lines: Iterable[str], delimiter: str, options: Mapping[str, Any]
     escape = None if escape == quote else escape
     reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, escapechar=escape, strict=True)
     done = 0
+    ends_by_place: dict[int, set[str]] = {}
 
     def rows() -> Iterator[list[str]]:
         nonlocal done
@@ -47,6 +50,10 @@ def csv_columns(lines: Iterable[str], delimiter: str, options: Mapping[str, Any]
                         f"line {reader.line_num} has {len(row)} fields for {len(names)} columns, and Sling would drop "
                         f"what comes after the column {names[-1]}. Put quotes around a value that holds {delimiter!r}."
                     )
+                if reader.line_num > done + 1:
+                    for place, value in enumerate(row):
+                        if ends := re.findall(r"\r\n|\r|\n", value):
+                            ends_by_place.setdefault(place, set()).update(ends)
                 done = reader.line_num
                 if row:
                     yield row
@@ -63,6 +70,7 @@ def csv_columns(lines: Iterable[str], delimiter: str, options: Mapping[str, Any]
     if re.fullmatch(r"sep=.", delimiter.join(first)):
         raise ValueError("its first line is Excel's `sep=`, which Sling would take for a row. Remove that line.")
     if options.get("header", True):
+        ends_by_place.clear()
         names += _cleaned(first, re.ASCII)
         newer = _cleaned(first, re.UNICODE)  # a later Sling keeps the letters of all scripts
     else:
@@ -72,6 +80,9 @@ def csv_columns(lines: Iterable[str], delimiter: str, options: Mapping[str, Any]
     while batch := list(itertools.islice(found, _BATCH)):
         columns = list(itertools.zip_longest(*batch, fillvalue=""))
         yield from (dict(zip(newer, columns, strict=False)) | dict(zip(names, columns, strict=False))).items()
+    for place, ends in ends_by_place.items():
+        for name in {*names[place : place + 1], *newer[place : place + 1]}:
+            line_ends[name].update(ends)
 
 
 def _cleaned(header: Sequence[str], letters: re.RegexFlag) -> list[str]:
@@ -91,8 +102,10 @@ class _Number(str):
     __slots__ = ()
 
 
-def json_columns(chunks: Iterator[str], options: Mapping[str, Any], own_type: Callable[[str], str | None]) -> Columns:
-    """The columns of JSON records, which are none unless the stream flattens them.
+def json_columns(
+    chunks: Iterator[str], options: Mapping[str, Any], own_type: Callable[[str], str | None], inside: str = ""
+) -> Columns:
+    """The columns of JSON records, which are none unless the stream flattens them. Each may be `inside` a key.
 
     Raises:
         ValueError: A number has more digits than Sling keeps, or the text is no JSON.
@@ -100,7 +113,9 @@ def json_columns(chunks: Iterator[str], options: Mapping[str, Any], own_type: Ca
     flatten = options.get("flatten")
     is_flat = flatten is not None and flatten is not False and int(flatten) >= 0
     depth = 0 if flatten is True else int(flatten or 0)
-    records = (record for value in _values(chunks) for record in _records_in(value, is_flat))
+    records = (
+        record for value in _values(chunks) for record in _records_in(value[inside] if inside else value, is_flat)
+    )
     while batch := list(itertools.islice(records, _BATCH)):
         columns = collections.defaultdict(list)
         for record in batch:

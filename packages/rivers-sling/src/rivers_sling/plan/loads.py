@@ -4,10 +4,10 @@ import dataclasses
 import hashlib
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from rivers_sling.definition.connections import Endpoint
 from rivers_sling.definition.tables import Table, resolve_object, table_of
@@ -18,7 +18,8 @@ _LAST_WORD = re.compile(r'("[^"]*"|`[^`]*`|[^."`]+)$')
 _LONGEST_NAME = {"postgres": 63, "mysql": 64, "mariadb": 64, "redshift": 127, "sqlserver": 128, "azuresql": 128}
 _SLINGS_OWN_COLUMNS = 8  # at most, such as _sling_loaded_at
 
-HOW_TO_REFRESH = 'replicate(mode="full-refresh"), or for stream_assets() with full_refresh in the run config'
+LOADED_AT = "_sling_loaded_at"
+HOW_TO_REFRESH = 'the action full_refresh, or replicate(mode="full-refresh")'
 
 
 def column_key(name: str) -> str:
@@ -51,6 +52,20 @@ class Route:
         return len(name.encode()) <= _LONGEST_NAME.get(self.target.type, 255)
 
 
+class Comparison(NamedTuple):
+    """How staged rows are compared with those that the table has already.
+
+    Attributes:
+        key: The `update_key`.
+        ignored: Columns that can differ each time a row is read.
+        drops_older: Sling has read every row, and those below the table's highest key must stay out.
+    """
+
+    key: str
+    ignored: frozenset[str] = frozenset()
+    drops_older: bool = False
+
+
 @dataclass(frozen=True)
 class Load:
     """One stream as Sling gets it. A wildcard becomes several.
@@ -63,6 +78,8 @@ class Load:
             `column_key`.
         has_stand_ins: Its query replaces values that Sling would lose, and the target must put them back.
         real_object: The table that gets the rows in the end, when that is not its `object`.
+        comparison: How to take out the staged rows that the table has already.
+        replacements: What the target must replace in the text of a column, and by what, to undo a change on the way.
     """
 
     stream: str
@@ -71,6 +88,8 @@ class Load:
     casts: Mapping[tuple[int | None, str], str] = field(default_factory=dict)
     has_stand_ins: bool = False
     real_object: str | None = None
+    comparison: Comparison | None = None
+    replacements: Mapping[str, Sequence[tuple[str, str]]] = field(default_factory=dict)
 
     @property
     def mode(self) -> str:
@@ -90,6 +109,12 @@ class Load:
     def resumes(self) -> bool:
         """Whether it reads only the rows beyond the highest `update_key` in its table."""
         return self.mode == "incremental" and bool(self.settings.get("update_key"))
+
+    @property
+    def update_key(self) -> str:
+        """For files, `.` is short for the time of the load."""
+        key = str(self.settings.get("update_key") or "")
+        return LOADED_AT if key == "." else key
 
     @property
     def runs_own_code(self) -> bool:

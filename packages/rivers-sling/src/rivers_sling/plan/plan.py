@@ -18,6 +18,7 @@ class Plan:
         settings: Every variable as Sling will see it, also those from the replication and from `env.yaml`.
         refused: Why a selected stream cannot run, by its key.
         edited: The streams whose SQL files have changed since the definitions loaded.
+        refreshes: The run was asked for a full refresh, which the replication does not have.
     """
 
     route: Route
@@ -27,6 +28,7 @@ class Plan:
     settings: Mapping[str, str] = field(repr=False)
     refused: Mapping[str, str] = field(repr=False)
     edited: frozenset[str]
+    refreshes: bool
 
     def is_on(self, variable: str) -> bool:
         return self.settings.get(variable, "").lower() not in ("", "0", "f", "false")

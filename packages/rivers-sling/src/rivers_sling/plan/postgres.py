@@ -2,15 +2,20 @@
 
 import dataclasses
 import re
+import string
+from collections.abc import Iterable
 
 from rivers_sling.definition.tables import Table, resolve_object, table_of
-from rivers_sling.plan import sql
+from rivers_sling.plan import sql, ties
 from rivers_sling.plan.loads import HOW_TO_REFRESH, Load, Route
 from rivers_sling.plan.stand_ins import STAND_INS
 
 _COLUMNS = """
 select attname as name, atttypid::regtype as base, format_type(atttypid, atttypmod) as type, attnum
 from pg_attribute where attrelid = {} and attnum > 0 and not attisdropped"""
+
+# The same for a name before and after Sling's `column_casing`.
+_KEY = "coalesce(nullif(regexp_replace(lower({0}), '[^a-z0-9]', '', 'g'), ''), lower({0}))"
 
 _RESTORE = f"""
 for c in select name, base, real, stand_in from ({_COLUMNS.format("staged")}) s
@@ -44,6 +49,47 @@ loop
         raise 'The column % of % is %, which would change values that are now %. %', c.name, target, c.old, c.new,
             'Alter the column, or load the table once with {HOW_TO_REFRESH}.';
     end if;
+end loop;"""
+
+_REPLACE = f"""
+for c in select name from ({_COLUMNS.format("staged")}) s where {_KEY.format("name")} in ($columns) loop
+    execute format($update, staged, c.name);
+end loop;"""
+
+# Both sides are compared as text, since some types have no equality. 1.5 and 1.50 are one number.
+_PAIRS = f"""
+select row_number() over () as place, {_KEY.format("t.name")} as word, lower(t.name) = lower($key) as is_named,
+    format('%I%s::%s', s.name, case when s.type = 'boolean' and t.type ~ 'int' then '::int' end, t.type) as new,
+    quote_ident(t.name) as old, case when t.base::text = 'numeric' then '' else '::text' end as shown
+from ({_COLUMNS.format("staged")}) s join ({_COLUMNS.format("target")}) t on lower(t.name) = lower(s.name)"""
+
+_DROP_REPEATS = f"""
+execute format('drop table if exists %s', $tally);
+execute format('select count(*) from %s', staged) into total;
+if total = 0 then return; end if;
+select * into c from ({_PAIRS}) p where word = {_KEY.format("$key")} order by is_named desc limit 1;
+if found then
+    if $drops_older then
+        execute format('delete from %s where %s < (select max(%s) from %s)', staged, c.new, c.old, target);
+    end if;
+    execute format('select array_agg(id) filter (where is_repeat), bool_or(is_unclear) from (%s) as judged',
+        (select format($pairing, staged, target, c.new, c.old, $lists) from ({_PAIRS}) p
+        where p.old = c.old or p.word not in ($ignored) and strpos(lower(p.old), '{ties.SLINGS_PREFIX}') <> 1))
+        into repeats, hit;
+    if hit then raise {sql.text(ties.UNCLEAR)}; end if;
+    execute format('delete from %s where ctid in (select unnest($1))', staged) using repeats;
+elsif target is not null and not $merges then
+    execute format('select exists (select from %s)', target) into hit;
+    if hit then raise {sql.text(ties.NO_KEY)}; end if;
+end if;
+execute format('create table %s as select %s - count(*) as repeats from %s', $tally, total, staged);"""
+
+_SAME_COLUMNS = f"""
+for c in select name, s.type as new from ({_COLUMNS.format("staged")}) s
+    right join ({_COLUMNS.format("target")}) t using (name) where s.type is distinct from t.type
+loop
+    raise 'The column % of % % in the source, but a view depends on the table. %', c.name, target,
+        coalesce('is now ' || c.new, 'is gone'), 'Drop that view, load again, and then rebuild it.';
 end loop;"""
 
 _REFILL = f"""
@@ -95,42 +141,86 @@ def checking_rows(load: Load, route: Route) -> Load:
             if kind != "text"
         ]
         steps.append(_RESTORE.replace("$stand_ins", ", ".join(rows)))
+    for pairs in dict.fromkeys(load.replacements.values()):
+        names, value = [name for name, own in load.replacements.items() if own == pairs], sql.replacing("%2$I", pairs)
+        update = sql.text(f"update %1$s set %2$I = {value} where %2$I <> {value}")
+        steps.append(string.Template(_REPLACE).safe_substitute(columns=_keys(names), update=update))
     if load.mode != "full-refresh" and not any(map(load.target_options.get, ("adjust_column_type", "table_ddl"))):
         steps.append(_CHECK)
-    table = load.table(route)
-    if not steps or not table:
+    if not steps:
         return load
+    return load.with_target_options(pre_sql=_joined(_on_staged(load, route, "".join(steps)), _own(load, "pre_sql")))
+
+
+def dropping_repeats(load: Load, route: Route) -> Load:
+    """Take the rows that the table has already out of the staged ones, and leave their number in `tally`.
+
+    It comes after the user's `pre_sql`, which may delete rows of the table in order to replace them.
+    """
+    assert load.comparison
+    key, ignored, drops_older = load.comparison
+    parts = ties.column_parts("%1$s", "%2$s%4$s", "%3$s%4$s", merges=load.merges)
+    places = {name: f"%{n}$s" for n, name in enumerate(("staged", "target", "new_key", "old_key", *parts), 1)}
+    lists = (
+        f"string_agg(format({sql.text(one)}, place, new, old, shown), ', ' order by place)" for one in parts.values()
+    )
+    values = {
+        "key": sql.text(key),
+        "tally": sql.text(tally(load, route)),
+        "ignored": _keys(ignored),
+        "drops_older": str(drops_older),
+        "merges": str(load.merges),
+        "pairing": sql.text(ties.pairing(merges=load.merges, row_id="ctid", **places)),
+        "lists": ", ".join(lists),
+    }
+    body = string.Template(_DROP_REPEATS).safe_substitute(values)
+    return load.with_target_options(pre_sql=_joined(_own(load, "pre_sql"), _on_staged(load, route, body)))
+
+
+def tally(load: Load, route: Route) -> str:
+    """A table for one number, since Sling shows nothing that its `pre_sql` finds."""
+    table = load.table(route)
+    schema = table and table.schema
+    return ".".join(sql.name(part) for part in (schema, load.beside("tally", route)[0]) if part and "{" not in part)
+
+
+def under_view(load: Load, route: Route) -> Load:
+    """A full refresh that keeps its table, since Sling's `drop table` would fail."""
+    options = load.target_options
+    if load.mode != "full-refresh" or options.get("ignore_existing"):
+        return load
+    names_its_table = re.search(r"\{(object|target)[_.]", _own(load, "post_sql"))
+    if not (load.settings.get("hooks") or options.get("pre_sql") or options.get("table_ddl") or names_its_table):
+        return _refilling(load, route)
+    # The user's own code counts on the real table. With the same columns, emptying it is as good as dropping it.
+    guard = _joined(_own(load, "pre_sql"), _on_staged(load, route, _SAME_COLUMNS))
+    return load.having(mode="truncate").with_target_options(pre_sql=guard)
+
+
+def _refilling(load: Load, route: Route) -> Load:
+    """Sling loads another table. One statement in its `post_sql` then moves rows and columns over, all or none."""
+    table = load.table(route)
+    assert table
+    name, beside = load.beside("new", route)
+    block = _block(_relation(table.schema, sql.text(name)), _relation(table.schema, sql.text(table.name)), _REFILL)
+    load = load.with_target_options(post_sql=_joined(block, _own(load, "post_sql")))
+    return dataclasses.replace(load.having(object=beside), real_object=str(table))
+
+
+def _on_staged(load: Load, route: Route, body: str) -> str:
+    """A statement that knows the load's table as `target`, and Sling's staging table as `staged`."""
+    table = load.table(route)
+    assert table
     if "{" in str(table):  # only Sling can fill it in, and does so in `pre_sql` too
         table = Table(None, table.schema and "{object_schema}", "{object_table}")
     own = table_of(resolve_object(str(load.target_options.get("table_tmp") or ""), load.name, route.variables))
     name = sql.text(own.name) if own else f"lower({sql.text(table.name)}) || '_tmp'"
     staged = _relation((own and own.schema) or table.schema, name)
-    block = _block(staged, _relation(table.schema, sql.text(table.name)), "".join(steps))
-    return load.with_target_options(pre_sql=_joined(block, load.target_options.get("pre_sql")))
+    return _block(staged, _relation(table.schema, sql.text(table.name)), body)
 
 
-def can_refill(load: Load) -> bool:
-    """Whether `refilling` may stand in for this load. SQL of the user's own may count on Sling's way."""
-    options = load.target_options
-    return (
-        load.mode == "full-refresh"
-        and not load.settings.get("hooks")
-        and not any(map(options.get, ("pre_sql", "table_ddl", "ignore_existing")))
-        and not re.search(r"\{(object|target)[_.]", options.get("post_sql") or "")
-    )
-
-
-def refilling(load: Load, route: Route) -> Load:
-    """Replace the rows and columns of a table that a view depends on, since Sling's `drop table` would fail.
-
-    Sling loads another table. One statement in its `post_sql` then moves the rows over, all or none.
-    """
-    table = load.table(route)
-    assert table
-    name, beside = load.beside("new", route)
-    block = _block(_relation(table.schema, sql.text(name)), _relation(table.schema, sql.text(table.name)), _REFILL)
-    load = load.with_target_options(post_sql=_joined(block, load.target_options.get("post_sql")))
-    return dataclasses.replace(load.having(object=beside), real_object=str(table))
+def _keys(columns: Iterable[str]) -> str:
+    return ", ".join(_KEY.format(sql.text(name)) for name in sorted(columns) or [""])
 
 
 def _relation(schema: str | None, name: str) -> str:
@@ -141,11 +231,15 @@ def _block(staged: str, target: str, body: str) -> str:
     # In single quotes, since Sling splits SQL at every other semicolon.
     return "do " + sql.text(
         f"declare staged regclass := {staged}; target regclass := {target};\n"
-        "c record; hit boolean; detail text; tests text[]; fixes text[];\n"
+        "c record; hit boolean; detail text; tests text[]; fixes text[]; total bigint; repeats tid[];\n"
         "begin if staged is null then raise 'This version of Sling has put its rows in an unknown table.'; end if;"
         f"{body}\nend"
     )
 
 
-def _joined(ours: str, own: str | None) -> str:
-    return f"{ours};\n{own}" if own else ours
+def _own(load: Load, key: str) -> str:
+    return str(load.target_options.get(key) or "")
+
+
+def _joined(first: str, second: str) -> str:
+    return "\n;\n".join(filter(None, (first, second)))

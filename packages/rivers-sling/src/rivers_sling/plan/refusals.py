@@ -1,4 +1,4 @@
-"""Refuses streams that would overwrite each other's rows."""
+"""Refuses streams that would overwrite each other's rows, or their own history."""
 
 from collections.abc import Iterable
 
@@ -7,10 +7,22 @@ from rivers_sling.definition.tables import stream_variables
 from rivers_sling.plan.loads import Load, Route
 
 
-def collisions(loads: Iterable[Load], selected: set[str], route: Route) -> dict[str, str]:
+def refreshing(load: Load) -> Load:
+    """The load that replaces this one's table.
+
+    Raises:
+        ValueError: The table holds rows that no load could bring back.
+    """
+    if load.mode in ("snapshot", "backfill"):
+        lost = "its earlier snapshots" if load.appends else "the rows outside its range"
+        raise ValueError(f"a full refresh would delete {lost}. To start again, drop its table")
+    return load if load.replaces else load.having(mode="full-refresh")
+
+
+def collisions(loads: Iterable[Load], selected: set[str], route: Route, *, refreshes: bool) -> dict[str, str]:
     """The selected streams that variables give one object by accident, each with the reason.
 
-    An object that is spelled out is shared on purpose.
+    An object that is spelled out is shared on purpose, but then one of its streams cannot be refreshed.
     """
     refused: dict[str, str] = {}
     first: dict[str, Load] = {}
@@ -22,7 +34,7 @@ def collisions(loads: Iterable[Load], selected: set[str], route: Route) -> dict[
         derived = [_derived_from(one) for one in (load, other)]
         replaces = load.replaces or other.replaces or route.target.is_files
         meant_apart = "{stream" in destination or (all(derived) and derived[0] != derived[1])
-        if meant_apart or (replaces and (any(derived) or "{" in destination)):
+        if refreshes or meant_apart or (replaces and (any(derived) or "{" in destination)):
             reason = (
                 f"The streams {other.name} and {load.name} would both write {destination}. "
                 "Give each an `object` of its own."

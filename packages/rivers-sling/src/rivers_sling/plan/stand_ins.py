@@ -15,3 +15,6 @@ STAND_INS = {
     "timestamptz": _FAR_INSTANT,
     "text": {"\\N": "backslash-N-4f0c1e7ab39d48d6a5f2"},  # Sling writes NULL as \N in the files that DuckDB reads
 }
+
+# These stand for a part of a text.
+MARKS = {"CR": "cr-7d1b0c5e92af4e63", "end": "end-7d1b0c5e92af4e63"}

@@ -4,11 +4,13 @@ import json
 import logging
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rivers_sling.compat import wordings
 from rivers_sling.compat.versions import SLING
 from rivers_sling.definition.tables import comparable
+
+NO_FILE = "no file matches it"
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LEVELS = {"trace": logging.DEBUG, "debug": logging.DEBUG, "info": logging.INFO}
@@ -50,6 +52,13 @@ class Outcome:
     parts_succeeded: int = 0
     parts_ended: int = 0
     streamed: bool = False
+
+    def without(self, repeats: int) -> "Outcome":
+        """The outcome, less the rows that the table had already."""
+        if not repeats or not self.rows:
+            return self
+        rows = self.rows - repeats
+        return replace(self, rows=rows, touched=rows > 0, size=self.size and self.size * rows // self.rows)
 
     @property
     def lost_race(self) -> bool:
@@ -127,11 +136,6 @@ class LogReader:
         """The stream that is running."""
         return self._current.name
 
-    @property
-    def is_writing(self) -> bool:
-        """Whether that stream has begun to write."""
-        return self._current.streamed
-
     def read(self, message: Message, now: float) -> Outcome | None:
         """Take in one message. Returns a stream's outcome once nothing can change it."""
         text, current = message.text, self._current
@@ -156,7 +160,7 @@ class LogReader:
         elif text == wordings.POST_SQL:
             current.in_doubt = True
         elif text == wordings.NO_FILES:
-            current.error = "no file matches it"
+            current.error = NO_FILE
         elif text.startswith((wordings.SUCCEEDED, wordings.FAILED)):
             return self._end(current, now, succeeded=text.startswith(wordings.SUCCEEDED))
         elif why := next((why for start, why in wordings.NOTHING_WRITTEN.items() if start.match(text)), None):

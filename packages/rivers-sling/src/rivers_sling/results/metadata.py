@@ -5,8 +5,16 @@ from typing import Any
 
 import rivers as rs
 
+import rivers_integration_kit as kit
 from rivers_sling.definition.tables import table_of
+from rivers_sling.plan.readings import SourceColumn
 from rivers_sling.results.events import Outcome
+
+
+def kit_column(column: SourceColumn, prefix: str) -> kit.Column:
+    kind = f"{column.type[1:]}[]" if column.type.startswith("_") else column.type  # as PostgreSQL names its arrays
+    is_sized = column.precision and kind in ("numeric", "decimal")
+    return kit.Column(prefix + column.name, f"{kind}({column.precision},{column.scale})" if is_sized else kind)
 
 
 def metadata_of(stream: str, outcomes: Sequence[Outcome], *, is_wildcard: bool, to_files: bool) -> dict[str, Any]:

@@ -4,10 +4,12 @@ import collections
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import rivers_integration_kit as kit
+from rivers_sling.definition.tables import table_of
 from rivers_sling.plan.loads import HOW_TO_REFRESH, Load
 from rivers_sling.plan.plan import Plan
+from rivers_sling.plan.readings import SourceColumn
 from rivers_sling.results.events import Outcome
-from rivers_sling.results.metadata import metadata_of
+from rivers_sling.results.metadata import kit_column, metadata_of
 
 # In other targets, a load that fails at its last step leaves the table empty, or gone.
 _ROLL_BACK = ("postgres", "sqlite", "sqlserver")
@@ -27,7 +29,11 @@ class Verdicts:
         outputs: The output of each stream, by the stream's key.
         loads: What will run.
         wildcards: The keys of the streams that were expanded.
+        discovered: Those of them that stand only for tables without an output of their own.
         plan: Their plan.
+
+    Attributes:
+        columns: The columns that each load reads, where they are known, by its name.
     """
 
     def __init__(
@@ -36,10 +42,12 @@ class Verdicts:
         outputs: Mapping[str, str],
         loads: Sequence[Load],
         wildcards: Collection[str],
+        discovered: Collection[str],
         plan: Plan,
     ) -> None:
         self._ledger, self._outputs, self._wildcards, self._plan = ledger, outputs, wildcards, plan
-        self._target = plan.route.target
+        self.columns: dict[str, list[SourceColumn]] = {}
+        self._discovered, self._target = discovered, plan.route.target
         self._keeps_half = self._target.is_files or self._target.type in KEEP_HALF
         self._loads = {load.name: load for load in loads}
         self._expected = collections.Counter(load.stream for load in loads)
@@ -61,7 +69,13 @@ class Verdicts:
                 stream, written, is_wildcard=stream in self._wildcards, to_files=self._target.is_files
             )
             rows, edited = metadata["sling/rows_written"], stream in self._plan.edited
-            yield self._ledger.written(output, metadata, rows_written=rows, changed=changed, edited=edited)
+            columns = self._columns_of(stream, outcomes)
+            if columns and self._plan.route.source.is_files:  # shown, but not compared: it varies with the values
+                typed = (kit.Column(column.name, column.kind) for column in self.columns[outcome.name])
+                metadata["rivers/schema"] = kit.column_schema(typed, self._ledger.masker)
+            yield self._ledger.written(
+                output, metadata, rows_written=rows, changed=changed, edited=edited, columns=columns
+            )
         else:
             yield self._ledger.untouched(output, str(outcomes[0].skipped), {"sling/stream": stream})
 
@@ -76,6 +90,15 @@ class Verdicts:
         """Fail the wildcards that were cut short, since a part of them may be written."""
         for stream, outcomes in self._outcomes.items():
             self._fail(stream, outcomes, changed=True)
+
+    def _columns_of(self, stream: str, outcomes: Sequence[Outcome]) -> list[kit.Column]:
+        """The source's, since a table keeps a column that was renamed there. A wildcard has `table.column`."""
+        names = sorted(outcome.name for outcome in outcomes)
+        if stream not in self._wildcards:
+            return [kit_column(column, "") for column in self.columns.get(names[0], ())]
+        if stream in self._discovered or self._plan.route.source.is_files or not all(map(self.columns.get, names)):
+            return []  # its tables differ from run to run, which is no change of columns
+        return [kit_column(column, f"{table_of(name)}.") for name in names for column in self.columns[name]]
 
     def _may_have_changed(self, outcome: Outcome) -> bool:
         load = self._loads[outcome.name]

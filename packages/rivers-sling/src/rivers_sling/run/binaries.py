@@ -52,7 +52,9 @@ def relayed(duckdb: str, folder: Path) -> str:
     """A program in this folder that runs DuckDB behind `duckdb_relay`. Where that cannot run, DuckDB itself."""
     if os.name != "posix" or not sys.executable or not os.path.isfile(duckdb):
         return duckdb
-    command = shlex.join([sys.executable, "-I", "-S", duckdb_relay.__file__, os.path.abspath(duckdb)])
+    # DuckDB 2 prints its warnings among the rows. An older one may not know the setting.
+    quiet = ["-cmd", "set logging_level = 'error'"] if duckdb == duckdb_cli() else []
+    command = shlex.join([sys.executable, "-I", "-S", duckdb_relay.__file__, os.path.abspath(duckdb), *quiet])
     script = folder / "duckdb"
     script.write_bytes(os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
     script.chmod(0o700)

@@ -87,6 +87,9 @@ class Command:
             # Rows pass through small buffers, so the heap is small, and collecting it at every doubling wastes time.
             self.default("GOGC", "300")
 
+    def setting(self, variable: str) -> str | None:
+        return self._settings.get(variable)
+
     def default(self, variable: str, value: str) -> None:
         if variable not in self._settings:
             self.env[variable] = value

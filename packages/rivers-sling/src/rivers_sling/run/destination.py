@@ -22,8 +22,8 @@ def holding_targets(loads: Sequence[Load], route: Route, log: logging.Logger) ->
     others = [f"{target.reach}/{load.destination(route)}" for load in loads if not load.table(route)]
     # SQLite has one writer for the whole file.
     with (
-        kit.mutex(*([target.reach] if target.type == "sqlite" else others), log=log),
-        kit.locked(tables=tables, log=log),
+        kit.mutex(*([target.reach] if target.type == "sqlite" else []), log=log),
+        kit.locked(tables=[*tables, *others], log=log),
     ):
         yield
 

@@ -12,7 +12,7 @@ from rivers_sling.definition.connections import Endpoint, SlingConnection, with_
 from rivers_sling.definition.dotenv import read_dotenv
 from rivers_sling.definition.outputs import Outputs
 from rivers_sling.definition.streams import sql_files, with_defaults
-from rivers_sling.plan import arguments
+from rivers_sling.plan import arguments, refusals
 from rivers_sling.plan.loads import Load, Route
 from rivers_sling.plan.partitions import for_partition, partition_values
 from rivers_sling.plan.plan import Plan
@@ -35,8 +35,9 @@ def prepare(
     env: Mapping[str, Any],
     mode: str | None,
     masker: kit.Masker,
+    refreshes: bool = False,
 ) -> Plan:
-    """Resolve a replication for one run.
+    """Resolve a replication for one run. With `refreshes`, each stream loads its table from nothing, if that is safe.
 
     Raises:
         ValueError: A variable is not set, or a connection cannot be used.
@@ -76,6 +77,7 @@ def prepare(
         load = Load(stream, name, with_defaults(variables.fill(keys, known), rest.get("defaults")))
         load = load.having(mode=mode) if mode else load
         try:
+            load = refusals.refreshing(load) if refreshes else load
             load = arguments.in_load(load, given, route) if given else load
             files = _sql_files(load) if stream in selected else {}
             if any(replication._was_edited(stream, key, content) for key, content in files.items()):
@@ -103,7 +105,9 @@ def prepare(
                 exported.append(Endpoint(name, kit.resolve(by_name[name], masker, environ)))
     for endpoint in (route.source, route.target, *exported):
         mask_connection(endpoint, masker)
-    return Plan(route, rest, loads, with_connections(environ, exported), settings, refused, frozenset(edited))
+    return Plan(
+        route, rest, loads, with_connections(environ, exported), settings, refused, frozenset(edited), refreshes
+    )
 
 
 def _endpoint(

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import rivers_integration_kit as kit
@@ -10,12 +12,13 @@ from rivers_sling.compat import wordings
 from rivers_sling.definition import wildcards
 from rivers_sling.definition.connections import Endpoint, with_connections
 from rivers_sling.errors import SlingError
-from rivers_sling.plan.columns import SourceColumn
 from rivers_sling.plan.loads import Load
 from rivers_sling.plan.plan import Plan
+from rivers_sling.plan.readings import SourceColumn
 from rivers_sling.results.events import LogReader, Message, message_of, started
 from rivers_sling.run.command import Command
 
+ASKED = "asked"
 AS_JSON = {"SLING_OUTPUT": "json"}
 
 _MARKER = "rivers_wildcard_"
@@ -28,10 +31,11 @@ class Probe:
     """One Sling process that runs some queries into local files. `conns exec` would stop at 100 rows.
 
     Args:
-        endpoint: The database.
+        endpoint: The database, or the files.
         streams: The keys of a stream for each query, by any name.
         command: Starts Sling.
         describes: Only the columns are wanted.
+        env: More variables for Sling.
 
     Attributes:
         errors: Why a query failed, by its name.
@@ -39,7 +43,13 @@ class Probe:
     """
 
     def __init__(
-        self, endpoint: Endpoint, streams: Mapping[str, Mapping[str, Any]], command: Command, *, describes: bool = False
+        self,
+        endpoint: Endpoint,
+        streams: Mapping[str, Mapping[str, Any]],
+        command: Command,
+        *,
+        describes: bool = False,
+        env: Mapping[str, str] | None = None,
     ) -> None:
         folder = command.new_folder()
         self._files = {name: folder / f"{number}.jsonl" for number, name in enumerate(streams)}
@@ -49,16 +59,19 @@ class Probe:
             "defaults": {"mode": "full-refresh", "single": True, "target_options": {"format": "jsonlines"}},
             "streams": {name: {**streams[name], "object": f"file://{file}"} for name, file in self._files.items()},
         }
-        env = with_connections({**_PLAIN_RUN, **(wordings.TRACE if describes else {})}, [_FILES])
+        env = with_connections({**_PLAIN_RUN, **(wordings.TRACE if describes else {}), **(env or {})}, [_FILES])
         self.process = command.replication(config, env)
         self.errors: dict[str, str] = {}
         self.columns: dict[str, list[SourceColumn]] = {}
         self._reader = LogReader(list(streams), command.version)
         self._reading: str | None = None
 
-    def rows(self, name: str) -> list[dict[str, Any]]:
-        file = self._files[name]
-        return list(map(json.loads, file.read_bytes().splitlines())) if file.exists() else []
+    def file(self, name: str) -> Path:
+        return self._files[name]
+
+    def rows(self, name: str) -> Iterator[dict[str, Any]]:
+        with contextlib.suppress(FileNotFoundError), self._files[name].open("rb") as lines:
+            yield from (json.loads(line, parse_float=Decimal) for line in lines)
 
     def read(self, message: Message) -> None:
         self._reader.read(message, 0)
@@ -72,7 +85,7 @@ class Probe:
                 return
             kind, precision, scale = found["type"].lower(), int(found["precision"]), int(found["scale"])
             is_cut_off = precision >= 30 and not scale  # Sling shows a scale of 30 or more as 0
-            columns.append(SourceColumn(found["name"], kind, 0 if is_cut_off else precision, scale))
+            columns.append(SourceColumn(found["name"], kind, 0 if is_cut_off else precision, scale, found["kind"]))
 
     def finish(self) -> None:
         for outcome in self._reader.finish(self.process.returncode):

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 
 import rivers_integration_kit as kit
 from rivers_sling.compat import wordings
@@ -19,7 +19,9 @@ from rivers_sling.run.command import Command, Lane
 from rivers_sling.run.destination import holding_files, holding_targets
 from rivers_sling.run.gaps import Gaps
 from rivers_sling.run.inspection import Inspection
+from rivers_sling.run.leftovers import leftovers
 from rivers_sling.run.scratch import Scratch
+from rivers_sling.run.target import Target
 
 _ONE_READER_AT_A_TIME = ("", "api", "duckdb", "ducklake", "ftp", "sftp")
 
@@ -36,7 +38,7 @@ class Run:
         journal: Keeps notes for later runs.
         max_processes: How many may run at once.
         is_shared: Each output is a step of its own, so nothing that is wrong with one may fail another.
-        discovered: The wildcards whose tables have outputs of their own, so that they stand only for newer ones.
+        discovered: The tables of each wildcard that have outputs of their own, so that it stands only for newer ones.
     """
 
     plan: Plan
@@ -46,12 +48,13 @@ class Run:
     journal: kit.Journal
     max_processes: int
     is_shared: bool
-    discovered: Collection[str]
+    discovered: Mapping[str, Sequence[str]]
 
     def __post_init__(self) -> None:
         self.route = self.plan.route
         self._late: kit.ToolTimeout | None = None
         self._staged: set[str] = set()
+        self._target = Target(self.route.target, self.command, self.ledger.log)
 
     def results(self) -> Iterator[kit.Result]:
         route, plan = self.route, self.plan
@@ -64,20 +67,24 @@ class Run:
         selected = self._without(plan.refused, set(self.outputs))
         self.command.set_up(route.source, route.target)
         everything, expanded = yield from self._expand(selected)
-        selected = self._without(refusals.collisions(everything, selected, route), selected)
+        selected = self._without(refusals.collisions(everything, selected, route, refreshes=plan.refreshes), selected)
         loads = order.with_safe_staging([load for load in everything if load.stream in selected], everything, route)
         # A file that is empty or cut off is more often a fault than news, so it must not empty its table.
         if route.source.is_database and (not route.target.is_files or all(load.replaces for load in loads)):
             self.command.default("SLING_ALLOW_EMPTY", "true")
         if self._can_stage(loads):
             self._staged = {load.name for load in loads if duckdb.can_stage(load, route)}
-        self._verdicts = Verdicts(self.ledger, self.outputs, loads, expanded, plan)
+        self._verdicts = Verdicts(self.ledger, self.outputs, loads, expanded, self.discovered, plan)
         self._owners = {load.name: self.outputs[load.stream] for load in loads}
+        self._gaps = Gaps(self.journal, self._owners, route, self._target)
+        unsafe = {load.stream for load in loads if load.appends or load.runs_own_code or plan.config.get("hooks")}
+        self.ledger.repeatable(output for stream, output in self.outputs.items() if stream not in unsafe)
         try:
             with (
                 holding_targets(loads, route, self.ledger.log),
                 contextlib.closing(self._rounds(loads)) as outcomes,
             ):
+                self.ledger.has_locks()
                 for outcome in outcomes:
                     self._gaps.settle(outcome)
                     yield from self._verdicts.add(outcome)
@@ -107,7 +114,13 @@ class Run:
                 problem = f"its matches could not be listed: {error}"
         for stream in (stream for stream in patterns if stream in selected):
             output, is_rest = self.outputs[stream], stream in self.discovered and not problem
-            if is_rest and found[stream]:
+            tables = [*self.discovered.get(stream, ()), *found.get(stream, ())]
+            if is_rest and (
+                stale := leftovers(patterns[stream], tables, output, self.plan, self.journal, self._target)
+            ):
+                found[stream] = []
+                self.ledger.failed(output, stale, retry=False, changed=False)
+            elif is_rest and found[stream]:
                 self.ledger.log_of(output).warning(
                     f"{', '.join(found[stream])} appeared after {stream} was discovered. This step loads each of them "
                     "until you discover the tables again."
@@ -133,9 +146,6 @@ class Run:
         return bool(is_writable_file) and source.type != "api" and not self.plan.why_undivided(loads)
 
     def _rounds(self, loads: Sequence[Load]) -> Generator[Outcome, None, None]:
-        self._gaps = Gaps(self.journal, self._owners, loads, self.route)
-        yield from (Outcome(name, why) for name, why in self._gaps.refused.items())
-        loads = [load for load in loads if load.name not in self._gaps.refused]
         if self.plan.why_undivided(loads):
             rounds = [list(loads)] if loads else []
         else:
@@ -149,8 +159,15 @@ class Run:
 
     def _round(self, loads: Sequence[Load], *, is_staged: bool) -> Iterator[Outcome]:
         route, log = self.route, self.ledger.log
+        refused = self._gaps.begin(loads, is_staged=is_staged)
+        yield from (Outcome(name, why) for name, why in refused.items())
+        if not (loads := [load for load in loads if load.name not in refused]):
+            return
         why = self._why_one_process(loads)
-        seen = Inspection(loads, self.plan, self.command, log, self.max_processes, staged=is_staged)
+        seen = Inspection(
+            loads, self.plan, self.command, log, self.max_processes, self.journal, self._owners, staged=is_staged
+        )
+        self._verdicts.columns |= seen.columns
         yield from (Outcome(name, error) for name, error in seen.errors.items())
         if len(loads) > 1 and (why := why or (None if is_staged else seen.facts.why_in_order(loads, route))):
             log.info(f"Running the streams one after another: {why}.")
@@ -159,10 +176,7 @@ class Run:
         if not shares:
             return
         if not is_staged:
-            real = {load.name: load.real_object for load in seen.loads}
-            with holding_files(route.source, route.target, log=log):
-                for outcome in self._load([Lane(share, {}) for share in shares]):
-                    yield dataclasses.replace(outcome, object=real[outcome.name] or outcome.object)
+            yield from seen.ties.recounted(self._load_directly(shares))
             return
         scratch = Scratch(shares, route, self.command, log)
         try:
@@ -177,6 +191,12 @@ class Run:
         yield from (Outcome(one.name, one.error, one.skipped) for one in ended if one.error or one.skipped)
         if finished := [one for one in ended if not (one.error or one.skipped)]:
             yield from scratch.transfer(finished)
+
+    def _load_directly(self, shares: Sequence[Sequence[Load]]) -> Iterator[Outcome]:
+        real = {load.name: load.real_object for share in shares for load in share}
+        with holding_files(self.route.source, self.route.target, log=self.ledger.log):
+            for outcome in self._load([Lane(share, {}) for share in shares]):
+                yield dataclasses.replace(outcome, object=real[outcome.name] or outcome.object)
 
     def _why_one_process(self, loads: Sequence[Load]) -> str | None:
         if self.max_processes == 1:
@@ -223,8 +243,8 @@ class Run:
             for line in lines:
                 reader, message = readers[line.process], message_of(line.raw)
                 outcome = reader.read(message, time.monotonic())
-                if reader.stream and reader.is_writing and reader.stream not in self._staged:
-                    self._note_danger(reader.stream, message)
+                if reader.stream and reader.stream not in self._staged and message.text.startswith(wordings.STREAMING):
+                    self._verdicts.writing(reader.stream)  # now, in case this run is killed
                 self._show(message, reader.stream, is_labelled=len(readers) > 1)
                 if outcome:
                     yield outcome
@@ -238,13 +258,6 @@ class Run:
             elif reader.problem and not late:
                 self.ledger.problem(reader.problem)
             yield from outcomes
-
-    def _note_danger(self, stream: str, message: Message) -> None:
-        """Leave word for the next run now, in case this one is killed."""
-        if message.text.startswith(wordings.STREAMING):
-            self._verdicts.writing(stream)
-        elif message.text.startswith(wordings.FAILED):
-            self._gaps.suspect(stream)
 
     def _show(self, message: Message, stream: str, *, is_labelled: bool) -> None:
         if message.text:

@@ -129,25 +129,25 @@ class Scratch:
             try:
                 if own := transfers.get(outcome.name):
                     values = answers[outcome.name].pop("", {})
-                    waiting.append((outcome, own.statements(answers[outcome.name], values, self._route)))
+                    waiting.append((outcome, own.statements(answers[outcome.name], values, self._route), own.repeats))
             except ValueError as error:
                 done.append(Outcome(outcome.name, str(error)))
         self._apply(collections.deque(waiting), attaching, done)
 
     def _apply(
-        self, waiting: collections.deque[tuple[Outcome, list[str]]], attaching: list[str], done: list[Outcome]
+        self, waiting: collections.deque[tuple[Outcome, list[str], str]], attaching: list[str], done: list[Outcome]
     ) -> None:
         while waiting:
-            steps = [step for _, statements in waiting for step in (*statements, _as_json("select 1"))]
+            steps = [step for _, statements, repeats in waiting for step in (*statements, _as_json(repeats))]
             process = self._command.duckdb_script([*attaching, *steps], self._file)
             errors = []
             for line in process:
                 if line.raw.startswith(_ROW):
-                    done.append(waiting.popleft()[0])
+                    done.append(waiting.popleft()[0].without(json.loads(line.raw.removeprefix(_ROW))["repeats"]))
                 elif line.is_stderr:
                     errors.append(line.raw)
             if waiting:
-                outcome, statements = waiting.popleft()
+                outcome, statements, _ = waiting.popleft()
                 may_be_committed = statements[-1] != "commit" or not errors
                 done.append(Outcome(outcome.name, _reason(errors, process), in_doubt=may_be_committed))
 

@@ -1,8 +1,8 @@
 """Reads a stream's CSV or JSON files before Sling does, for their columns' types and for what Sling would lose."""
 
 import codecs
+import collections
 import csv
-import dataclasses
 import fnmatch
 import functools
 import gzip
@@ -10,14 +10,17 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TextIO
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TextIO
 
-from rivers_sling.definition.connections import Endpoint
-from rivers_sling.plan import file_formats
-from rivers_sling.plan.catalogs import StoredColumn
-from rivers_sling.plan.file_columns import Profile
-from rivers_sling.plan.loads import Load, Route, column_key
+from rivers_sling.definition.connections import Endpoint, with_connections
+from rivers_sling.errors import SlingError
+from rivers_sling.plan import file_formats, ties
+from rivers_sling.plan.file_types import Contents
+from rivers_sling.plan.loads import Load
+from rivers_sling.results.events import NO_FILE
+from rivers_sling.run.command import Command
+from rivers_sling.run.probes import Probe, run_all
 
 _CARRY_THEIR_TYPES = re.compile(r"\.(parquet|avro|arrow|xlsx|sas7bdat|xml)(\.|$)", re.IGNORECASE)
 _XML = re.compile(r"\.xml(\.|$)", re.IGNORECASE)
@@ -25,94 +28,100 @@ _UNKNOWN_PACKING = re.compile(r"\.(zip|zst|zstd|snappy)$", re.IGNORECASE)
 _RESHAPE_RECORDS = ("jmespath", "jq", "skip_lines", "transforms")
 _SCHEME = re.compile(r"^file://|^\w+://[^/]*/?")
 
-_File = tuple[str, float, Callable[[], io.RawIOBase]]  # its path, the time of its last change, and how to open it
+
+class File(NamedTuple):
+    path: str
+    changed: float
+    size: int
+    open: Callable[[], io.RawIOBase]
 
 
 class Unreadable(Exception):
     """Only Sling can read these files."""
 
 
-def with_types(
-    load: Load, route: Route, newer_than: float, stored: Mapping[str, StoredColumn], *, staged: bool
-) -> Load:
-    """The load, with a type for each column that holds all of the column's values.
-
-    `stored` has the columns of the table that gets the rows, by `column_key`.
+def contents(load: Load, source: Endpoint, newer_than: float) -> Contents | None:
+    """What the stream's newer files hold. None where they carry their own types, or DuckDB reads them for Sling.
 
     Raises:
-        ValueError: Sling would lose a row or change a value whatever the types.
+        ValueError: Sling would misread a file.
         Unreadable: We cannot read the files.
     """
-    options = load.source_options
+    options, found = load.source_options, Contents(load.source_options)
     if load.settings.get("sql") or options.get("format") not in (None, "csv", "json", "jsonlines"):
-        return load  # DuckDB reads these for Sling, or they carry their own types
+        return None
     if own := next((key for key in _RESHAPE_RECORDS if options.get(key) or load.settings.get(key)), None):
         raise Unreadable(f"it uses {own}")
-    profiles: dict[str, Profile] = {}
-    delimiters: set[str] = set()  # the empty one stands for JSON, and for XML, which Sling reads as JSON
-    for path, changed, opener in _files(load, route.source):
+    for path, changed, _, opener in files_of(load, source):
         if changed <= newer_than:
             continue
         if not options.get("format") and _CARRY_THEIR_TYPES.search(path):
-            delimiters.update([""] if _XML.search(path) else [])
+            found.delimiters.update([""] if _XML.search(path) else [])
             continue
         if _UNKNOWN_PACKING.search(path):
             raise Unreadable(f"{path} is packed with something else than gzip")
         try:
             with io.BufferedReader(opener()) as file, _as_text(file, options) as text:
-                if (delimiter := _add(path, text, load, profiles)) is not None:
-                    delimiters.add(delimiter)
+                _add(path, text, load, found)
         except (OSError, EOFError) as error:
             raise ValueError(f"{path} cannot be read: {error}") from None
         except UnicodeError:
             raise ValueError(f"{path} is not UTF-8 text. Save it as that, or tell Sling its encoding.") from None
         except (ValueError, csv.Error) as error:
             raise ValueError(f"{path}: {error}") from None
-    if "" in delimiters and len(delimiters) > 1:
-        raise ValueError(
-            "It has CSV files among JSON or XML files, and Sling would read them all in one format. "
-            "Give each format a stream of its own, such as `*.csv` with `single: true`."
-        )
-    if len(delimiters) == 1 and "" not in delimiters:  # Sling's own guess can differ from ours
-        load = load.having(source_options={**options, "delimiter": min(delimiters)})
-    if route.target.is_database and load.target_options.get("column_casing") != "source":
-        _refuse_twins(profiles)
-    types = {
-        name: kind
-        for name, profile in profiles.items()
-        if (kind := load.type_of(name) or _type(profile, stored.get(column_key(name))))
-    }
-    if not options.get("header", True) and len(load.own_types) == len(profiles):
-        return load  # the user's `columns` name the columns in their order, and type them all
-    if staged:
-        if lost := next((name for name, profile in profiles.items() if profile.has_text_like_null), None):
+    return found
+
+
+def contents_by_sling(load: Load, source: Endpoint, newer_than: float, command: Command) -> Contents | None:
+    """The same for files that only Sling can read. It copies their values as text, which no guess of a type can bend.
+
+    Raises:
+        ValueError: Sling would misread a file.
+        SlingError: Sling cannot read them either.
+    """
+    options = {key: value for key, value in load.source_options.items() if key != "columns"}
+    if not options.get("format") and _CARRY_THEIR_TYPES.search(load.name):
+        return None
+    stream = {key: load.settings[key] for key in ("files", "transforms") if key in load.settings}
+    # With no type to guess, Sling takes no sample, and then thinks that there are no rows.
+    env = {"SLING_ALLOW_EMPTY": "true", "SLING_STREAM_URL_COLUMN": "true"}
+    if newer_than and "://" not in source.name:
+        newer = Endpoint(source.name, {**source.properties, "SLING_FS_TIMESTAMP": str(int(newer_than))})
+        env = with_connections(env, [newer])
+
+    def copy(own: Mapping[str, Any], **more: Any) -> Probe:
+        streams = {load.name: {**stream, "source_options": {**options, "flatten": False, **own}, **more}}
+        run_all([probe := Probe(source, streams, command, env=env)])
+        if probe.errors and not (newer_than and probe.errors[load.name] == NO_FILE):
+            raise SlingError(probe.errors[load.name])
+        return probe
+
+    if load.name.lower().endswith(".zip"):
+        sample = int(command.setting("SAMPLE_SIZE") or 900)
+        if (count := sum(1 for _ in copy({}).rows(load.name))) > sample:
             raise ValueError(
-                f"The column {lost} holds the text \\N, which Sling turns into NULL on the way to DuckDB. If it means "
-                "NULL, set `null_if: \\N` under `source_options`. Otherwise replace it in the file."
+                f"Sling takes no types for a zip archive, and would bend its values to fit the first {sample} rows. "
+                f"Unpack it, or set SAMPLE_SIZE above its {count} rows."
             )
-        # Sling drops the minutes of an offset on the way.
-        zoned = [name for name, kind in types.items() if kind == "timestampz" and not load.type_of(name)]
-        types |= dict.fromkeys(zoned, "string")
-        load = dataclasses.replace(load, casts={(None, column_key(name)): "timestamptz" for name in zoned})
-    return load.with_types(types, None if "" in delimiters else len(profiles))
-
-
-def _type(profile: Profile, stored: StoredColumn | None) -> str | None:
-    if stored and stored.is_text:  # or 1.50 would pass through a number on its way there
-        return "string"
-    if stored and "unclear_time" in profile.kinds:
-        raise ValueError(
-            f"The column {stored.name} of {stored.table} is not text, and the file has dates such as 01-02-2020 or "
-            "03-Apr-55 for it, whose day or century would be a guess. Set `datetime_format` under `source_options`."
-        )
-    return profile.sling_type
-
-
-def _refuse_twins(names: Iterable[str]) -> None:
-    first: dict[str, str] = {}
-    for name in names:
-        if (twin := first.setdefault(name.lower(), name)) != name:
-            raise ValueError(f"The keys {twin} and {name} would be one column. Rename one of them in the file.")
+        return None
+    found, first = Contents(options), next(copy({"limit": 1}).rows(load.name), {})
+    names, kind = list(ties.of_source(first)), f".{options.get('format') or first.get('_sling_stream_url')}".lower()
+    if not names or _CARRY_THEIR_TYPES.search(kind):
+        return None
+    if ".json" in kind:  # each record is then the value of one column
+        found.delimiters.add("")
+        with copy({}).file(load.name).open(encoding="utf-8") as lines:
+            for name, texts in file_formats.json_columns(lines, options, load.type_of, inside=names[0]):
+                found.add(name, texts, "")
+        return found
+    rows = copy({}, columns={"*": "string"}).rows(load.name)
+    while batch := list(itertools.islice(rows, 5000)):
+        for name in dict.fromkeys(name for row in batch for name in ties.of_source(row)):
+            values = [str(value) for row in batch if (value := row.get(name)) is not None]
+            found.add(
+                names[0] if name == "*" else name, values, options.get("delimiter") or ""
+            )  # a lone one is renamed
+    return found
 
 
 def _as_text(file: "io.BufferedReader[Any]", options: Mapping[str, Any]) -> TextIO:
@@ -126,8 +135,7 @@ def _as_text(file: "io.BufferedReader[Any]", options: Mapping[str, Any]) -> Text
         raise Unreadable(f"its encoding is {options['encoding']}") from None
 
 
-def _add(path: str, text: TextIO, load: Load, profiles: dict[str, Profile]) -> str | None:
-    """Add a file's values to the profiles. Returns its delimiter: empty for JSON, and None for a blank file."""
+def _add(path: str, text: TextIO, load: Load, found: Contents) -> None:
     options = load.source_options
     start = text.read(file_formats.SAMPLE) + text.readline(file_formats.SAMPLE)
     named = options.get("format") or next(iter(re.findall(r"\.(csv|json)l?(?:ines)?(?:\.|$)", path.lower())), None)
@@ -139,16 +147,22 @@ def _add(path: str, text: TextIO, load: Load, profiles: dict[str, Profile]) -> s
         if len(delimiter) != 1:
             raise Unreadable("its delimiter is more than one character")
         start += "" if start.endswith("\n") else text.readline()
-        batches = file_formats.csv_columns(itertools.chain(io.StringIO(start, newline=""), text), delimiter, options)
-    has_own_dates = str(options.get("datetime_format") or "auto").lower() != "auto"
+        lines, line_ends = (
+            itertools.chain(io.StringIO(start, newline=""), text),
+            collections.defaultdict[str, set[str]](set),
+        )
+        batches = file_formats.csv_columns(lines, delimiter, options, line_ends)
     for name, values in batches:
-        if name not in profiles:
-            profiles[name] = Profile(str(options.get("null_if", "NULL")), delimiter == ";", has_own_dates)
-        profiles[name].add(values)
-    return delimiter if start.strip() else None
+        found.add(name, values, delimiter)
+    found.delimiters.update([delimiter] if start.strip() else [])
+    for name, ends in line_ends.items() if delimiter else ():
+        found.line_ends[name] |= ends
+        # Sling then takes every CR for the end of a line, and can drop the rest of the file.
+        if ends != {"\n"} and "\n" not in [*start.split("\r", 2), "\n"][1]:
+            raise ValueError(f"the column {name} holds a CR that Sling would take for the end of a row. Remove it.")
 
 
-def _files(load: Load, source: Endpoint) -> Iterator[_File]:
+def files_of(load: Load, source: Endpoint) -> Iterator[File]:
     """The stream's files. As in Sling, a folder stands for everything below it, and `*` matches `/` too."""
     pattern = _SCHEME.sub("", load.name)
     if "{" in pattern:
@@ -163,7 +177,7 @@ def _files(load: Load, source: Endpoint) -> Iterator[_File]:
         raise Unreadable(f"its files are in {source.type}")
     listed = [_SCHEME.sub("", str(path)) for path in load.settings.get("files") or ()]
     for file in found:
-        path = file[0].removeprefix("./")
+        path = file.path.removeprefix("./")
         if listed:
             if any(path.startswith(own) or fnmatch.fnmatchcase(path, f"*{own}") for own in listed):
                 yield file
@@ -171,13 +185,13 @@ def _files(load: Load, source: Endpoint) -> Iterator[_File]:
             yield file
 
 
-def _local_files(root: str) -> Iterator[_File]:
+def _local_files(root: str) -> Iterator[File]:
     below = (os.path.join(folder, name) for folder, _, names in os.walk(root or ".") for name in sorted(names))
     for path in [root] if os.path.isfile(root) else filter(os.path.isfile, below):
-        yield path, os.path.getmtime(path), functools.partial(io.FileIO, path)
+        yield File(path, os.path.getmtime(path), os.path.getsize(path), functools.partial(io.FileIO, path))
 
 
-def _s3_files(name: str, root: str, options: Mapping[str, Any]) -> Iterator[_File]:
+def _s3_files(name: str, root: str, options: Mapping[str, Any]) -> Iterator[File]:
     from obstore.exceptions import BaseError
     from obstore.store import S3Store
 
@@ -200,7 +214,8 @@ def _s3_files(name: str, root: str, options: Mapping[str, Any]) -> Iterator[_Fil
         raise Unreadable(f"its bucket cannot be listed ({str(error).splitlines()[0]})") from None
     for one in objects:
         if one["size"]:
-            yield one["path"], one["last_modified"].timestamp(), functools.partial(_Download, store, one["path"])
+            download = functools.partial(_Download, store, one["path"])
+            yield File(one["path"], one["last_modified"].timestamp(), one["size"], download)
 
 
 class _Download(io.RawIOBase):

@@ -7,8 +7,8 @@ from pathlib import Path
 from rivers_sling.definition.connections import Endpoint
 from rivers_sling.definition.variables import VARIABLE
 from rivers_sling.plan import columns, sql
-from rivers_sling.plan.columns import SourceColumn
 from rivers_sling.plan.loads import Load
+from rivers_sling.plan.readings import SourceColumn
 from rivers_sling.run.command import Command
 
 # What the odd values of a column can be. Each outranks those before it.
@@ -23,7 +23,7 @@ _NUMBERS = ("int", "real", "floa", "doub", "num", "dec")
 
 
 def columns_of(load: Load, source: Endpoint, command: Command) -> list[SourceColumn]:
-    """The columns of its table or query. The type is a key of `_ODD`, or empty where Sling needs no help.
+    """The columns of its table or query. The kind is a key of `_ODD`, or empty where Sling needs no help.
 
     Raises:
         sqlite3.Error: The table or query cannot be read.
@@ -53,7 +53,8 @@ def columns_of(load: Load, source: Endpoint, command: Command) -> list[SourceCol
         kind, is_number = ["", *_ODD][rank or 0], any(word in hint for word in _NUMBERS)
         is_plain = kind == "text" and not is_number
         keeps_reals = not is_number or hint.startswith(("floa", "doub"))
-        found.append(SourceColumn(name, "" if is_plain or (kind in ("decimal", "float") and keeps_reals) else kind))
+        is_kept = is_plain or (kind in ("decimal", "float") and keeps_reals)
+        found.append(SourceColumn(name, hint, kind="" if is_kept else kind))
     return found
 
 

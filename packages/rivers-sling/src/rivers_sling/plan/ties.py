@@ -1,0 +1,137 @@
+"""Late rows whose `update_key` ties the highest one in the table, or is NULL. Sling asks only for higher keys.
+
+So the query asks for those rows too, and the ones that the table has already are taken out of the staged rows.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rivers_sling.plan import sql
+from rivers_sling.plan.loads import HOW_TO_REFRESH
+from rivers_sling.plan.readings import SourceColumn
+
+CONDITION, HIGHEST = "{incremental_where_cond}", "{incremental_value}"
+SLINGS_PREFIX = "_sling_"
+FIX = f"Give the stream a primary_key, or load it once with {HOW_TO_REFRESH}."
+NO_KEY = (
+    "Its table has rows, but no column for its update_key, so Sling would append every row again. "
+    f"Load it once with {HOW_TO_REFRESH}."
+)
+UNCLEAR = (
+    "Rows whose update_key is the highest in the table, or NULL, were changed or replaced in the source, so the new "
+    f"ones cannot be told from the old. {FIX}"
+)
+
+# Pairs each staged row that is not past the highest key with an equal row of the table, one to one.
+_PAIRING = """
+with rivers_fresh as (
+    select {row_id} as id, {new_key} as k, {new_fields} from {staged}
+    where {new_key} is null or {new_key} <= (select max({old_key}) from {target})),
+rivers_kept as (
+    select {old_key} as k, {old_fields} from {target}
+    where {old_key} is null or {old_key} >= (select min(k) from rivers_fresh)),
+paired as (
+    select id, k, row_number() over (partition by k, {same}, id is null order by {order})
+        <= least(count(id) over alike, count(*) over alike - count(id) over alike) as is_repeat
+    from (select * from rivers_fresh union all select null, * from rivers_kept) as both_sides
+    window alike as (partition by k, {same})),
+unpaired as (
+    select k, count(*) = 2 and k is not null and (
+        select count(*) > 1 and count(*) = count(distinct k) from (
+            select {old_key} as k from {target} where {old_key} is not null order by 1 desc limit 1000) as latest
+    ) as is_edit
+    from paired group by k
+    having bool_or(not is_repeat and id is null) and bool_or(not is_repeat and id is not null) and not {merges})
+select id, is_repeat or coalesce(is_edit, false) as is_repeat, not coalesce(is_edit, true) as is_unclear
+from paired left join unpaired on paired.k is not distinct from unpaired.k where id is not null"""
+
+
+def pairing(*, merges: bool, **parts: str) -> str:
+    """A query for DuckDB or PostgreSQL, with a row for each staged one that the table may have already.
+
+    It tells the row's `id`, whether it `is_repeat`, and whether that `is_unclear`. Without a primary key, it is unclear
+    when the table has a row that is gone from the source, and the source has one with its key that the table lacks:
+    that is an edit or a late row. Where no two keys are alike it is an edit, which a stream that appends leaves out.
+    """
+    return _PAIRING.format(merges=merges, **parts)
+
+
+def column_parts(place: str, new: str, old: str, *, merges: bool) -> dict[str, str]:
+    """What one column adds to each list in `pairing`. `new` and `old` are its values on both sides."""
+    name = f"c{place}"
+    return {
+        "new_fields": f"{new} as {name}",
+        "old_fields": f"{old} as {name}",
+        # A column that came after these rows were appended is NULL in all of them.
+        "same": name if merges else f"case when (select count({name}) from rivers_kept) > 0 then {name} end",
+        "order": f"{name} nulls first",
+    }
+
+
+def tied(key: SourceColumn, value: str, kind: str) -> str:
+    """The condition for a row that ties this value, or has no key."""
+    name = sql.name(key.name, kind)
+    same = f"julianday({name}) = julianday({value}) or " if is_time_as_text(key, kind) else ""
+    return f"({same}{name} in ({value}) or {name} is null)"
+
+
+def is_time_as_text(key: SourceColumn, kind: str) -> bool:
+    """SQLite compares times as text, and Sling spells the highest one in its own way."""
+    return kind == "sqlite" and bool(re.search("date|time", key.type))
+
+
+def widened(query: str, key: SourceColumn, kind: str, *, reads_ties: bool) -> str:
+    """The query, which gives exactly the rows past the highest key, and with `reads_ties` those that are `tied`."""
+    later, same = CONDITION, tied(key, HIGHEST, kind)
+    if is_time_as_text(key, kind):
+        later = f"coalesce(julianday({sql.name(key.name)}) > julianday({HIGHEST}), {CONDITION})"
+    if not reads_ties:
+        return query.replace(CONDITION, later)
+    if (whole := without_limit(query, kind)) == query:
+        return query.replace(CONDITION, f"({later} or {same})")
+    # Otherwise the ties would use the limit up, and the stream would never get past them.
+    newer = query.replace(CONDITION, f"({later} and case when {same} then 1 else 0 end = 0)")
+    return f"select * from (\n{whole.replace(CONDITION, same)}\n) tied union all select * from (\n{newer}\n) newer"
+
+
+def without_limit(query: str, kind: str) -> str:
+    if "limit" not in query.lower():
+        return query
+    depth = 0
+    for word in sql.tokens(query, kind):
+        depth += {"L_PAREN": 1, "R_PAREN": -1}.get(word.token_type.name, 0)
+        if word.token_type.name == "LIMIT" and not depth:
+            return query[: word.start]
+    return query
+
+
+def made_up(query: str, kind: str) -> tuple[set[str], set[str]]:
+    """The names of the query's columns that can differ each time a row is read, such as `now()`, and of its totals."""
+    from sqlglot import exp
+
+    tree = sql.parsed(query, kind)
+    fields = tree.selects if isinstance(tree, exp.Query) else []
+    passing = {one.alias for one in fields if one.find(exp.Window) or not one.find(exp.Column, exp.Star)}
+    return passing - {""}, {one.alias.lower() for one in fields if one.find(exp.AggFunc)}
+
+
+def boundary_query(path: str, key: str) -> str:
+    """Asks a table for its rows with the highest key, or none."""
+    return f"select * from {path} where {key} is null or {key} = (select max({key}) from {path})"
+
+
+def literal(value: Any, column_type: str) -> str:
+    """A key that Sling has written as JSON, as SQL for a source whose column has this type."""
+    if not isinstance(value, str):
+        return "null" if value is None else str(value)
+    found = re.fullmatch(r"(\d{4}-\d\d-\d\d)T([\d:.]+)(Z|[-+]\d\d:\d\d)", value)
+    if found and "date" in column_type and "time" not in column_type:
+        value = found[1]
+    elif found and "time" in column_type:
+        value = f"{found[1]} {found[2]}{found[3].replace('Z', '+00:00') if re.search('tz|pz', column_type) else ''}"
+    return sql.text(value)
+
+
+def of_source(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if not name.lower().startswith(SLINGS_PREFIX)}
