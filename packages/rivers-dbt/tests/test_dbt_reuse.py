@@ -3,6 +3,7 @@
 import re
 import shutil
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 import rivers as rs
@@ -13,6 +14,7 @@ from dbt_runs import value
 from rivers_dbt import DbtResource
 from rivers_integration_kit import testing
 
+MANUAL = Path(__file__).parents[3] / "docs/dbt-reuse.md"
 slow = pytest.mark.slow
 both_forms = pytest.mark.parametrize("form", ["steps", "one"])
 COPY = TABLE + f"select id from {ORDERS}"
@@ -271,3 +273,50 @@ def test_a_body_of_several_commands_reuses_in_each(tmp_path, executor):
     first, second = (testing.materialize([models], resources, storage=storage, executor=executor) for _ in range(2))
     assert set(first.materialized) == set(second.observed) == {"flour", "loaves"}
     assert value(second.observed["flour"], "dbt/reuse") == value(second.observed["loaves"], "dbt/reuse") == SAME
+
+
+@slow
+def test_the_manual_runs_and_its_condition_starts_a_model_only_for_new_data(tmp_path, monkeypatch):
+    shop = Shop(tmp_path / "bakery", {"models/orders.sql": COPY, "models/sales.sql": reads("orders")})
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "manual", "loaders": [shop.loader]}
+    for block in re.findall(r"^```python\n(.*?)^```", MANUAL.read_text("utf-8"), re.M | re.S):
+        exec(block, names)
+    events = names["repo"].storage.get_events_for_asset("sales")[::-1]
+    results = [event.event_type for event in events if event.data_version]
+    assert results == ["Materialization", "Observation", "Materialization"]
+
+    @rs.Asset
+    def pulse():
+        return rs.Materialization()
+
+    # It starts after every load, and so shows that the daemon has seen one.
+    @rs.Asset(deps=[rs.AssetDef.dep("pulse")], automation_condition=names["on_new_data"])
+    def witness():
+        return rs.Materialization()
+
+    def count(name, kind="StepSuccess"):
+        return sum(event.event_type == kind for event in shop.storage.get_events_for_asset(name))
+
+    def load():
+        seen = count("witness")
+        repo.materialize(["raw_orders", "pulse"])
+        testing.wait_until(lambda: count("witness") > seen)
+
+    assets = [shop.loader, pulse, witness, *names["automated"]]
+    with rs.CodeRepository(assets, resources=names["resources"], default_executor=rs.Executor.in_process()) as repo:
+        repo.resolve(shop.storage)
+        repo.materialize(["raw_orders", "pulse", "orders", "sales"])
+        daemon = rs._core.AutomationDaemon(repo=repo, storage=shop.storage, condition_eval_interval="200ms")
+        daemon.start()
+        try:
+            testing.wait_until(lambda: count("witness"))
+            load()
+            load()
+            assert (count("orders", "StepStart"), count("sales", "StepStart")) == (1, 1)
+            shop.load(2)
+            load()
+            testing.wait_until(lambda: count("sales") == 2)
+        finally:
+            daemon.stop()
+    assert (count("orders", "StepStart"), shop.query("select count(*) from sales")) == (2, [(2,)])
