@@ -105,8 +105,10 @@ def dbt_v1(site):
 
 
 def dbt_v2(site):
-    passed_on = {name: value for name, value in os.environ.items() if name.startswith(("ADBC_", "DBT_"))}
-    dbt(site, "v2", PROGRAM=os.environ["RIVERS_TEST_DBT_V2"], **passed_on)
+    # With these it downloads nothing, and takes the driver for PostgreSQL from ADBC_DRIVER_PATH.
+    env = {"DBT_DISABLE_VERSION_CHECK": "1", "DBT_LOAD_STANDARD_SNOWFLAKE_DRIVER": "1"}
+    env |= {"DBT_ALLOW_EXPERIMENTAL_ADAPTERS": "true", "ADBC_DRIVER_PATH": os.environ["ADBC_DRIVER_PATH"]}
+    dbt(site, "v2", PROGRAM=os.environ["RIVERS_TEST_DBT_V2"], **env)
 
 
 def the_manuals_recipe_keeps_exact_steps_in_the_runs_own_pod(site):
