@@ -8,6 +8,8 @@ from dbt_runs import errors, publisher, run
 import rivers_dbt
 from rivers_dbt import DbtResource
 
+pytestmark = pytest.mark.v1
+
 FILES = {
     "models/a_lead.sql": APPEND + "select 1 as id",
     "models/burnt.sql": TABLE + "select null::int as id",
@@ -15,8 +17,6 @@ FILES = {
 }
 WITHOUT_EVENT = """
 from dbt_common.events.event_manager_client import get_event_manager
-
-pytestmark = pytest.mark.v1
 callbacks = get_event_manager().callbacks
 callbacks[:] = [lambda event, each=each: event.info.name == "%s" or each(event) for each in callbacks]
 """

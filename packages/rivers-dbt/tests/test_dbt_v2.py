@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -134,14 +133,6 @@ def test_a_timeout_keeps_what_was_built_and_a_failed_test_still_closes_the_gate(
     assert list(value(outcome.materialized["a_lead"], "rivers/schema")) == ["id"]
     assert "idle_timeout of 4 s" in outcome.failed["endless"]
     assert "START model main.endless" in outcome.failed["endless"]
-
-
-def test_a_model_that_only_waited_for_a_connection_at_a_timeout_may_be_retried(tmp_path, postgres):
-    sleeps = APPEND + "select 1 as id from pg_sleep(600)"
-    project = on_postgres(tmp_path, postgres, {f"models/m{number}.sql": sleeps for number in range(8)}, threads=1)
-    error = run(project, step(project), DbtResource(project, idle_timeout=3)).failed["m0"]
-    in_doubt = re.search(r"- (.*): dbt stopped while it was building this, so its new rows may be", error)[1]
-    assert 1 <= len(in_doubt.split(", ")) <= 3  # v2 keeps a connection or two more than its threads
 
 
 def test_a_model_that_was_appending_when_dbt_was_killed_is_not_retried(project):

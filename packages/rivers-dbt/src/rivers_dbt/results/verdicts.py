@@ -276,6 +276,12 @@ class Verdicts:
                 self._awaited.get(owner, set()).discard(result.unique_id)
             if result.failed:
                 self._fail(owner, _reason(result), spoiler=result.unique_id if result.resource_type == "test" else "")
+            if (
+                self._writes
+                and result.status == "fail"
+                and result.unique_id in self._outputs[self._names[owner]].key_tests
+            ):
+                self._fail(owner, "a retry would insert its rows with a null key again", retry=False)
         if result.failed and not owners:
             self._unowned[result.unique_id] = result
         return owners

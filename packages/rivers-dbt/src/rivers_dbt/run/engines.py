@@ -42,14 +42,14 @@ def installed_v2() -> str | None:
     return next(map(os.path.abspath, programs), "dbt")
 
 
-def engine_of(executable: str | None, env: Mapping[str, str]) -> Engine:
+def engine_of(executable: str | None, env: Mapping[str, str], cwd: Path | None = None) -> Engine:
     """None is our worker. A program that cannot be started counts as v1: the real command then says what is wrong."""
     program = executable and shutil.which(executable, path=env.get("PATH"))
     if not program:
         return _V1
     key = (os.path.abspath(program), os.stat(program).st_mtime_ns)
     if key not in _by_file:
-        if not (engine := _installed_as(program) or _ask(program, env)):
+        if not (engine := _installed_as(program) or _ask(program, env, cwd)):
             return _V1
         _by_file[key] = engine
     return _by_file[key]
@@ -70,8 +70,8 @@ def _installed_as(program: str) -> Engine | None:
     return Engine(installed[0].name, installed[0].version) if len(installed) == 1 else None
 
 
-def _ask(program: str, env: Mapping[str, str]) -> Engine | None:
-    process = kit.Process([program, "--help"], name="dbt", env=env, timeout=_ANSWERS_WITHIN)
+def _ask(program: str, env: Mapping[str, str], cwd: Path | None) -> Engine | None:
+    process = kit.Process([program, "--help"], name="dbt", env=env, cwd=cwd, timeout=_ANSWERS_WITHIN)
     try:
         headings = [found for line in process if (found := _HEADING.match(line.raw))]
     except kit.ToolError:

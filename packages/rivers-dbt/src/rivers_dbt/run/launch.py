@@ -15,6 +15,7 @@ from rivers_dbt.compat.report_options import ReportOptions
 from rivers_dbt.definition.manifest import Entry, read_manifest
 from rivers_dbt.definition.profile import ProfileTarget
 from rivers_dbt.errors import INSTALL_DBT, DbtError
+from rivers_dbt.plan import output_flags
 from rivers_dbt.plan.args import Args
 from rivers_dbt.results.events import Event, decode
 from rivers_dbt.results.otel import OtelDecoder
@@ -26,10 +27,7 @@ from rivers_dbt.run.parse_cache import ParseCache
 PARTIAL_PARSE = "partial_parse.msgpack"
 _GRACE = 25.0
 _LONGEST_EVENT = 64 << 20  # one event lists every selected test
-_NO_TARGET_PATH = ("clean", "debug", "deps", "init")
-_LOG_VARIABLE = re.compile(r"DBT_(ENGINE_)?LOG_(LEVEL|FORMAT)(_FILE)?")
 _SHORTEST_PART = 4
-_RUNS_NODES = ("build", "clone", "compile", "retry", "run", "seed", "show", "snapshot", "source freshness", "test")
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,30 +59,32 @@ class Request:
     manifest: Path | None = None
     parse_key: str | None = None
 
-    @property
+    @functools.cached_property
     def is_v2(self) -> bool:
-        return engine_of(self.executable, self.args.env).is_v2
+        return engine_of(self.executable, self.args.env, self.project_dir).is_v2
 
 
 def decoder_for(request: Request) -> Callable[[str], Iterable[Event]]:
     """Gives the events of each line that this request's process writes."""
     if not request.is_v2:
         return decode
-    return OtelDecoder(functools.cache(lambda: prepared_nodes(request)), is_debug=_v2_level(request) == "debug").decode
+    return OtelDecoder(functools.cache(lambda: prepared_nodes(request)), is_debug=_wants_debug(request)).decode
 
 
 @contextlib.contextmanager
 def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
     """A process, not yet started, whose lines `decoder_for` understands. Iterate it inside the block."""
+    target, keep = target_of(request.args, request.project_dir), request.keep_artifacts
     if request.executable and request.is_v2:
-        masker.add(*_password_parts(target_of(request.args, request.project_dir)))
-        yield _process([request.executable, *_with_v2_flags(request).words], request, masker, _v2_env(request.args))
+        masker.add(*_password_parts(target))
+        v2 = output_flags.for_v2(request.args, request.target_path, keep_artifacts=keep, debug=_wants_debug(request))
+        yield _process([request.executable, *v2.words], request, masker, v2.env)
         return
-    target = target_of(request.args, request.project_dir)
     parse = ParseCache(request.saved_parse, request.target_path / PARTIAL_PARSE, request.args, target, masker)
     if not warm_server.has_parsed(request.parse_key):
         parse.lend()
-    args = list(_with_v1_flags(request).words)
+    with_flags = output_flags.for_v1 if request.executable else output_flags.for_worker
+    args = list(with_flags(request.args, request.target_path, keep_artifacts=keep).words)
     forks = not request.executable and warm_server.idle_seconds(request.args.env)
     spawn = functools.partial(warm_server.spawn, str(target.settings.get("type")), request.parse_key)
     with kit.private_dir() as private:
@@ -111,56 +111,15 @@ def _process(command: list[str], request: Request, masker: kit.Masker, env: Mapp
     )
 
 
-def _with_paths(request: Request, *, no_log: str) -> Args:
-    args = request.args
-    if args.command not in _NO_TARGET_PATH:
-        args = args.plus("--target-path", str(request.target_path))
-    keeps_log = request.keep_artifacts or args.value("--log-path")
-    level = args.value("--log-level-file") or ("debug" if keeps_log else "none")
-    args = args.without("--log-level-file").plus("--log-level-file", no_log if level in ("none", "off") else level)
-    return args.default("--log-path", args.value("--log-path") or request.target_path)
-
-
-def _with_v2_flags(request: Request) -> Args:
-    if not request.args.command:
-        return request.args
-    args = _with_paths(request, no_log="off").without("--write-json", "--no-write-json")
-    form = (args.value("--log-format-file") or "debug").replace("debug", "text")
-    args = args.without("--log-format-file").plus("--log-format-file", form)
-    if args.command in _RUNS_NODES:
-        args = args.plus("--show", "schedule", "nodes")
-    return args.plus("--write-json", "--no-quiet", "--log-level", _v2_level(request), "--log-format", "otel")
-
-
-def _v2_level(request: Request) -> str:
-    """Debug events cost time, but after a timeout they tell which models had not begun, and can be run again."""
-    return "debug" if request.report.debug or request.timeout or request.idle_timeout else "info"
-
-
-def _v2_env(args: Args) -> dict[str, str]:
-    """v2 refuses v1's values for these variables, even where a flag overrides them."""
-    env = {name: value for name, value in args.env.items() if not _LOG_VARIABLE.fullmatch(name)}
-    # With RUST_BACKTRACE, each error of a model would take a second, and end in a list of unknown frames.
-    return {"RUST_LIB_BACKTRACE": "0", **env}
+def _wants_debug(request: Request) -> bool:
+    """v2's debug events cost time, but after a timeout they tell which models had not begun, and can run again."""
+    return bool(request.report.debug or request.timeout or request.idle_timeout)
 
 
 def _password_parts(target: ProfileTarget) -> list[str]:
     """v2 pastes a password into a URL as it is. Its driver then shows what follows an `@` as a bad host or port."""
     parts = re.split(r"[@/:?#&=]", str(target.settings.get("password") or target.settings.get("pass") or ""))
     return [part for part in parts[1:] if len(part) >= _SHORTEST_PART]
-
-
-def _with_v1_flags(request: Request) -> Args:
-    if not request.args.command:
-        return request.args
-    args = _with_paths(request, no_log="none")
-    if request.executable:  # results are debug events, and its manifest says which test belongs to which model
-        args = args.default("--log-format-file", args.value("--log-format-file") or "debug")
-        args = args.without("--write-json", "--no-write-json")
-        return args.plus("--write-json", "--no-quiet", "--log-level", "debug", "--log-format", "json")
-    if not request.keep_artifacts and not args.has("--write-json", "--no-write-json"):
-        args = args.plus("--no-write-json")
-    return args.plus("--log-level", "none")
 
 
 def _worker_command(request: Request, args: list[str], private: Path) -> list[str]:
