@@ -12,7 +12,7 @@ from rivers.testing import memory_storage
 
 import rivers_integration_kit as kit
 from rivers_integration_kit.steps import alerts
-from rivers_integration_kit.tables.summary import MOST_ROWS, summary
+from rivers_integration_kit.tables.summary import MOST_LISTED, summary
 from rivers_integration_kit.testing import materialize, wait_until
 
 REBUILD = kit.Action("rebuild", "Build it again.")
@@ -208,20 +208,13 @@ def test_a_mistyped_on_schema_change_is_refused(tool):
 def test_the_summary_has_description_owner_columns_and_the_worst_tests_first(tool):
     tool.columns["kilns"] = [kit.Column("kiln_id", "bigint", "The key"), kit.Column("glaze", "text")]
     tool.tests["kilns"] = [kit.TestResult("unique_id", "pass"), kit.TestResult("known_glaze", "warn", 3)]
-    assert value(tool.run("kilns").materialized["kilns"]["table/summary"]).splitlines() == [
-        "One row for each kiln.",
-        "",
-        "**Owner:** pottery",
-        "",
-        "| Test | Result | Failing rows |",
-        "| --- | --- | --- |",
-        "| known_glaze | warn | 3 |",
-        "| unique_id | pass |  |",
-        "",
-        "| Column | Type | Description |",
-        "| --- | --- | --- |",
-        "| kiln_id | bigint | The key |",
-        "| glaze | text |  |",
+    recorded = tool.run("kilns").materialized["kilns"]
+    assert next(iter(recorded)) == "table/summary", "the web UI shows only the first few"
+    assert value(recorded["table/summary"]).split("\n\n") == [
+        "Description: One row for each kiln.",
+        "Owner: pottery.",
+        "Tests: known_glaze warned on 3 rows; unique_id passed.",
+        "Columns: kiln_id (bigint): The key; glaze (text).",
     ]
 
 
@@ -242,18 +235,18 @@ def test_the_summary_has_description_owner_columns_and_the_worst_tests_first(too
 def test_text_in_a_summary_stays_text(text):
     page = summary(text, text, [kit.Column(text, text, text)], [kit.TestResult(text, "pass")], kit.Masker())
     tokens = MarkdownIt("js-default", {"html": True}).parse(page)
-    assert {token.tag for token in tokens} == {"", "p", "table", "thead", "tbody", "tr", "th", "td"}
+    assert {token.tag for token in tokens} == {"", "p"}
     inline = [child for token in tokens for child in token.children or ()]
-    assert [child.type for child in inline if child.type != "text"] == ["strong_open", "strong_close"]
-    assert [child.content.strip() for child in inline].count(" ".join(text.split())) == 6
+    assert {child.type for child in inline} == {"text"}
+    assert "".join(child.content for child in inline).count(" ".join(text.split())) == 6
 
 
 def test_a_summary_hides_secrets_and_stays_short():
     (masker := kit.Masker()).add_from({"password": "raku&ash#2024"})
-    columns = [kit.Column(f"c{number}", "text", "key raku&ash#2024") for number in range(MOST_ROWS + 3)]
+    columns = [kit.Column(f"c{number}", "text", "key raku&ash#2024") for number in range(MOST_LISTED + 3)]
     page = summary("It is raku&ash#2024", None, columns, [], masker)
     assert "raku" not in page
-    assert page.endswith("And 3 more.")
+    assert page.endswith("; and 3 more.")
 
 
 def test_each_alert_is_sent_once_to_each_sensor_that_watches_its_asset(tool):
@@ -336,3 +329,14 @@ def test_a_users_own_error_keeps_its_frames():
         raise KeyError("glaze")
 
     assert "test_kit_on_call.py" in materialize([kit.multi_asset(body, [rs.AssetDef("a")])]).log
+
+
+def test_rivers_launch_dialog_is_not_given_settings_that_may_hold_a_secret():
+    class Kiln(kit.ToolResource):
+        env: dict[str, str] = {}  # noqa: RUF012
+        options: dict[str, int] | None = None
+        api_url: str = ""
+        degrees: int = 900
+
+    hidden = {name for name, field in Kiln.model_json_schema()["properties"].items() if field.get("writeOnly")}
+    assert hidden == {"env", "options", "api_url"}

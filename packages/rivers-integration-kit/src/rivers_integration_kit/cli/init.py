@@ -31,7 +31,8 @@ def set_up(*, example: bool) -> tuple[list[tuple[str, Finding]], list[Path]]:
         raise Refusal(f"{there[0]} is already there, and init overwrites nothing. Move it away, or use another folder.")
     written = [_write(path, text) for path, text in examples.items()]
 
-    files, setups, loaders = list(_files()), {}, []
+    files, setups = list(_files()), {}
+    loaders: list[str] = []
     for name, starter in starters.items():
         setups[name] = starter.find(files, tuple(loaders))
         loaders += setups[name].steps if starter.is_loader else ()

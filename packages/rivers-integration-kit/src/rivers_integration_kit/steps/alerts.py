@@ -13,6 +13,7 @@ import rivers as rs
 from rivers_integration_kit import host
 from rivers_integration_kit.errors import ToolError
 from rivers_integration_kit.steps.outputs import about
+from rivers_integration_kit.tables.summary import on_rows
 
 FORMAT = "format-1"
 MOST_WAITING = 5_000
@@ -43,10 +44,9 @@ class Alert:
     run_id: str = ""
 
     def __str__(self) -> str:
-        rows = "" if self.count is None else f" on {self.count:,} {'row' if self.count == 1 else 'rows'}"
         what = {
-            "test_failed": f"the test {self.subject} failed{rows}",
-            "test_warned": f"the test {self.subject} warned{rows}",
+            "test_failed": f"the test {self.subject} failed{on_rows(self.count)}",
+            "test_warned": f"the test {self.subject} warned{on_rows(self.count)}",
             "schema_changed": f"the columns changed: {self.subject}",
         }[self.kind]
         partition = f", partition {self.partition}" if self.partition else ""

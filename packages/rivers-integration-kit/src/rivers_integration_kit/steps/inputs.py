@@ -44,6 +44,10 @@ class Inputs:
         """The assets that rivers compares to tell whether each of these is stale."""
         return host.on_run(self._context, _deps, list(outputs)) if self._context.run_id else {}
 
+    def cleared(self, outputs: Collection[str]) -> list[str]:
+        """Those of which an action has deleted a partition since their last materialization."""
+        return host.on_run(self._context, _cleared, list(outputs)) if self._context.run_id else []
+
     def versions(
         self, assets: Collection[str], *, own: Collection[str] = (), yielded: Mapping[str, str | None] | None = None
     ) -> dict[str, InputVersion]:
@@ -51,7 +55,7 @@ class Inputs:
 
         Args:
             assets: Their names.
-            own: Those that only the caller's ledgers write. They are quicker to read.
+            own: Those that only the caller's ledgers write. A failure that changed no row then does not count.
             yielded: The versions that the caller has given to some of its own in this run.
         """
         found: dict[str, InputVersion] = {}
@@ -73,6 +77,16 @@ def _deps(run: host.Run, outputs: Sequence[str]) -> dict[str, list[str]]:
     return {name: list(run.reads.get(name, ())) for name in outputs}
 
 
+def _cleared(run: host.Run, assets: Sequence[str]) -> list[str]:
+    """rivers keeps an asset's data version when an action deletes one of its partitions."""
+
+    def is_cleared(name: str) -> bool:
+        kinds = (event.event_type for event in run.storage.get_events_for_asset(name, _LAST_EVENTS))
+        return next((kind for kind in kinds if kind in ("Materialization", "Deletion")), None) == "Deletion"
+
+    return list(filter(is_cleared, assets))
+
+
 def _versions(
     run: host.Run, reader: str, assets: Sequence[str], own: Container[str], yielded: Mapping[str, str | None]
 ) -> dict[str, InputVersion]:
@@ -83,25 +97,36 @@ def _versions(
         if name not in run.steps or run.steps[name].is_external:
             found[name] = InputVersion(recorded, is_external=True)
             continue
+        is_earlier, stamp = run.levels.get(name, level) < level, ""
         if name in yielded:
             version = yielded[name]
-        elif name not in own or run.levels.get(name, level) < level:
+        elif is_earlier or name not in own:
             events = run.storage.get_events_for_asset(name, _LAST_EVENTS)
-            has_ended = any(event.run_id == run.id and event.event_type in _ENDINGS for event in events)
-            if not has_ended and run.levels.get(name, level) < level:
+            if is_earlier and not any(event.run_id == run.id and event.event_type in _ENDINGS for event in events):
                 continue
-            recorded = version = _last_result(events)
-        found[name] = InputVersion(version if version == (journal.read(run, "version", name) or recorded) else None)
+            result = _last_result(events)
+            recorded = version = result and result.data_version
+            # Only ours stand for the whole table. One of a partition alone comes back although another has changed.
+            if result and result.partition_key and not _is_of_the_kit(run, name):
+                stamp = f"@{result.timestamp}"
+        elif _cleared(run, [name]):
+            version = None
+        is_true = version == (journal.read(run, "version", name) or recorded)
+        found[name] = InputVersion(version + stamp if version and is_true else None)
     return found
 
 
-def _last_result(events: Sequence[Any]) -> str | None:
-    """The version in the newest result, unless a later step has failed or is still running. Events are newest first."""
+def _is_of_the_kit(run: host.Run, name: str) -> bool:
+    return any(action.name == host.MARK_MISSING.name for action in getattr(run.definition(name), "actions", None) or ())
+
+
+def _last_result(events: Sequence[Any]) -> Any:
+    """The newest result, unless a later step has failed or is still running. Events are newest first."""
     succeeded = set()
     for event in events:
         kind = event.event_type
         if kind in _RESULTS:
-            return str(event.data_version) if event.data_version else None
+            return event
         if kind == "StepSuccess":
             succeeded.add(event.run_id)
         elif kind in ("StepFailure", "Deletion") or (kind == "StepStart" and event.run_id not in succeeded):

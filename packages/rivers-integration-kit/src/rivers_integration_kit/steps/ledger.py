@@ -131,11 +131,11 @@ class Ledger:
             return withheld
         self._settle(output, "written")
         values = self._masked(
-            {
-                **(metadata or {}),
-                "table/rows_written": rows_written,
+            {  # the web UI shows only the first six
                 "table/schema_change": change and change.as_metadata(),
                 "table/summary": self._summary(output, columns or ()),
+                "table/rows_written": rows_written,
+                **(metadata or {}),
             }
         )
         if columns and "rivers/schema" not in values:
@@ -159,7 +159,7 @@ class Ledger:
         """
         self._settle(output, f"not written: {reason}")
         tested = self._summary(output, ()) if output in self._tests else None
-        values = self._masked({"reason": reason, **(metadata or {}), "table/summary": tested})
+        values = self._masked({"reason": reason, "table/summary": tested, **(metadata or {})})
         if spoiled:
             self._history.untrue(output)
         version = None if spoiled else self._history.observed(output)

@@ -1,12 +1,19 @@
 """The base of every plugin's resource."""
 
-from typing import Self
+from typing import Any, Self
 
 import rivers as rs
 from pydantic import PositiveFloat, model_validator
 from pydantic_settings import SettingsConfigDict
 
 from rivers_integration_kit import host
+
+
+def _hide_from_the_ui(schema: dict[str, Any]) -> None:
+    """rivers' launch dialog shows each field's value. Free-form settings and URLs may hold a secret as plain text."""
+    for name, field in schema["properties"].items():
+        if name.endswith("_url") or any(each.get("type") == "object" for each in field.get("anyOf", [field])):
+            field["writeOnly"] = True
 
 
 class ToolResource(rs.Resource):
@@ -17,7 +24,9 @@ class ToolResource(rs.Resource):
         idle_timeout: Seconds that the tool may be silent. None is no limit, since a long query is silent too.
     """
 
-    model_config = SettingsConfigDict(extra="forbid", hide_input_in_errors=True, env_prefix="RIVERS_TOOL_")
+    model_config = SettingsConfigDict(
+        extra="forbid", hide_input_in_errors=True, env_prefix="RIVERS_TOOL_", json_schema_extra=_hide_from_the_ui
+    )
 
     timeout: PositiveFloat | None = None
     idle_timeout: PositiveFloat | None = None

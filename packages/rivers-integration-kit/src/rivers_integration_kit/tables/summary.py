@@ -1,4 +1,4 @@
-"""A table's summary in Markdown, for the side panel of rivers' web UI."""
+"""A table's summary in Markdown. It has no tables, since a run's side panel shows it as one paragraph of plain text."""
 
 import re
 from collections.abc import Sequence
@@ -7,10 +7,16 @@ from typing import Literal, NamedTuple
 from rivers_integration_kit.secrets.masker import Masker
 from rivers_integration_kit.tables.columns import Column
 
-MOST_ROWS = 200
-_WORST_FIRST = ("error", "fail", "warn", "skipped", "pass")
-# rivers puts Markdown into the page as raw HTML. An underscore inside a word means nothing, and is common in names.
-_MARKUP = re.compile(r"[&<>\\`*\[\]|~#$^{}=+:@-]|(?<![^\W_])_|_(?![^\W_])|^\d+[.)]")
+MOST_LISTED = 100
+_WORST_FIRST = {
+    "error": "could not run",
+    "fail": "failed",
+    "warn": "warned",
+    "skipped": "was skipped",
+    "pass": "passed",
+}
+# Where rivers does render Markdown, HTML in it is live. An underscore inside a word means nothing.
+_MARKUP = re.compile(r"[&<>\\`*\[\]~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 class TestResult(NamedTuple):
@@ -30,26 +36,27 @@ def summary(
     """Every text in it stays text. It is empty if there is nothing to say."""
 
     def text(value: str, *, words: bool = False) -> str:
-        return _escaped(masker.mask(value, words=words))  # once escaped, a secret could not be found
+        masked = masker.mask(value, words=words)  # once escaped, a secret could not be found
+        return _MARKUP.sub(r"\\\g<0>", " ".join(masked.split()))
 
-    by_status = sorted(tests, key=lambda test: _WORST_FIRST.index(test.status))
-    test_rows = [(text(test.name), test.status, str(test.failures or "")) for test in by_status]
-    width = 3 if any(column.description for column in columns) else 2
-    column_rows = [(text(c.name), text(c.type), text(c.description or "", words=True))[:width] for c in columns]
-    parts = [
-        *map(_escaped, re.split(r"\n\s*\n", masker.mask(description or ""))),
-        f"**Owner:** {text(owner)}" if owner else "",
-        _table(("Test", "Result", "Failing rows"), test_rows),
-        _table(("Column", "Type", "Description")[:width], column_rows),
-    ]
-    return "\n\n".join(filter(None, parts))
+    def column_line(column: Column) -> str:
+        about = f": {text(column.description, words=True)}" if column.description else ""
+        return f"{text(column.name)} ({text(column.type)}){about}"
 
-
-def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [head, ["---"] * len(head), *rows[:MOST_ROWS]] if rows else []
-    more = f"\n\nAnd {len(rows) - MOST_ROWS} more." if len(rows) > MOST_ROWS else ""
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines) + more
+    by_status = sorted(tests, key=lambda test: list(_WORST_FIRST).index(test.status))
+    parts = {  # each begins with its label, so no text is at the start of a line, where more has a meaning
+        "Description": text(description or "", words=True),
+        "Owner": text(owner or ""),
+        "Tests": _listed([f"{text(t.name)} {_WORST_FIRST[t.status]}{on_rows(t.failures)}" for t in by_status]),
+        "Columns": _listed(list(map(column_line, columns))),
+    }
+    return "\n\n".join(f"{label}: {part.removesuffix('.')}." for label, part in parts.items() if part)
 
 
-def _escaped(text: str) -> str:
-    return _MARKUP.sub(lambda found: "".join(f"&#{ord(each)};" for each in found[0]), " ".join(text.split()))
+def on_rows(count: int | None) -> str:
+    return f" on {count:,} {'row' if count == 1 else 'rows'}" if count else ""
+
+
+def _listed(items: Sequence[str]) -> str:
+    more = [f"and {len(items) - MOST_LISTED} more"] if len(items) > MOST_LISTED else []
+    return "; ".join([*items[:MOST_LISTED], *more])
