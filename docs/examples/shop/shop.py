@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pyarrow as pa
 import rivers as rs
-from rivers.integrations.dbt import DbtProject, DbtResource, sources_from
 from rivers.integrations.duckdb import DuckDBIOHandler, DuckDBResource
-from rivers.integrations.sling import SlingConnection, SlingReplication, SlingResource
+
+from rivers_dbt import DbtProject, DbtResource, sources_from
+from rivers_sling import SlingConnection, SlingReplication, SlingResource
 
 HERE = Path(__file__).resolve().parent
 SHOP = HERE / ".demo" / "shop.sqlite"

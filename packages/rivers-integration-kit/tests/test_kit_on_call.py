@@ -154,6 +154,7 @@ def test_a_change_of_columns_is_logged_and_recorded_once(tool, caplog):
         "retyped": {"id": "bigint to TEXT"},
     }
     assert "added finish (text); removed glaze (text); retyped id (bigint to TEXT)" in outcome.log
+    assert "needs a full refresh" in outcome.log
     for same in (None, [kit.Column("finish", "Text"), kit.Column("id", "text")]):
         tool.columns["kilns"] = same
         assert "table/schema_change" not in tool.run("kilns").materialized["kilns"]
@@ -174,7 +175,7 @@ def test_a_removed_column_is_bad_data_until_it_is_accepted(tool, partition):
     for _ in range(2):
         outcome = run()
         assert list(outcome.materialized) == ["clays"]
-        assert "removed glaze (text). If that is intended, run the action accept_schema" in outcome.failed["kilns"]
+        assert "removed glaze (text). If the change is intended, run the action accept_schema" in outcome.failed["kilns"]
         assert sum("kilns" in names for _, names in tool.calls) == 1, "a retry would load its rows again"
     run("kilns", action="check")
     assert "removed glaze" in run("firings").failed["firings"], "passing tests accept nothing"

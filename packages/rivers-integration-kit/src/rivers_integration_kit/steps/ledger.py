@@ -287,7 +287,7 @@ class Ledger:
         types = {self.masker.mask(name, words=False): self.masker.mask(kind, words=False) for name, kind, *_ in columns}
         change, is_new = self._history.compare_columns(output, types, strict=strict)
         if change:
-            self.log_of(output).warning(f"{output}: its columns changed: {change}")
+            self.log_of(output).warning(f"{output}: {schemas.warning(change)}")
             self._alert(output, [Alert("schema_changed", output, str(change), change.size)] if is_new else [])
         return change, bool(change and strict and change.breaks_readers)
 

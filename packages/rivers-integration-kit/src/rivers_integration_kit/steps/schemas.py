@@ -9,7 +9,7 @@ from rivers_integration_kit import host
 from rivers_integration_kit.steps import gate, journal
 from rivers_integration_kit.tables.schema_change import SchemaChange
 
-_ADVICE = "If that is intended, run the action accept_schema on this asset."
+_ADVICE = "If the change is intended, run the action accept_schema on this asset."
 
 
 def compare(
@@ -29,8 +29,13 @@ def compare(
     return change, is_new
 
 
+def warning(change: SchemaChange) -> str:
+    rename = " After a rename, a table that keeps its old rows needs a full refresh to fill the new column."
+    return f"its columns changed: {change}.{rename if change.added and change.removed else ''}"
+
+
 def refusal(change: SchemaChange) -> str:
-    return f"its columns changed: {change}. {_ADVICE}"
+    return f"{warning(change)} {_ADVICE}"
 
 
 def mark_again(run: host.Run, output: str) -> None:
