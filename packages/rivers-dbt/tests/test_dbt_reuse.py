@@ -159,6 +159,18 @@ def test_any_other_write_or_a_failure_ends_the_reuse(tmp_path):
 
 
 @slow
+def test_a_table_that_another_model_has_written_is_built_again(tmp_path):
+    files = {
+        f"models/{name}.sql": f"{{{{ config(alias=var('{name}', '{name}')) }}}} {TABLE} select '{name}' as id"
+        for name in ("rye", "spelt")
+    }
+    shop = Shop(tmp_path, files)
+    shop.run()
+    shop.run(selection=["spelt"], resource={"reuse": False, "vars": {"rye": "old", "spelt": "rye"}})
+    assert (shop.built(selection=["rye"]), shop.query("from rye")) == ({"rye"}, [("rye",)])
+
+
+@slow
 @both_forms
 def test_a_view_is_kept_and_tested_when_its_data_changes_and_created_again_when_its_columns_do(tmp_path, form):
     files = {
@@ -229,8 +241,15 @@ def test_a_test_runs_again_when_only_its_other_table_has_changed_or_it_reads_the
 
 
 @slow
-def test_partitions_are_judged_one_by_one_and_a_new_table_has_lost_the_others(tmp_path):
-    daily = APPEND + "{{ config(unique_key='day') }} select '{{ env_var('RIVERS_PARTITION_KEY') }}' as day"
+@pytest.mark.parametrize("strategy", ["by key", pytest.param("microbatch", marks=pytest.mark.v1)])
+def test_partitions_are_judged_one_by_one_and_a_new_table_has_lost_the_others(tmp_path, strategy):
+    if strategy == "microbatch":
+        daily = (
+            "{{ config(incremental_strategy='microbatch', event_time='day', begin='2024-03-01', batch_size='day') }}"
+        )
+    else:
+        daily = "{{ config(unique_key='day') }}"
+    daily += APPEND + "select timestamp '{{ env_var('RIVERS_PARTITION_START') }}' as day"
     shop = Shop(
         tmp_path, {"models/daily.sql": daily}, partitions_def=rs.PartitionsDefinition.daily(datetime(2024, 3, 1))
     )
@@ -246,7 +265,7 @@ def test_partitions_are_judged_one_by_one_and_a_new_table_has_lost_the_others(tm
 
 @slow
 def test_a_source_without_a_loader_is_judged_by_a_freshness_check(tmp_path):
-    limits = {"loaded_at_field": "seen", "freshness": {"warn_after": {"count": 1, "period": "day"}}}
+    limits = {"loaded_at_field": "seen", "freshness": {"warn_after": {"count": 1, "period": "day"}, "filter": "false"}}
     table = {"name": "weather", **({"config": limits} if V2 else limits)}
     files = {
         "models/sources.yml": {"version": 2, "sources": [{**RAW, "tables": [table]}]},

@@ -24,8 +24,8 @@ SOURCES = [{"name": "a"}, {"name": "b"}, {"name": "c", **({"config": LIMITS} if 
 MODELS = {
     "view_a": "select id, amount from {{ source('raw', 'a') }}",
     "heated": TABLE + "select id, amount * {{ var('heat') }} as amount from {{ ref('view_a') }}",
-    "part": "{{ config(materialized='ephemeral') }} "
-    "select id, {{ bake('amount') }} as amount from {{ source('raw', 'b') }}",
+    "part": ("" if V2 else "{{ config(materialized='ephemeral') }} ")  # v2's SQL for one needs PostgreSQL 16
+    + "select id, {{ bake('amount') }} as amount from {{ source('raw', 'b') }}",
     "baked": TABLE + "select * from {{ ref('part') }}",
     "log": APPEND + "select id, amount from {{ source('raw', 'b') }} "
     "{% if is_incremental() %} where id > (select max(id) from {{ this }}) {% endif %}",

@@ -22,9 +22,11 @@ _UNIT_TEST = ("given", "expect", "overrides", "checksum")
 
 # These patterns read Jinja. v2's manifest does not say which macros a macro calls.
 _CALL = re.compile(r"""(\w+)\s*\(|dispatch\s*\(\s*(?:macro_name\s*=\s*)?["'](\w+)""")
+# Such SQL can read or write anything, and compiling the node to look at it would run it once more.
 _RUNS_SQL = re.compile(
     r"\b(run_query|statement|set_sql_header|adapter\.(execute|add_query|(create|drop|rename|truncate|expand)_\w+))\s*\("
 )
+_READS_BATCH = re.compile(r"""\.batch\b|["']batch["']\s*[\])]|__dbt_internal_microbatch""")
 _ENV_VAR = re.compile(r"""\benv_var\s*\(\s*["'](\w+)""")
 _REF = r"""(ref|source)\([\w\s"',=.-]+\)"""
 _ONLY_A_REF = re.compile(rf"{_REF}|\{{\{{\s*(get_where_subquery\({_REF}\)|{_REF})\s*\}}\}}")
@@ -46,6 +48,7 @@ class Recipe:
         obstacle: Why it can never be left alone, if so.
         is_vouched_for: `meta.rivers.reuse` is true.
         keeps_other_rows: Building one partition leaves the others as they are.
+        is_batched: It is a microbatch model.
         file: For a seed, its file.
         needs_compiling: Its SQL can change while `settings` stay the same.
         freshness_query: For a source with freshness limits, SQL whose answer changes when rows arrive.
@@ -63,6 +66,7 @@ class Recipe:
     is_vouched_for: bool = False
     keeps_other_rows: bool = False
     has_contract: bool = False
+    is_batched: bool = False
     file: Path | None = None
     needs_compiling: bool = True
     freshness_query: str = ""
@@ -123,7 +127,7 @@ class _Reader:
         project = whole["metadata"]["project_name"]
         self._dirs = {**package_dirs(project_dir), project: project_dir}
         self._macros: dict[str, list[str]] = {}  # the project's and its packages', by the name that calls them
-        self._queries: dict[str, bool] = {}
+        self._macros_with: dict[re.Pattern[str], dict[str, bool]] = {}
         built_in, own = set[str](), set[str]()
         for macro in whole["macros"].values():
             name, package = macro["name"].rpartition("__")[2], macro["package_name"]
@@ -172,6 +176,7 @@ class _Reader:
             and config.get("on_schema_change") in (None, "ignore", "fail")
             and not config.get("full_refresh"),
             has_contract=has_contract,
+            is_batched=kind == "incremental" and config.get("incremental_strategy") == "microbatch",
             file=file if kind == "seed" else None,
             needs_compiling=kind != "seed",
         )
@@ -186,16 +191,15 @@ class _Reader:
             and not (about.get("namespace") or self._overrides or self.reads(props)[1])
             and all(_ONLY_A_REF.fullmatch(text) or not _MAY_BE_JINJA.search(text) for text in texts)
         )
-        obstacle = "its Jinja runs SQL of its own" if not is_plain and self._runs_sql(props) else ""
+        obstacle = "its Jinja runs SQL of its own" if not is_plain and self._has(_RUNS_SQL, props) else ""
         more = [props.get("checksum"), about]
         return self._recipe(props, more, obstacle=obstacle, needs_compiling=not (is_plain or obstacle))
 
     def source(self, props: Mapping[str, Any]) -> Recipe:
         limits, field = props.get("freshness") or {}, props.get("loaded_at_field")
         has_limits = any((limits.get(key) or {}).get("count") is not None for key in ("warn_after", "error_after"))
-        # The count also shows rows that were deleted, or came late.
+        # The count also shows rows that were deleted, or came late. The limits' `filter` would hide some.
         query = f"select max({field}) as newest, count(*) as how_many from {props.get('relation_name')}"
-        query += f" where {limits['filter']}" if limits.get("filter") else ""
         return self._recipe(
             props,
             None,
@@ -207,7 +211,8 @@ class _Reader:
     def _recipe(self, props: Mapping[str, Any], more: object, **fields: Any) -> Recipe:
         parents, relation = tuple(self.reads(props)[0]), props.get("relation_name") or ""
         config = {key: value for key, value in props["config"].items() if key not in _LABELS and value is not None}
-        read = sorted(self.props.get(key, {}).get("relation_name") or key for key in parents)
+        known = (self.props[key] for key in sorted(parents) if key in self.props)
+        read = [(each.get("relation_name"), each["config"].get("event_time")) for each in known]
         return Recipe(
             unique_id=props["unique_id"],
             label=".".join(filter(None, (props.get("source_name"), props["name"]))),
@@ -233,25 +238,25 @@ class _Reader:
             return f"its materialization {kind} is not one of dbt's plain ones"
         if strategy not in _STRATEGIES:
             return f"its incremental strategy {strategy} is not one of dbt's plain ones"
-        if strategy == "microbatch":
-            return "it is a microbatch model, whose SQL differs for each batch"
+        if strategy == "microbatch" and self._has(_READS_BATCH, props):
+            return "its Jinja reads the batch, so its SQL is not known beforehand"
         if any(config.get(key) for key in _HOOKS):
             return "it has a hook or a SQL header"
         if _choice(props) is True:
             return ""
         if refusing := [key for key in self.reads(props)[1] if _choice(self.props[key]) is False]:
             return f"the meta.rivers.reuse of {self.props[refusing[0]]['name']}, which is a part of it, is false"
-        return "its Jinja runs SQL of its own" if self._runs_sql(props) else ""
+        return "its Jinja runs SQL of its own" if self._has(_RUNS_SQL, props) else ""
 
-    def _runs_sql(self, props: Mapping[str, Any]) -> bool:
-        """Such SQL can read or write anything, and compiling the node to look at it would run it once more."""
+    def _has(self, jinja: re.Pattern[str], props: Mapping[str, Any]) -> bool:
+        """Whether it is in the node, in one of its ephemeral models, or in a macro that they reach."""
         about = props.get("test_metadata") or {}
         inlined = (self.props[key].get("raw_code") or "" for key in self.reads(props)[1])
         code = "\n".join([props.get("raw_code") or "", str(about.get("kwargs")), *inlined])
-        for name in (called := self._called(code)) - self._queries.keys():
-            reached = (sql for each in self._reached([name]) for sql in self._macros[each])
-            self._queries[name] = any(map(_RUNS_SQL.search, reached))
-        return bool(_RUNS_SQL.search(code)) or any(self._queries[name] for name in called)
+        found = self._macros_with.setdefault(jinja, {})
+        for name in (called := self._called(code)) - found.keys():
+            found[name] = any(jinja.search(sql) for each in self._reached([name]) for sql in self._macros[each])
+        return bool(jinja.search(code)) or any(found[name] for name in called)
 
     def _called(self, code: str) -> set[str]:
         return {called or dispatched for called, dispatched in _CALL.findall(code)} & self._macros.keys()

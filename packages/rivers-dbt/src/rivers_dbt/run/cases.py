@@ -13,8 +13,7 @@ from rivers_dbt.run.command import Command
 from rivers_dbt.run.destination import target_of
 from rivers_dbt.run.execution import Step
 from rivers_dbt.run.probes import Probes
-
-NOTE = "dbt/reuse"
+from rivers_dbt.run.writers import NOTE
 
 _ASSET = "asset."  # before the name of a dep that the SQL does not read
 _UNTRUE = "has no data version that is sure to be true"
@@ -54,6 +53,7 @@ class Cases:
         }
         flags = [args.is_on("--warn-error"), args.value("--warn-error-options"), args.is_on("--store-failures")]
         self._settings = kit.code_version(repr(public), flags)
+        self._window = (args.value("--event-time-start"), args.value("--event-time-end"))
         self._has_own_target = _place(target) == _place(self._own_target())
         self._blocker = "" if target.settings else "its target in profiles.yml cannot be read"
         if reuse.is_full_refresh(args):
@@ -84,6 +84,9 @@ class Cases:
         cases = {}
         for name, key in keys.items():
             blocker = "it holds bad data" if name in bad else self._blocker
+            window = self._window if recipes.nodes[key].is_batched else None
+            if window and not all(window):
+                blocker = blocker or "it is a microbatch model without a time partition, so its window moves"
             if stored[key] and not notes[key]:
                 blocker = blocker or "another run, or one that failed, may have written it since its last noted build"
             concerned = sorted({*recipes.tests[key], *duties[name]}) if self._command.does == "build" else []
@@ -91,7 +94,7 @@ class Cases:
                 name=name,
                 recipe=recipes.nodes[key],
                 code=outputs[name].code_version,
-                settings=kit.code_version(recipes.nodes[key].settings, self._settings),
+                settings=kit.code_version(recipes.nodes[key].settings, self._settings, window),
                 version=versions[key],
                 note=notes[key],
                 blocker=blocker,
@@ -112,7 +115,9 @@ class Cases:
         names = {name for each in writers.values() for name in each}
         pending = names.intersection(self._ledger.pending if before else ())
         found = self._inputs.versions(names - pending, own=self._definition.outputs, yielded=self._yielded)
+        cleared = self._inputs.cleared(pending) if self._command.partition else ()
         found |= {name: kit.InputVersion(self._ledger.version_before(name)) for name in pending}
+        found |= dict.fromkeys(cleared, kit.InputVersion(None))
         versions: dict[str, str | None] = {}
         for key, assets in writers.items():
             known = [found[name] for name in assets]

@@ -86,10 +86,7 @@ class Probes:
         """
         tests = [key for case in cases if case.recipe.unique_id in tested for key in case.duties]
         nodes = [*(case.recipe for case in cases), *(recipes.nodes[key] for key in tests)]
-        try:
-            compiled = self._compile([node.pattern for node in nodes if node.needs_compiling])
-        except (DbtError, kit.ToolTimeout) as error:
-            self._ledger.log.warning(f"Cannot tell which models have changed: {error}")
+        if (compiled := self.compile(nodes)) is None:
             return {case.recipe.unique_id: Look(failure="dbt could not compile it beforehand") for case in cases}
         keys = {key for case in cases for key in (case.recipe.unique_id, *case.reads, *case.test_inputs)}
         schemas: dict[tuple[str | None, str | None], list[Recipe]] = {}
@@ -115,12 +112,17 @@ class Probes:
             for case in cases
         }
 
-    def _compile(self, patterns: Sequence[str]) -> dict[str, str]:
-        if not patterns:
+    def compile(self, nodes: Iterable[Recipe]) -> dict[str, str] | None:
+        """The SQL of those that need compiling, by unique id. None if dbt fails."""
+        if not (patterns := [node.pattern for node in nodes if node.needs_compiling]):
             return {}
         words = ["compile", *self._words, "--indirect-selection", "empty", "--select", *dict.fromkeys(patterns)]
-        with query(words, self._command.given, partition=self._command.partition) as answer:
-            return compiled_sql(answer.target_path)
+        try:
+            with query(words, self._command.given, partition=self._command.partition) as answer:
+                return compiled_sql(answer.target_path)
+        except (DbtError, kit.ToolTimeout) as error:
+            self._ledger.log.warning(f"Cannot tell which models have changed: {error}")
+            return None
 
     def _ask(self, questions: Sequence[Question]) -> list[Answer]:
         command = self._command

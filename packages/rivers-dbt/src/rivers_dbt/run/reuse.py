@@ -15,10 +15,11 @@ from rivers_dbt.errors import DbtError
 from rivers_dbt.plan import plan, reuse
 from rivers_dbt.plan.reuse import Action, Build, Case, Decision, Look, Note, Reading, Situation
 from rivers_dbt.results.events import DbtResult
-from rivers_dbt.run.cases import NOTE, Cases, Parse
+from rivers_dbt.run.cases import Cases, Parse
 from rivers_dbt.run.command import Command
 from rivers_dbt.run.execution import Execution, Step
 from rivers_dbt.run.probes import Probes, compiled_sql, sql_hash, tests_hash
+from rivers_dbt.run.writers import NOTE, Writers
 
 _KEY = "dbt/reuse"
 _KEPT_RUNS = 8
@@ -51,10 +52,13 @@ class Reuse:
         results: One for each output that was kept.
     """
 
-    def __init__(self, command: Command, ledger: kit.Ledger, step: Step, outputs: Mapping[str, Output]) -> None:
+    def __init__(
+        self, command: Command, ledger: kit.Ledger, step: Step, outputs: Mapping[str, Output], writers: Writers
+    ) -> None:
         self.step, self.left = step, dict(outputs)
         self.results: list[DbtResult] = []
         self._command, self._ledger, self._probes = command, ledger, Probes(command, ledger)
+        self._writers = writers
         self._run = _runs.setdefault(step.context.run_id or "", _Run())
         for run_id in list(_runs)[:-_KEPT_RUNS]:
             _runs.pop(run_id, None)
@@ -89,6 +93,8 @@ class Reuse:
         for name, decision in self._decisions.items():
             if decision.action is Action.REUSE:
                 yield self._keep(name)
+            elif decision.action is Action.BUILD:
+                self._writers.write([(name, self._case(name).recipe.relation)])
 
     def follow(self, execution: Execution) -> Iterator[kit.Result]:
         """Run it, and add to each materialization why it was built."""
@@ -123,6 +129,10 @@ class Reuse:
             note, is_new = self._case(name).note, isinstance(result, rs.Materialization)
             if result.data_version and note and (is_new or result.data_version == note.version):
                 self._to_note[name] = result.data_version
+        # What a microbatch model ran is only its last batch. A look compiles it without one.
+        batched = [recipe for name in self._to_note if (recipe := self._case(name).recipe).is_batched]
+        if self._command.partition:
+            self._compiled |= self._probes.compile(recipe for recipe in batched if not recipe.obstacle) or {}
         # After an edit, nothing says which of the two versions of a file dbt has read.
         if self._to_note and survey(self._command.project_dir).fingerprint == self._files:
             self._write_notes()
@@ -204,7 +214,11 @@ class Reuse:
         self._succeeded.add(name)
         self.step.earlier.settled.add(name)
         key, recipe = case.recipe.unique_id, case.recipe
-        about: dict[str, Any] = {"name": recipe.label, "resource_type": key.partition(".")[0], "relation": recipe.relation}
+        about: dict[str, Any] = {
+            "name": recipe.label,
+            "resource_type": key.partition(".")[0],
+            "relation": recipe.relation,
+        }
         self.results.append(DbtResult(unique_id=key, status="reused", message=decision.reason, **about))
         return result
 
@@ -234,6 +248,7 @@ class Reuse:
         journal = kit.Journal(self.step.context)
         for case in cases:
             note = self._note(case, read_by_dbt(case.inputs), read_by_dbt(case.test_inputs))
+            self._writers.note(case.name, case.recipe.relation)
             journal.write(case.name, NOTE, reuse.noted(case, self._decisions[case.name], note).as_json())
 
     def _note(self, case: Case, inputs: reuse.Versions, test_inputs: reuse.Versions) -> Note:

@@ -1,6 +1,6 @@
 """One dbt command, as users iterate it or wait for it."""
 
-from collections.abc import AsyncIterator, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Generator, Iterator, Sequence
 from pathlib import Path
 
 import rivers as rs
@@ -17,6 +17,7 @@ from rivers_dbt.run.execution import Execution, Step
 from rivers_dbt.run.history import Earlier
 from rivers_dbt.run.settings import Settings
 from rivers_dbt.run.transcript import LOG
+from rivers_dbt.run.writers import Writers
 
 
 class DbtInvocation:
@@ -114,28 +115,27 @@ class DbtInvocation:
                 yield result
 
     def _results(self, command: Command, ledger: kit.Ledger) -> Iterator[kit.Result]:
-        step = self._step
-        if not (step and reuse.applies(command, step)):
-            for execution in self._executions_of(command, ledger, step, self._outputs):
-                yield from execution.run()
-            return
-        sparing = reuse.Reuse(command, ledger, step, self._outputs)
-        self._reused = sparing.results
-        yield from sparing.begin()
-        for execution in self._executions_of(command, ledger, sparing.step, sparing.left) if sparing.has_work else ():
-            yield from sparing.follow(execution)
-        yield from sparing.end()
-
-    def _executions_of(
-        self, command: Command, ledger: kit.Ledger, step: Step | None, outputs: Mapping[str, Output]
-    ) -> Iterator[Execution]:
-        """Run each before you take the next."""
-        groups = [list(outputs)]
+        step, outputs, sparing = self._step, self._outputs, None
+        writers = Writers(step.context, command) if step and command.does in plan.WRITES else None
+        if step and writers and reuse.applies(command, step):
+            sparing = reuse.Reuse(command, ledger, step, outputs, writers)
+            self._reused = sparing.results
+            yield from sparing.begin()
+            step, outputs = sparing.step, sparing.left
+        if writers:
+            writers.write((name, output.relation) for name, output in outputs.items())
+        names = {output.unique_id: name for name, output in outputs.items()}
+        groups = [list(outputs)] if not sparing or sparing.has_work else []
         while groups:
             execution = Execution(command, ledger, step, {name: outputs[name] for name in groups.pop(0)})
             self._executions.append(execution)
-            yield execution
+            yield from sparing.follow(execution) if sparing else execution.run()
             groups += execution.again
+            if writers:  # a run's vars can move a model
+                results = execution.verdicts.results.items()
+                writers.write((names.get(key, ""), each.relation) for key, each in results if each.relation)
+        if sparing:
+            yield from sparing.end()
 
     def _spare_other_kinds(self, command: Command, ledger: kit.Ledger, earlier: Earlier) -> None:
         """Whatever becomes of `dbt run`, it does not fail a seed that `dbt seed` has loaded."""
