@@ -51,6 +51,7 @@ class Harbour:
 @pytest.mark.parametrize("kind", ["duckdb", "postgres"])
 def test_no_row_is_lost_or_doubled(kind, seed, request, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("PYTHONHASHSEED", "0")  # dlt goes through sets of tables
     chance, harbour, disk = random.Random(f"{kind} {seed}"), Harbour(), tmp_path / "disk"
     postgres = request.getfixturevalue("postgres") if kind == "postgres" else None
     target = postgres.url if postgres else str(tmp_path / "harbour.duckdb")

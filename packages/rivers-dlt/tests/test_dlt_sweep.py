@@ -52,7 +52,9 @@ class Breaker:
     def __call__(self, folder, url, newest, fault, moment, day=None):
         arguments = (folder, self.kind, url, newest, fault, moment, self.count, day)
         process = self.processes.Process(target=run_broken, args=arguments)
-        process.start()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONHASHSEED", "0")  # dlt goes through sets of tables
+            process.start()
         process.join()
         self.endings.append(process.exitcode)
 
