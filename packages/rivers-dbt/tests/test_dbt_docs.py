@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 from dbt_projects import V2, outputs, profiles, project_of, query, step, with_tests, write
-from dbt_runs import run
+from dbt_runs import deps, run
 
 from rivers_dbt import DbtProject, DbtResource, DbtResult
 from rivers_dbt.definition.scheduling import Partitions
@@ -40,27 +40,40 @@ def bakery(tmp_path, monkeypatch):
     return project
 
 
-def test_the_code_in_the_manual_runs(bakery):
+def test_the_code_in_the_manual_runs_in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, *others = blocks(PAGE)
     names = {"__name__": "manual"}
-    for block in blocks(PAGE):
+    exec(first, names)
+    bakery = names["project"]
+    assert query(bakery, "from shelf") == [(2,)]
+    for block in others:
         exec(block, names)
-    assert query(bakery, "from daily_sales") == [("it's none",)]
     assert names["failing_rows"] == {"unique_loaves_id": 0}
-    assert names["repo"].storage.get_asset_record("till_weather").last_data_version
-    assert set(outputs(step(names["prefixed"]))) == {"shop_loaves", "shop_daily_sales"}
+    assert deps(run(bakery, [names["till_export"], *names["linked"].model_assets(select="takings")])) == {
+        "takings": {"till_export"}
+    }
+    assert {"shop_loaves", "shop_shelf"} < set(outputs(step(names["prefixed"])))
+    assert (bakery.project_dir / "kept/manifest.json").exists()
 
     assert run(bakery, names["daily"], partition="2024-03-02").success
     assert query(bakery, "from daily_sales") == [("2024-03-02",)]
 
     shutil.copytree(bakery.manifest_path.parent, bakery.project_dir / "production")
-    write(bakery.project_dir, {"models/loaves.sql": "select 2 as id"})
+    write(bakery.project_dir, {"models/shelf.sql": "select 3 as loaves -- {{ ref('loaves') }}"})
     outcome = run(bakery, names["changed"])
-    assert (outcome.success, query(bakery, "from loaves")) == (True, [(2,)])
-    assert "leaves it out" in outcome.observed["daily_sales"]["reason"]
+    assert (outcome.success, query(bakery, "from shelf")) == (True, [(3,)])
+    assert "leaves it out" in outcome.observed["loaves"]["reason"]
 
     write(bakery.project_dir, {"models/properties.yml": blocks(PAGE, "yaml")[0]})
     bakery.prepare()
     assert outputs(step(bakery))["bread_loaves"].group == "shelf"
+
+
+@pytest.mark.slow
+def test_the_manuals_way_to_quote_a_partition_key_works(bakery):
+    assert run(bakery, step(bakery, select="daily_sales")).success
+    assert query(bakery, "from daily_sales") == [("it's none",)]
 
 
 @pytest.mark.slow
@@ -89,7 +102,6 @@ def test_the_example_runs():
     assert "trays of rye: 3\ntrays of spelt: 1\n" in done.stdout, done.stderr
 
 
-def test_the_reference_names_every_field():
-    reference = PAGE.read_text("utf-8").partition("## Reference")[2]
-    fields = [name for model in (DbtProject, DbtResource, DbtResult) for name in model.model_fields]
-    assert [name for name in fields if f"`{name}`" not in reference] == []
+@pytest.mark.parametrize("model", [DbtProject, DbtResource, DbtResult])
+def test_the_docstrings_that_make_the_reference_name_every_field(model):
+    assert [name for name in model.model_fields if not re.search(rf"\b{name}\b", model.__doc__)] == []

@@ -70,11 +70,11 @@ class StepConfig(BaseModel):
 
 
 class DbtProject(ProjectFields):
-    """A dbt project. Its manifest defines the assets.
+    """A dbt project. Its manifest defines the assets, and a `DbtResource` inherits its settings.
 
     Attributes:
-        project_dir: The project's root.
-        target_path: Where under that root the manifest is kept.
+        project_dir: The directory with `dbt_project.yml`.
+        target_path: Where in that directory the manifest is kept.
         profiles_dir: Where to find `profiles.yml`. None leaves the search to dbt.
         profile: A profile to use instead of the project's.
         target: A target to use instead of the profile's default.

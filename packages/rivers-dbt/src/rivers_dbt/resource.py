@@ -27,17 +27,21 @@ class DbtResource(kit.ToolResource):
     """Runs dbt commands.
 
     A field that is not given comes from the `DbtProject`, if `project_dir` is one, and otherwise from
-    `DBT_PROJECT_DIR`, `DBT_PROFILES_DIR`, `DBT_PROFILE`, `DBT_TARGET` or `DBT_EXECUTABLE`.
+    `DBT_PROJECT_DIR`, `DBT_PROFILES_DIR`, `DBT_PROFILE`, `DBT_TARGET` or `DBT_EXECUTABLE`. The other fields can come
+    from variables such as `RIVERS_DBT_TIMEOUT`. Relative directories are resolved when the resource is made. dbt itself
+    runs in the project's directory.
 
     Attributes:
-        project_dir: The directory with `dbt_project.yml`.
-        profiles_dir: The directory with `profiles.yml`.
+        project_dir: The directory with `dbt_project.yml`, or a `DbtProject`.
+        profiles_dir: The directory with `profiles.yml`. Without one, dbt looks in the project and in `~/.dbt`.
         profile: dbt's `--profile`.
         target: dbt's `--target`.
         executable: A dbt program to run instead of the dbt-core that is installed here.
         state_path: dbt's `--state`, relative to the project.
         vars: Added to the project's, for dbt's `--vars`.
         env: Added to the project's, for dbt's environment.
+        timeout: Seconds that one dbt command may run.
+        idle_timeout: Seconds that one dbt command may be silent.
         column_schema: Record each table's columns as `rivers/schema`.
         compiled_sql: Record `dbt/compiled_sql`.
         row_count: Record `dbt/row_count`, at the cost of a query for each output.
@@ -92,10 +96,14 @@ class DbtResource(kit.ToolResource):
     ) -> DbtInvocation:
         """A dbt command that has not started yet.
 
+        dbt's messages go to the step's log, or without a context to the logger `rivers.integrations.dbt.resource`.
+        When you leave its loop early, dbt is interrupted so that it cancels its queries, and killed 25 seconds later.
+
         Args:
             args: What follows `dbt` on a command line, such as `["build", "--full-refresh"]`.
             context: In the body of `DbtProject.assets`, makes dbt run the selected outputs in the run's partition.
-            target_path: Where to keep dbt's artifacts and log, relative to the project. By default none are kept.
+            target_path: Where to keep dbt's artifacts and log, relative to the project. By default they end with
+                the command, and dbt's pointers to them are left out of the log.
         """
         if context and not self._definition and IS_DBT_STEP in (kit.memory_of(context) or ()):
             raise TypeError(
@@ -113,7 +121,7 @@ class DbtResource(kit.ToolResource):
         return DbtInvocation(settings, words, context, definition, target_path)
 
     def check(self) -> list[kit.Finding]:
-        """Whether dbt can read the profile and connect. It builds nothing, and does not raise."""
+        """Whether `dbt debug` can read the profile and connect. It builds nothing, and does not raise."""
         return check(settings_of(self))
 
 

@@ -143,12 +143,16 @@ class _Reader:
         config = read_yaml(project_dir / "dbt_project.yml")
         their_inputs = [variables, repr(config.get("vars")), repr(read_yaml(project_dir / "vars.yml"))]
         their_inputs += [env.get(name) for name in _ENV_VAR.findall("\n".join(self._overrides))]
+        # The project's hooks can create the functions that models call, or change the session's settings.
+        hooks = [props.get("raw_code") or "" for key, props in sorted(self.props.items()) if "-on-run-start-" in key]
+        hooks += sorted(sql for name in self._reached(self._called("\n".join(hooks))) for sql in self._macros[name])
         self._common = kit.code_version(
+            hooks,
             whole["metadata"]["dbt_version"],
             repr([config.get("flags"), config.get("dispatch")]),
             self._overrides and [self._overrides, repr(their_inputs)],
         )
-        self._starts_with_hook = any(key.startswith("operation.") and "on-run-start" in key for key in self.props)
+        self._starts_with_hook = bool(hooks)
 
     def reads(self, props: Mapping[str, Any]) -> tuple[list[str], list[str]]:
         """The tables and sources that a node reads, and the ephemeral models in between."""
@@ -183,7 +187,7 @@ class _Reader:
 
     def test(self, props: Mapping[str, Any]) -> Recipe:
         if props["resource_type"] == "unit_test":
-            return self._recipe(props, [props.get(key) for key in _UNIT_TEST], needs_compiling=False)
+            return self._recipe(props, [*map(props.get, _UNIT_TEST), self._fixtures(props)], needs_compiling=False)
         about = props.get("test_metadata") or {}
         texts = [str(each) for each in (*about.get("kwargs", {}).values(), props["config"].get("where"))]
         is_plain = (
@@ -194,6 +198,15 @@ class _Reader:
         obstacle = "its Jinja runs SQL of its own" if not is_plain and self._has(_RUNS_SQL, props) else ""
         more = [props.get("checksum"), about]
         return self._recipe(props, more, obstacle=obstacle, needs_compiling=not (is_plain or obstacle))
+
+    def _fixtures(self, props: Mapping[str, Any]) -> list[bytes]:
+        """v2's manifest only names the files of a unit test."""
+        root = self._dirs.get(props["package_name"], Path())
+        if not (names := {(each or {}).get("fixture") for each in (*props["given"], props["expect"])} - {None}):
+            return []
+        folders = read_yaml(root / "dbt_project.yml").get("test-paths") or ["tests"]
+        files = sorted(file for folder in folders for file in (root / folder).rglob("*") if file.stem in names)
+        return [file.read_bytes() for file in files if file.is_file()]
 
     def source(self, props: Mapping[str, Any]) -> Recipe:
         limits, field = props.get("freshness") or {}, props.get("loaded_at_field")
