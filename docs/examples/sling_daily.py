@@ -5,7 +5,7 @@ from datetime import datetime
 
 import duckdb
 import rivers as rs
-from rivers.integrations.sling import SlingConnection, SlingReplication, SlingResource
+from rivers_sling import SlingConnection, SlingReplication, SlingResource
 
 replication = SlingReplication(
     {

@@ -41,7 +41,7 @@ def test_every_block_of_the_page_runs_as_a_script(tmp_path, postgres, monkeypatc
     for block in blocks("yaml"):
         (tmp_path / block.split()[1]).write_text(block)
     script = ""
-    for block in blocks("python"):
+    for block in blocks("python")[1:]:
         code, _, given = block.partition("repo = rs.CodeRepository(")
         script += code
         if given:
@@ -59,6 +59,12 @@ def test_every_block_of_the_page_runs_as_a_script(tmp_path, postgres, monkeypatc
     with duckdb.connect(tmp_path / "depot.duckdb") as depot:
         tables = ("loans", "returns", '"loans_2024-03-02"')
         assert [depot.sql(f"select id from raw.{table}").fetchall() for table in tables] == [[(2,)], [(1,)], [(2,)]]
+
+
+@pytest.mark.slow
+def test_the_first_block_runs_as_it_is_in_an_empty_folder(tmp_path):
+    (tmp_path / "first.py").write_text(block := blocks("python")[0])
+    assert python("first.py", tmp_path).strip() == block.rpartition("# ")[2].strip()
 
 
 def test_the_daily_example_loads_each_day_alone(tmp_path):

@@ -30,7 +30,10 @@ def test_the_action_loads_only_the_selected_table_again(site, form):
     [
         ({"mode": "snapshot"}, "would delete its earlier snapshots"),
         ({"mode": "backfill", "primary_key": "id", "update_key": "id"}, "would delete the rows outside its range"),
-        ({"mode": "incremental", "primary_key": "id", "where": "title = '{partition_key}'"}, "holds the others too"),
+        (
+            {"mode": "incremental", "primary_key": "id", "where": "title = '{partition_key}'"},
+            "would delete the other partitions",
+        ),
         ({**RESUMED, "object": "main.loans"}, "would both write main.loans"),
     ],
 )

@@ -114,6 +114,22 @@ def test_no_kind_of_query_doubles_or_skips_a_tie(request, target):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("target", ["PG_TO", "DUCK"])
+def test_odd_keys_and_a_new_column_lose_and_double_no_row(request, target):
+    route = Route(request, "PG_FROM", target)
+    route.change("""create table wider as select nullif(n, 1) id, (99 / 7.0)::real as at from generate_series(1, 2) n;
+        create table days as select n as id, date '2024-01-01' + n as at from generate_series(1, 3) n;
+        create table endless as select 1 as id, timestamp 'infinity' as at""")
+    streams = {"wider": {}, "keyed": {"sql": ROWS.format("wider"), **KEYED}}
+    assert "no later row could pass it" in route.run({**streams, "days": {}, "endless": {}})["endless"]
+    route.change("""alter table wider add note text default 'hi'; insert into wider select 3, max(at) from wider;
+        update days set id = 4 where id = 3""")
+    assert "cannot be told from the old" in route.run({**streams, "days": {}})["days"]
+    assert route.run(streams)["wider"] == 0
+    assert route.rows("wider", "coalesce(id, 1)") == route.rows("keyed", "coalesce(id, 1)") == ["1", "2", "3"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["PG_TO", "DUCK", "COPY"])
 def test_a_late_tie_in_a_file_arrives_once_or_is_refused(request, target):
     route = Route(request, "LOCAL", target)

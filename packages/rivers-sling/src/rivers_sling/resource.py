@@ -28,9 +28,11 @@ class SlingResource(kit.ToolResource):
     Attributes:
         connections: The connections. When not given, they are read from `SLING_CONNECTIONS`, as a JSON list.
         max_processes: How many Sling processes may share a run's streams, where that is safe. Each opens one
-            connection to the source and one to the target.
-        timeout: Seconds that a Sling process may run. None is no limit.
-        idle_timeout: Seconds that a Sling process may be silent. None is no limit, since a long load is silent too.
+            connection to the source and one to the target. Also read from `SLING_MAX_PROCESSES`.
+        timeout: Seconds that a Sling process may run. None is no limit. With either limit, each step of
+            `stream_assets()` gets its own process. `SLING_TIMEOUT` stays Sling's own setting, in minutes.
+        idle_timeout: Seconds that a Sling process may be silent. None is no limit, since Sling is silent while it
+            streams a large table. Also read from `SLING_IDLE_TIMEOUT`.
     """
 
     model_config = SettingsConfigDict(env_prefix="SLING_")

@@ -243,18 +243,18 @@ class Transfer:
         if key not in values:  # then Sling has no highest key either
             yield f"create or replace temp table {_REPEATS} (id bigint)"
             return
+        primary_key = set(map(self._named, self.load.primary_key))
         left_out = set(map(self._named, ignored)) - {key}
         compared = {key: values[key]} | {
             name: one for name, one in ties.of_source(values).items() if name not in left_out
         }
         parts = [
-            ties.column_parts(str(place), value, sql.name(name), merges=merges)
+            ties.column_parts(str(place), value, sql.name(name), str(name in primary_key), merges=merges)
             for place, (name, value) in enumerate(compared.items())
         ]
         rows = f"{self.scratch}.{self.rows.path}"
         is_older = f"{values[key]} < (select max({sql.name(key)}) from {path})" if drops_older else "false"
         paired = ties.pairing(
-            merges=merges,
             staged=f"(select rowid as rivers_id, * from {rows} where ({is_older}) is not true)",
             row_id="rivers_id",
             target=path,

@@ -14,7 +14,7 @@ SAMPLE = 1 << 16
 
 Columns = Iterator[tuple[str, Sequence[str]]]  # a column's name, with its next values
 
-_BATCH = 5000
+_BATCH = 500  # more rows would live long enough to make work for the garbage collector
 _LONGEST_FIELD = 1 << 26
 _BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
 _HOLD_RECORDS = ("data", "records", "rows", "result")
@@ -38,35 +38,37 @@ def csv_columns(
     quote, escape = options.get("quote") or '"', options.get("escape") or None
     escape = None if escape == quote else escape
     reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, escapechar=escape, strict=True)
-    done = 0
-    ends_by_place: dict[int, set[str]] = {}
-
-    def rows() -> Iterator[list[str]]:
-        nonlocal done
-        try:
-            for row in reader:
-                if len(row) > len(names) > 0 and any(row[len(names) :]):
-                    raise ValueError(
-                        f"line {reader.line_num} has {len(row)} fields for {len(names)} columns, and Sling would drop "
-                        f"what comes after the column {names[-1]}. Put quotes around a value that holds {delimiter!r}."
-                    )
-                if reader.line_num > done + 1:
-                    for place, value in enumerate(row):
-                        if ends := re.findall(r"\r\n|\r|\n", value):
-                            ends_by_place.setdefault(place, set()).update(ends)
-                done = reader.line_num
-                if row:
-                    yield row
-        except csv.Error as error:
-            raise ValueError(
-                f"a quote in line {done + 1} is not closed at the end of its field ({error}), so Sling could read the "
-                "next rows as a part of it. Close it, and double each quote inside a value."
-            ) from None
-
+    ends_by_place: dict[int, set[str]] = collections.defaultdict(set)
     names: list[str] = []
     newer: list[str] = []
-    found = rows()
-    first = next(found, [])
+
+    def read(count: int) -> list[list[str]]:
+        """The next rows. Only a batch with an odd one is looked at row by row."""
+        line, rows, error = reader.line_num, list[list[str]](), None
+        try:
+            rows.extend(itertools.islice(reader, count))
+        except csv.Error as caught:
+            error = caught
+        is_odd = error or reader.line_num - line > len(rows) or max(map(len, rows), default=0) > len(names)
+        for row in rows if is_odd else ():
+            line += 1
+            for place, value in enumerate(row):
+                if "\n" in value or "\r" in value:
+                    ends_by_place[place].update(ends := re.findall(r"\r\n|\r|\n", value))
+                    line += len(ends)
+            if names and any(row[len(names) :]):
+                raise ValueError(
+                    f"line {line} has {len(row)} fields for {len(names)} columns, and Sling would drop "
+                    f"what comes after the column {names[-1]}. Put quotes around a value that holds {delimiter!r}."
+                )
+        if error:
+            raise ValueError(
+                f"a quote in line {line + 1} is not closed at the end of its field ({error}), so Sling could read the "
+                "next rows as a part of it. Close it, and double each quote inside a value."
+            )
+        return rows
+
+    first = next((row for (row,) in iter(lambda: read(1), []) if row), [])
     if re.fullmatch(r"sep=.", delimiter.join(first)):
         raise ValueError("its first line is Excel's `sep=`, which Sling would take for a row. Remove that line.")
     if options.get("header", True):
@@ -76,8 +78,8 @@ def csv_columns(
     else:
         width = max(len(first), options.get("fields_per_rec") or 0)
         names += [f"col_{number:03}" for number in range(1, width + 1)]
-        found = itertools.chain([first], found)
-    while batch := list(itertools.islice(found, _BATCH)):
+        yield from zip(names, ([value] for value in first), strict=False)
+    while batch := read(_BATCH):
         columns = list(itertools.zip_longest(*batch, fillvalue=""))
         yield from (dict(zip(newer, columns, strict=False)) | dict(zip(names, columns, strict=False))).items()
     for place, ends in ends_by_place.items():
@@ -117,17 +119,19 @@ def json_columns(
         record for value in _values(chunks) for record in _records_in(value[inside] if inside else value, is_flat)
     )
     while batch := list(itertools.islice(records, _BATCH)):
-        columns = collections.defaultdict(list)
-        for record in batch:
-            for name, value in _flattened(record, depth) if is_flat else [("data", record)]:
-                if (number := _inexact(value)) and own_type(name) != "float":
-                    raise ValueError(
-                        f"the column {name} holds {number}, and Sling keeps only 16 digits of a number in JSON. Write "
-                        "it in quotes in the file, or give the column the type float under `columns` to accept that."
-                    )
-                if is_flat and value is not None:
-                    columns[name].append(_spelled(value))
-        yield from columns.items()
+        for name, values in _flattened(batch, depth) if is_flat else [("data", batch)]:
+            kinds = set(map(type, values))
+            # Most columns hold only text, or only short numbers, and need no look at each value.
+            is_plain = kinds <= {str} or (
+                kinds == {_Number} and max(map(len, values)) <= 15 and "e" not in "".join(values).lower()
+            )
+            if not is_plain and own_type(name) != "float" and (number := _inexact(values)):
+                raise ValueError(
+                    f"the column {name} holds {number}, and Sling keeps only 16 digits of a number in JSON. Write "
+                    "it in quotes in the file, or give the column the type float under `columns` to accept that."
+                )
+            if is_flat:
+                yield name, values if is_plain else list(map(_spelled, values))
 
 
 def _spelled(value: Any) -> str:
@@ -159,7 +163,7 @@ def _values(chunks: Iterator[str]) -> Iterator[Any]:
 
 def _records_in(value: Any, is_flat: bool) -> list[Any]:
     """Sling looks for the records in the longest list of an object, if that has one of a few names."""
-    if is_flat and isinstance(value, dict):
+    if is_flat and isinstance(value, dict) and list in map(type, value.values()):
         lists = {key: item for key, item in value.items() if isinstance(item, list) and item}
         longest = max(map(len, lists.values()), default=0)
         for key, items in lists.items():
@@ -168,12 +172,19 @@ def _records_in(value: Any, is_flat: bool) -> list[Any]:
     return [value]
 
 
-def _flattened(record: Any, depth: int, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in (record if isinstance(record, dict) else {"data": record}).items():
-        if isinstance(value, dict) and value and depth != 1:
-            yield from _flattened(value, depth - 1, f"{prefix}{key}__")
-        else:
-            yield prefix + key, value
+def _flattened(records: list[Any], depth: int, prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
+    """Each column of these records, with those of its values that are not null."""
+    columns = collections.defaultdict(list)
+    for record in records:
+        for key, value in (record if isinstance(record, dict) else {"data": record}).items():
+            columns[key].append(value)
+    for key, values in columns.items():
+        kinds = set(map(type, values))
+        if dict in kinds and depth != 1:
+            yield from _flattened([one for one in values if isinstance(one, dict)], depth - 1, f"{prefix}{key}__")
+            values = [one for one in values if not (isinstance(one, dict) and one)]
+        if values:
+            yield prefix + key, [one for one in values if one is not None] if type(None) in kinds else values
 
 
 def _inexact(value: Any) -> str | None:

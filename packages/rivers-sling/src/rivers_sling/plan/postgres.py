@@ -159,18 +159,17 @@ def dropping_repeats(load: Load, route: Route) -> Load:
     """
     assert load.comparison
     key, ignored, drops_older = load.comparison
-    parts = ties.column_parts("%1$s", "%2$s%4$s", "%3$s%4$s", merges=load.merges)
+    parts = ties.column_parts("%1$s", "%2$s%4$s", "%3$s%4$s", "%5$s", merges=load.merges)
     places = {name: f"%{n}$s" for n, name in enumerate(("staged", "target", "new_key", "old_key", *parts), 1)}
-    lists = (
-        f"string_agg(format({sql.text(one)}, place, new, old, shown), ', ' order by place)" for one in parts.values()
-    )
+    arguments = f"place, new, old, shown, (word in ({_keys(load.primary_key)}))::text"
+    lists = (f"string_agg(format({sql.text(one)}, {arguments}), ', ' order by place)" for one in parts.values())
     values = {
         "key": sql.text(key),
         "tally": sql.text(tally(load, route)),
         "ignored": _keys(ignored),
         "drops_older": str(drops_older),
         "merges": str(load.merges),
-        "pairing": sql.text(ties.pairing(merges=load.merges, row_id="ctid", **places)),
+        "pairing": sql.text(ties.pairing(row_id="ctid", **places)),
         "lists": ", ".join(lists),
     }
     body = string.Template(_DROP_REPEATS).safe_substitute(values)

@@ -51,6 +51,9 @@ def _postgres(column: SourceColumn, value: str, load: Load, route: Route, restor
         return Reading(f"{value}::text")
     if own:
         return None
+    if load.resumes and kind in (*_DAYS, "timestamptz") and column.name.lower() == load.update_key.lower():
+        problem = f"The update_key {column.name} is infinity in a row, and no later row could pass it. Filter it out."
+        value = _guarded(value, kind, f"{value} = 'infinity'", problem)
     if route.target.type == "sqlite" and kind in (*_DAYS, "timestamptz"):
         in_utc = f"replace(({value} at time zone 'UTC')::text || '+00:00', 'y+00:00', 'y')"  # but for infinity
         return Reading(in_utc if kind == "timestamptz" else f"{value}::text", "text")

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from rivers_sling.definition import variables
 from rivers_sling.definition.tables import stream_variables
 from rivers_sling.plan.loads import Load, Route
+from rivers_sling.plan.partitions import partition_variables
 
 
 def refreshing(load: Load) -> Load:
@@ -16,6 +17,11 @@ def refreshing(load: Load) -> Load:
     if load.mode in ("snapshot", "backfill"):
         lost = "its earlier snapshots" if load.appends else "the rows outside its range"
         raise ValueError(f"a full refresh would delete {lost}. To start again, drop its table")
+    is_slice = partition_variables([load.source_options, *map(load.settings.get, ("sql", "where", "files"))])
+    if is_slice and not partition_variables([load.name, load.template]):
+        raise ValueError(
+            "a full refresh would delete the other partitions. To start again, drop its table and backfill"
+        )
     return load if load.replaces else load.having(mode="full-refresh")
 
 

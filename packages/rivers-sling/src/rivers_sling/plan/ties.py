@@ -9,11 +9,11 @@ from typing import Any
 
 from rivers_sling.plan import sql
 from rivers_sling.plan.loads import HOW_TO_REFRESH
-from rivers_sling.plan.readings import SourceColumn
+from rivers_sling.plan.readings import READERS, SourceColumn
 
 CONDITION, HIGHEST = "{incremental_where_cond}", "{incremental_value}"
 SLINGS_PREFIX = "_sling_"
-FIX = f"Give the stream a primary_key, or load it once with {HOW_TO_REFRESH}."
+FIX = f"Give the stream a primary_key that is never NULL, or load it once with {HOW_TO_REFRESH}."
 NO_KEY = (
     "Its table has rows, but no column for its update_key, so Sling would append every row again. "
     f"Load it once with {HOW_TO_REFRESH}."
@@ -23,7 +23,8 @@ UNCLEAR = (
     f"ones cannot be told from the old. {FIX}"
 )
 
-# Pairs each staged row that is not past the highest key with an equal row of the table, one to one.
+# Pairs each staged row that is not past the highest key with an equal row of the table, one to one. The rest are
+# paired again without the columns that are NULL in all of the table's, since those came after the rows were appended.
 _PAIRING = """
 with rivers_fresh as (
     select {row_id} as id, {new_key} as k, {new_fields} from {staged}
@@ -31,47 +32,55 @@ with rivers_fresh as (
 rivers_kept as (
     select {old_key} as k, {old_fields} from {target}
     where {old_key} is null or {old_key} >= (select min(k) from rivers_fresh)),
-paired as (
-    select id, k, row_number() over (partition by k, {same}, id is null order by {order})
-        <= least(count(id) over alike, count(*) over alike - count(id) over alike) as is_repeat
+rivers_exact as (
+    select *, true in ({keyless}) as is_keyless, row_number() over (partition by k, {names}, id is null)
+        <= least(count(id) over alike, count(*) over alike - count(id) over alike) as is_exact
     from (select * from rivers_fresh union all select null, * from rivers_kept) as both_sides
-    window alike as (partition by k, {same})),
+    window alike as (partition by k, {names})),
+rivers_left as (select * from rivers_exact where id is null and is_keyless and not is_exact),
+paired as (
+    select id, k, is_keyless,
+        is_exact or is_keyless and row_number() over (partition by k, is_exact, {filled}, id is null)
+        <= least(count(id) over alike, count(*) over alike - count(id) over alike) as is_repeat
+    from rivers_exact window alike as (partition by k, is_exact, {filled})),
 unpaired as (
-    select k, count(*) = 2 and k is not null and (
+    select k, count(*) = 2 and coalesce(k::text ~ '^(-?[0-9]+|.*:[0-9]+[.][0-9]+.*)$', false) and (
         select count(*) > 1 and count(*) = count(distinct k) from (
             select {old_key} as k from {target} where {old_key} is not null order by 1 desc limit 1000) as latest
     ) as is_edit
-    from paired group by k
-    having bool_or(not is_repeat and id is null) and bool_or(not is_repeat and id is not null) and not {merges})
+    from paired where is_keyless group by k
+    having bool_or(not is_repeat and id is null) and bool_or(not is_repeat and id is not null))
 select id, is_repeat or coalesce(is_edit, false) as is_repeat, not coalesce(is_edit, true) as is_unclear
-from paired left join unpaired on paired.k is not distinct from unpaired.k where id is not null"""
+from paired left join unpaired on is_keyless and paired.k is not distinct from unpaired.k where id is not null"""
 
 
-def pairing(*, merges: bool, **parts: str) -> str:
+def pairing(**parts: str) -> str:
     """A query for DuckDB or PostgreSQL, with a row for each staged one that the table may have already.
 
     It tells the row's `id`, whether it `is_repeat`, and whether that `is_unclear`. Without a primary key, it is unclear
     when the table has a row that is gone from the source, and the source has one with its key that the table lacks:
-    that is an edit or a late row. Where no two keys are alike it is an edit, which a stream that appends leaves out.
+    that is an edit or a late row. Under an id or an exact time that never ties it is an edit, which is left out.
     """
-    return _PAIRING.format(merges=merges, **parts)
+    return _PAIRING.format(**parts)
 
 
-def column_parts(place: str, new: str, old: str, *, merges: bool) -> dict[str, str]:
+def column_parts(place: str, new: str, old: str, in_primary_key: str, *, merges: bool) -> dict[str, str]:
     """What one column adds to each list in `pairing`. `new` and `old` are its values on both sides."""
     name = f"c{place}"
     return {
         "new_fields": f"{new} as {name}",
         "old_fields": f"{old} as {name}",
-        # A column that came after these rows were appended is NULL in all of them.
-        "same": name if merges else f"case when (select count({name}) from rivers_kept) > 0 then {name} end",
-        "order": f"{name} nulls first",
+        "names": name,
+        "filled": f"case when (select count({name}) from rivers_left) > 0 then {name} end",
+        "keyless": f"({in_primary_key} and {name} is null)" if merges else "true",  # NULL merges with nothing
     }
 
 
 def tied(key: SourceColumn, value: str, kind: str) -> str:
     """The condition for a row that ties this value, or has no key."""
     name = sql.name(key.name, kind)
+    if key.type in ("float4", "float") and kind in READERS:  # a literal has more digits, and so is never equal
+        value = f"cast({value} as {key.type})"
     same = f"julianday({name}) = julianday({value}) or " if is_time_as_text(key, kind) else ""
     return f"({same}{name} in ({value}) or {name} is null)"
 

@@ -25,11 +25,11 @@ def metadata_of(stream: str, outcomes: Sequence[Outcome], *, is_wildcard: bool, 
     logged = [outcome.object for outcome in outcomes if outcome.object]
     objects = logged if to_files else [str(table_of(name) or name) for name in logged]
     size, seconds = total("size"), total("seconds")
-    return {  # the web UI lists the first three
-        "sling/rows_written": total("rows"),
+    return {  # by use, since the web UI lists only the first few
         "sling/object": None if is_wildcard else min(objects, default=None),
         "sling/objects": sorted(objects) if is_wildcard else None,
         "sling/duration": None if seconds is None else rs.MetadataValue.duration(seconds),
         "sling/bytes": None if size is None else rs.MetadataValue.bytes(size),
+        "sling/rows_written": total("rows"),
         "sling/stream": stream,
     }
