@@ -202,7 +202,8 @@ class _Reader:
     def _fixtures(self, props: Mapping[str, Any]) -> list[bytes]:
         """v2's manifest only names the files of a unit test."""
         root = self._dirs.get(props["package_name"], Path())
-        if not (names := {(each or {}).get("fixture") for each in (*props["given"], props["expect"])} - {None}):
+        parts = (*(props.get("given") or ()), props.get("expect") or {})
+        if not (names := {Path(each["fixture"]).stem for each in parts if each.get("fixture")}):
             return []
         folders = read_yaml(root / "dbt_project.yml").get("test-paths") or ["tests"]
         files = sorted(file for folder in folders for file in (root / folder).rglob("*") if file.stem in names)

@@ -16,6 +16,7 @@ from rivers_dbt.plan.args import Args
 from rivers_dbt.plan.partitions import in_partition
 from rivers_dbt.run.artifacts import RUN_RESULTS, read_artifact
 from rivers_dbt.run.destination import locked, target_of, with_dotenv
+from rivers_dbt.run.engines import engine_of
 from rivers_dbt.run.launch import PARTIAL_PARSE, Request
 from rivers_dbt.run.secrets import refuse_secrets, secrets_in_broken_profile, secrets_of
 from rivers_dbt.run.settings import Settings
@@ -69,6 +70,8 @@ class Command:
         self.target_path.mkdir(parents=True, exist_ok=True)
         self.level = console_level(args)
         self.args = args.without("--target-path", *CONSOLE_FLAGS)
+        if args.variable("--empty") and engine_of(self.settings.executable, args.env, self.project_dir).is_v2:
+            args = Args(args.words, {**args.env, "DBT_EMPTY": "", "DBT_ENGINE_EMPTY": ""})  # v2 reads only the flag
         self.does, used = args.command, {"empty": args.is_on("--empty"), "sample": args.value("--sample")}
         if args.command == "retry":
             if last_run and not self._kept:
