@@ -5,8 +5,9 @@ from pathlib import Path
 import dlt
 import pyarrow as pa
 import rivers as rs
-from rivers.integrations.dlt import DltSourceAssets
 from rivers.integrations.duckdb import DuckDBIOHandler, DuckDBResource
+
+from rivers_dlt import DltSourceAssets
 
 WAREHOUSE = str(Path("library.duckdb").resolve())
 LOANS = [

@@ -13,9 +13,9 @@ from onetl.db import DBReader, DBWriter
 from onetl.file import FileDownloader
 from onetl.file.filter import Glob
 from onetl.strategy import IncrementalBatchStrategy, IncrementalStrategy
-from rivers.integrations.onetl import OnetlResource, table_metadata  # type checkers: rivers_onetl
 
 import rivers_integration_kit as kit
+from rivers_onetl import OnetlResource, table_metadata
 
 
 def postgres(onetl: OnetlResource) -> Postgres:

@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import duckdb
 from airbyte_connector_installs import installed
 
 from rivers_airbyte import AirbyteResource
@@ -14,11 +15,14 @@ def test_the_code_in_the_manual_and_the_readme_runs(server, monkeypatch, tmp_pat
     for name, value in server.settings(poll_interval=0.02).items():
         monkeypatch.setenv(f"AIRBYTE_{name.upper()}", str(value))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DLT_LOCAL_DIR", str(tmp_path))  # dlt keeps the folder that it was imported in
     Path("faker").symlink_to(installed("faker").parents[1])
     page = {"__name__": __name__, "FERRIES": server.add_connection(prefix="in_")}
     for block in re.findall(r"^```python\n(.*?)^```", MANUAL + (PACKAGE / "README.md").read_text("utf-8"), re.M | re.S):
         exec(block, page)
 
+    with duckdb.connect("people.duckdb") as database:
+        assert database.execute("SELECT count(*) FROM landing.users").fetchall() == [(20,)]
     assert page["repo"].materialize().success
     assert page["nightly"].get_job("nightly").execute().success
     for assets, outputs in (
@@ -33,5 +37,5 @@ def test_the_code_in_the_manual_and_the_readme_runs(server, monkeypatch, tmp_pat
     assert dispositions == {"users": "merge", "products": "replace"}
 
 
-def test_the_manual_names_every_field_of_the_resource():
-    assert [name for name in AirbyteResource.model_fields if f"`{name}`" not in MANUAL] == []
+def test_the_reference_names_every_field_of_the_resource():
+    assert [name for name in AirbyteResource.model_fields if f" {name}: " not in AirbyteResource.__doc__] == []

@@ -18,9 +18,19 @@ def blocks(language):
 
 def test_the_manuals_code_is_that_of_the_examples_and_its_mark_is_the_stored_sample():
     examples = "".join(file.read_text("utf-8") for file in DOCS.glob("examples/onetl_*.py"))
-    assert [block in examples for block in blocks("python")] == [True] * 5
+    assert [block in examples for block in blocks("python")[1:]] == [True] * 4
     sample = max(Path(__file__).parent.glob("format_1/marks/sales-*/*"))
     assert list(map(json.loads, blocks("json"))) == [json.loads(sample.read_text("utf-8"))]
+
+
+def test_the_first_snippet_runs_as_pasted(onetl, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RIVERS_ONETL_MASTER", onetl.spark.sparkContext.master)
+    exec(blocks("python")[0], {"__name__": __name__})
+    assert sorted(row.name for row in onetl.spark.read.parquet(str(tmp_path / "harbours")).collect()) == [
+        "Brest",
+        "Oban",
+    ]
 
 
 def test_the_tides_example_writes_each_day(onetl, tmp_path, monkeypatch, capsys):

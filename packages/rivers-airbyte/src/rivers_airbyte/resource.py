@@ -27,9 +27,10 @@ class AirbyteResource(Settings):
 
     Attributes:
         api_url: The public API. The default is Airbyte Cloud's; a self-hosted one ends in `/api/public/v1`.
-        configuration_api_url: The API that has counts, schemas, logs and failure reasons. Left alone, it follows
-            `api_url`.
-        host: A self-hosted Airbyte's host, in place of the two addresses.
+        configuration_api_url: The API that has counts, schemas, logs and failure reasons. Left alone, it follows a
+            self-hosted `api_url`, so that your login never goes to Airbyte Cloud.
+        host: A self-hosted Airbyte's host, in place of the two addresses. An `api_url` on another host or port is
+            refused.
         port: Its port.
         use_https: Whether `host` speaks HTTPS.
         client_id: The id of an application in Airbyte.
@@ -42,9 +43,10 @@ class AirbyteResource(Settings):
         client_certificate: A PEM file with a certificate and its key, for mutual TLS.
         verify_tls: False accepts any certificate.
         request_timeout: Seconds that a request may go unanswered.
-        request_max_retries: Further tries after a network error, a 429 or a 5xx.
-        request_retry_delay: Seconds between tries, unless `Retry-After` asks for more.
-        timeout: Seconds that a sync may take in all. None is no limit. A request that is under way is not interrupted.
+        request_max_retries: Further tries after a network error, a 408, a 429 or a 5xx.
+        request_retry_delay: Seconds between tries, unless `Retry-After` asks for more, up to ten minutes.
+        timeout: Seconds that a sync may take in all, with the requests before its job. None is no limit. A request that
+            is under way is not interrupted.
         poll_interval: The most seconds between two looks at a job. The first looks come sooner.
         poll_timeout: Seconds to wait for a job. None is no limit.
         outage_timeout: Seconds that Airbyte may stay unreachable while a job runs. None is no limit.
@@ -142,15 +144,16 @@ class AirbyteResource(Settings):
 
         Args:
             workspace_id: Needed when the login sees connections in several workspaces.
-            connection_filter: Keeps the connections for which it is true.
+            connection_filter: Keeps the connections for which it is true. Those without streams are always left out.
+                An inactive one is not, and its step fails.
             name_prefix: Goes before the name of each step and output.
             name_fn: Names a stream's output.
             asset_def_fn: Makes a stream's output, as in `connection_asset`.
-            group_fn: Gives a connection's group. The default is its name in snake case.
+            group_fn: Gives a connection's group. The default is its name in snake case, and None gives no group.
             io_handler_fn: Gives the IO handler, or its name, through which other assets read a connection's tables.
             automation_condition_fn: Gives a connection's automation condition.
             normalization_tables_fn: Gives a connection's `normalization_tables`.
-            snapshot: A file in which each load saves the workspace. It serves when Airbyte cannot be reached.
+            snapshot: A JSON file in which each load saves the workspace. It serves when Airbyte cannot be reached.
             refresh: False uses the snapshot, if it exists, without asking Airbyte.
             resource_key: A run uses the repository's resource of this name, not this instance.
             options: Those of `connection_asset`, for every step. A callback that returns None leaves them in force.

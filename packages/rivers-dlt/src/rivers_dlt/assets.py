@@ -28,7 +28,7 @@ class DltSourceAssets(pickling.Portable):
 
     Args:
         source: A function that makes the source, a source, a resource, or a list of resources. A function is called
-            here, and again for each run.
+            here, and again for each run. It takes no arguments.
         asset_def_fn: Makes a resource's output. The default is `output_def`.
         pipeline: The pipeline that will load it. With it, each output says which dataset its table is in. The default
             is the pipeline that the step's body refers to, if it is made outside the body.

@@ -36,14 +36,18 @@ Files = Iterable[str | os.PathLike[str]]
 class OnetlResource(kit.ToolResource):
     """Runs onETL's transfers as assets. Every text may hold `${VAR}` references.
 
+    Each field is also read from `RIVERS_ONETL_<FIELD>`.
+
     Attributes:
         hwm_store_url: Where marks and notes on appends are kept: a folder, or a `file://`, `s3://`, `gs://` or `az://`
-            URL. None is `.rivers/onetl` in the working directory.
-        hwm_store_options: obstore's configuration for that store, such as `region` or `endpoint`.
+            URL. None is `.rivers/onetl` in the working directory, which is refused in a Kubernetes pod.
+        hwm_store_options: obstore's configuration for that store, such as `region` or `allow_http`. obstore also reads
+            the cloud's usual variables.
         hwm_lease: Seconds of silence after which a run on another machine loses its claim on a mark.
         master: Spark's master URL. None is `spark.master` in `config`, or else `local[*]`.
         config: Spark's settings, such as `spark.jars`.
-        timeout: Seconds that one transfer may take. None is no limit.
+        timeout: Seconds that one transfer may take. None is no limit. Spark's jobs are cancelled, and file operations
+            stop between two calls to the server.
     """
 
     model_config = SettingsConfigDict(env_prefix="RIVERS_ONETL_")
@@ -185,7 +189,7 @@ class OnetlResource(kit.ToolResource):
         store.overwrite(name, None, _log)
 
     def set_mark(self, hwm: HWM[Any], *, partition: str | None = None) -> None:
-        """Store this mark under its name, to rewind or to take one over from another store."""
+        """Store this mark under its name, to rewind or to take one over, as from `YAMLHWMStore().get_hwm(name)`."""
         if not isinstance(hwm, HWM):
             raise TypeError(f"set_mark() takes one of onETL's HWM objects, such as read_mark() gives, not {hwm!r}.")
         if hwm.entity is None:

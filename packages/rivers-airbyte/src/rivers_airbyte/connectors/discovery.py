@@ -39,17 +39,21 @@ def connector_source(
     This call runs the connector's `spec` and `discover`. Each extraction runs one `read` of the selected resources.
 
     Args:
-        command: The connector's program, or a list of it and its first arguments.
-        config: The connector's settings. They may hold `SecretStr` values and `${VAR}` references. A function that
-            returns them is asked before each run of the connector.
+        command: The connector's program, or a list of it and its first arguments. It must be able to read this user's
+            temporary files, which a container cannot by itself.
+        config: The connector's settings. They may hold `SecretStr` values and `${VAR}` references. These, and what
+            the connector's spec calls secret, are masked. The connector gets a private file, which is removed
+            afterwards. A function that returns the settings is asked before each run of the connector.
         streams: Names, or `AirbyteStream` objects with a `sync_mode`, `cursor_field` or `primary_key`. The default is
             all streams. Each is incremental if it can be, and then deduplicated if it has a primary key.
         name: The source's name, under which dlt keeps its state. The default comes from the command's last word,
-            such as `faker` for `source-faker`.
+            such as `faker` for `source-faker`. It must be a Python identifier. Two configs in one pipeline need two.
         env: More variables for the connector, also with secrets and references.
         timeout: Seconds that one run of the connector may take.
         idle_timeout: Seconds that it may be silent.
         on_config: Gets the new settings when the connector changes them, as it does with a single-use refresh token.
+            Store that here, and read it back in a `config` function. Until the main process ends, later calls get the
+            change by themselves.
         keep_repeats: Streams whose incremental append takes all that the connector sends, even if it came before.
 
     Raises:

@@ -12,11 +12,11 @@ from rivers_airbyte.results.events import StreamCounts, SyncReport
 
 def of_job(report: SyncReport, connection_id: str, note: str | None) -> dict[str, Any]:
     return {
+        "airbyte/job_url": rs.MetadataValue.url(report.link),
+        "airbyte/note": note,
+        "airbyte/joined_running_job": report.joined or None,
         "airbyte/job_id": report.job.job_id,
         "airbyte/connection_id": connection_id,
-        "airbyte/job_url": rs.MetadataValue.url(report.link),
-        "airbyte/joined_running_job": report.joined or None,
-        "airbyte/note": note,
     }
 
 

@@ -31,13 +31,13 @@ def metadata(batches: Sequence[Batch], resource: str, masker: kit.Masker) -> dic
     dispositions = sorted({disposition_of_table(tables[root]) for root in roots})
     with_rows = [batch for batch in batches if batch.files] or batches
     return {
-        "dlt/rows_loaded": sum(counts[root] for root in own),
         "dlt/table": ", ".join(own) or None,
+        "dlt/write_disposition": ", ".join(dispositions) or None,
+        "dlt/load_id": with_rows[-1].load_ids[0],
         "dlt/dataset": batches[-1].dataset,
+        "dlt/rows_loaded": sum(counts[root] for root in own),
         "dlt/rows_meaning": "; ".join(_MEANINGS.get(each, _MERGED) for each in dispositions) or _SENT,
         "dlt/resource": resource,
-        "dlt/load_id": with_rows[-1].load_ids[0],
-        "dlt/write_disposition": ", ".join(dispositions) or None,
         "dlt/row_counts": {table: rows for table, rows in counts.items() if rows},
         "dlt/columns": {table: {} for table in own}
         | {table: {each["name"]: each["data_type"] for each in found} for table, found in columns.items()},

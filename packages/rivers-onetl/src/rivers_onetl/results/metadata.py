@@ -15,7 +15,7 @@ MOST_NAMED = 50
 
 
 def of_rows(rows: int | None, batches: int | None, late: int | None) -> dict[str, Any]:
-    return {"onetl/rows_written": rows, "onetl/batches": batches, "onetl/late_rows": late or None}
+    return {"onetl/late_rows": late or None, "onetl/batches": batches, "onetl/rows_written": rows}
 
 
 def columns_of(schema: "StructType") -> list[kit.Column]:
@@ -28,8 +28,8 @@ def columns_of(schema: "StructType") -> list[kit.Column]:
 def of_files(result: Any, skipped: Sequence[str]) -> dict[str, Any]:
     return {
         "onetl/files_transferred": result.successful_count,
-        "onetl/bytes_transferred": result.successful_size,
         "onetl/files_skipped": len(skipped),
+        "onetl/bytes_transferred": result.successful_size,
         "onetl/skipped": skipped[:MOST_NAMED] or None,
     }
 

@@ -101,7 +101,7 @@ class Run:
         rows: int | None = None,
         columns: list[kit.Column] | None = None,
     ) -> kit.Result:
-        facts = {**facts, "onetl/target": target, **self._mark_metadata()}
+        facts = {"onetl/target": target, **facts, **self._mark_metadata()}
         return ledger.written(self.output, facts, rows_written=rows, columns=columns, changed=self.progress.changed)
 
     def not_written(self, ledger: kit.Ledger, why: str) -> kit.Result:
