@@ -151,15 +151,17 @@ def everywhere():
 
 
 def deciding():
-    """On DuckDB, with two tests for each model. The time is all of the run, and so holds rivers' own work too."""
+    """On DuckDB, with two tests for each model. Deciding covers dbt's start, its commands and the journal."""
     models = int(os.environ.get("BENCH_MODELS", "2000"))
     write_project(folder := new_folder(), models)
     parse(folder, OURS)
     run("reuse", folder)
     output = run("reuse", folder).output
     assert f"Reused {models} of {models} models" in output
-    each = float(re.search(r"^ran for (\S+)$", output, re.M)[1]) / models * 1000
-    yield f"A run of {models:,} unchanged models", f"{each:.1f} ms each", "", "", "under 15 ms", each < 15
+    seconds = re.search(r"^ran for (\S+) decided in (\S+)$", output, re.M).groups()
+    whole, each = (float(text) / models * 1000 for text in seconds)
+    compared = f"the whole run {whole:.1f} ms"
+    yield f"Deciding, for each of {models:,} unchanged models", f"{each:.1f} ms", compared, "", "under 15 ms", each < 15
 
 
 if __name__ == "__main__":

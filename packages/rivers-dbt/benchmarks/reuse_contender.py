@@ -1,6 +1,6 @@
 """One run of a replication and the dbt project on it: `reuse_contender.py reuse|ours|bundled|dagster FOLDER`.
 
-Ours keep rivers' storage in the folder, and print how long the run itself took.
+Ours keep rivers' storage in the folder, and print how long the run itself took, and the deciding in it.
 """
 
 import json
@@ -16,6 +16,7 @@ if kind in ("reuse", "ours"):
     import rivers as rs
 
     from rivers_dbt import DbtProject, DbtResource, sources_from
+    from rivers_dbt.run.reuse import Reuse
 
     loaders, resources = [], {}
     if connections:
@@ -27,9 +28,17 @@ if kind in ("reuse", "ours"):
     resources["dbt"] = DbtResource(project, reuse=kind == "reuse")
     repo = rs.CodeRepository(assets=[*loaders, *project.model_assets()], resources=resources)
     repo.resolve(rs.Storage.embedded(str(folder / "storage")))
+    deciding, begin = [], Reuse.begin
+
+    def timed(reuse):
+        started = time.perf_counter()
+        yield from begin(reuse)
+        deciding.append(time.perf_counter() - started)
+
+    Reuse.begin = timed
     started = time.perf_counter()
     result = repo.materialize()
-    print(f"\nran for {time.perf_counter() - started}")
+    print(f"\nran for {time.perf_counter() - started} decided in {sum(deciding)}")
     assert result.success
 elif kind == "bundled":
     import rivers as rs

@@ -82,7 +82,7 @@ def test_each_kind_of_change_builds_exactly_what_it_concerns(tmp_path, form):
     why = shop.run(resource={"vars": {"heat": 3}, "env": {"PART": "4"}})
     assert why.pop("by_seed").startswith("built: flour ")
     assert why == {
-        "flour": "built: its file has changed",
+        "flour": "built: its file or settings have changed",
         "by_macro": "built: its code has changed",
         "by_var": "built: its SQL has changed",
         "by_part": "built: its SQL has changed",
@@ -104,6 +104,7 @@ def test_what_could_change_by_itself_is_always_built_unless_its_meta_says_otherw
         "models/on_clock.sql": reads("clock"),
         "models/stranger.sql": TABLE + "select id from raw.weather",
         "models/unloaded.sql": TABLE + "select id from {{ source('raw', 'weather') }}",
+        "models/shimmed.sql": TABLE + "select initcap('rye') as id",
         "models/hooked.sql": "{{ config(post_hook='select 1') }}" + ONE,
         "models/asks.sql": "{% do run_query('insert into raw.weather values (1)') %}" + ONE,
         "models/refuses.sql": meta(reuse=False) + ONE,
@@ -111,14 +112,16 @@ def test_what_could_change_by_itself_is_always_built_unless_its_meta_says_otherw
         "snapshots/history.sql": snapshot + "{% endsnapshot %}",
     }
     shop = Shop(tmp_path, files)
-    shop.query("create table raw.weather (id int)")
+    shop.query("create table raw.weather (id int); create macro initcap(a) as (select max(id) from raw.weather)")
     shop.run()
     [(asked,)] = shop.query("select count(*) from raw.weather")
-    assert shop.run() == {
+    why = shop.run()
+    assert why.pop("unloaded").startswith("built: raw.weather has no data version: it has no loader")
+    assert why == {
         "clock": "built: its SQL uses now(), which changes by itself",
         "on_clock": "built: clock has changed",
         "stranger": "built: its SQL reads raw.weather, which is none of its refs and sources",
-        "unloaded": "built: raw.weather has no data version: it has neither a loader nor a freshness check",
+        "shimmed": "built: its SQL calls initcap(), which may read anything",
         "hooked": "built: it has a hook or a SQL header",
         "asks": "built: its Jinja runs SQL of its own",
         "refuses": "built: its meta.rivers.reuse is false",
@@ -156,6 +159,17 @@ def test_any_other_write_or_a_failure_ends_the_reuse(tmp_path):
     query(shop.project, "update oven set id = 9", "other/wh.duckdb")
     assert shop.built(resource={"target": "other"}, selection=["oven"]) == {"oven"}
     assert query(shop.project, "from oven", "other/wh.duckdb") == [(1,)]
+
+
+@slow
+def test_an_edited_fixture_of_a_unit_test_is_a_changed_test(tmp_path):
+    unit = {"name": "bakes", "model": "rye", "given": [], "expect": {"format": "csv", "fixture": "baked"}}
+    files = {"models/rye.sql": ONE, "models/p.yml": {"unit_tests": [unit]}, "tests/fixtures/baked.csv": "id\n1\n"}
+    shop = Shop(tmp_path, files)
+    assert [shop.built(), shop.built()] == [{"rye"}, set()]
+    shop.edit({"tests/fixtures/baked.csv": "id\n2\n"})
+    shop.run(fails=True)
+    assert "bakes" in shop.outcome.failed["rye"]
 
 
 @slow
@@ -276,6 +290,8 @@ def test_a_source_without_a_loader_is_judged_by_a_freshness_check(tmp_path):
     assert [shop.built(), shop.built()] == [{"sunny"}, set()]
     shop.query("insert into raw.weather values ('2024-03-01')")  # a late row
     assert shop.run() == {"sunny": "built: raw.weather has new rows"}
+    shop.query("alter table raw.weather rename to old; create view raw.weather as from raw.old")
+    assert shop.run() == {"sunny": "built: raw.weather is a view in the warehouse"}
 
 
 @slow

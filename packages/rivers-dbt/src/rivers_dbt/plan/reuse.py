@@ -99,14 +99,14 @@ class Look(NamedTuple):
         sql: A hash, as in `Build`.
         kinds: `table`, `view` and so on, for each that exists of itself and of what it and its tests read.
         has_its_columns: For a view, that it has the columns which its SQL now gives.
-        failure: Why none of this is known.
+        doubt: Why it must be built whatever the rest says.
     """
 
     sql: str = ""
     test_sql: str = ""
     kinds: Mapping[str, str] = {}
     has_its_columns: bool = False
-    failure: str = ""
+    doubt: str = ""
 
 
 class Reading(NamedTuple):
@@ -137,7 +137,6 @@ class Situation(NamedTuple):
     Attributes:
         unknown: For each input without a data version, why it has none.
         view_notes: The valid notes on the views that are read.
-        checked: The sources whose data version comes from a freshness check.
     """
 
     recipes: Recipes
@@ -145,7 +144,6 @@ class Situation(NamedTuple):
     cases: Mapping[str, Case]
     unknown: Mapping[str, str]
     view_notes: Mapping[str, Note | None]
-    checked: Container[str]
 
     def label(self, key: str) -> str:
         return self.recipes.nodes[key].label if key in self.recipes.nodes else key.removeprefix("asset.")
@@ -217,14 +215,14 @@ def _for_table(
         return Decision(Action.BUILD, why)
     assert note
     if note.code != case.code:
-        return Decision(Action.BUILD, "its file has changed" if recipe.kind == "seed" else "its code has changed")
+        return Decision(Action.BUILD, f"its {'file or settings have' if recipe.kind == 'seed' else 'code has'} changed")
     if rebuilt := [key for key in case.inputs if key in built]:
         return Decision(Action.BUILD, f"{situation.label(rebuilt[0])} is built in the same command")
     new_data = _why_changed(situation, case.inputs, note.inputs, changing)
     new_data = new_data or _why_unsteady(situation, case.reads, look)
     if new_data and recipe.kind != "view":
         return Decision(Action.BUILD, new_data)
-    if look and (why := look.failure or _why_missing(recipe, look)):
+    if look and (why := look.doubt or _why_missing(recipe, look)):
         return Decision(Action.BUILD, why)
     if why := _why_other_build(case, note.builds.get(situation.partition), look):
         return Decision(Action.BUILD, why, recipe.keeps_other_rows and _is_one_partition(situation.partition))
@@ -261,10 +259,10 @@ def _why_unsteady(situation: Situation, reads: Sequence[str], look: Look | None)
                 return f"no build of the view {label} is noted"
             if why := recipe.obstacle or note.doubt:
                 return f"the view {label} may change by itself: {why}"
-        if look and not look.failure:
+        if look and not look.doubt:
             if not (kind := look.kinds.get(key)):
                 return f"{label} is not in the warehouse"
-            if kind != _relation_type(recipe) and key not in situation.checked:
+            if kind != _relation_type(recipe):
                 return f"{label} is a {kind} in the warehouse"
     return ""
 
@@ -295,10 +293,10 @@ def _why_test(situation: Situation, case: Case, look: Look | None, changing: Con
         return ""
     if not build.test_sql:
         return "one of them can fail by itself"
-    if look and look.test_sql != build.test_sql:
-        return "their SQL has changed"
     changed = _why_changed(situation, case.test_inputs, build.test_inputs, changing)
-    return changed or _why_unsteady(situation, list(case.test_inputs), look)
+    if why := changed or _why_unsteady(situation, list(case.test_inputs), look):
+        return why
+    return "their SQL has changed" if look and look.test_sql != build.test_sql else ""
 
 
 def _relation_type(recipe: Recipe) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection
+from itertools import pairwise
 
 import sqlglot
 from sqlglot import TokenType, exp
@@ -68,6 +69,16 @@ def read_sql(sql: str, dialect: str | None, relations: Collection[str], itself: 
         elif doubt := _doubt_about(node, dialect):
             return Reading(doubt)
     return Reading(reads_itself=reads_itself)
+
+
+def called_among(names: Collection[str], sql: str, dialect: str | None) -> str:
+    """The first of these functions that a query may call. The names are in lower case."""
+    try:
+        tokens = sqlglot.tokenize(sql, dialect)
+    except SqlglotError:
+        return min(names)
+    called = (each.text.lower() for each, after in pairwise(tokens) if after.token_type is TokenType.L_PAREN)
+    return next((name for name in called if name in names), "")
 
 
 def _parse(sql: str, dialect: str) -> exp.Expression:

@@ -107,7 +107,7 @@ class Cases:
                 test_inputs={each: versions[each] for each in tested[name]},
             )
         partition = self._command.partition.key if self._command.partition else ""
-        return Situation(recipes, partition, cases, self._unknown, notes, self._parse.freshness)
+        return Situation(recipes, partition, cases, self._unknown, notes)
 
     def versions(self, keys: Collection[str], *, before: bool = False) -> dict[str, str | None]:
         """By unique id. `before` says that this command has written nothing yet."""
@@ -150,7 +150,7 @@ class Cases:
             return f"may have changed: {recipe.obstacle}"
         if self._definition.assets.get(key, ("", ()))[1] and not self._writers(key):
             return "may not be the table that its loader writes, under this run's target or vars"
-        return "has no data version: it has neither a loader nor a freshness check"
+        return "has no data version: it has no loader, and no loaded_at_field that can be checked"
 
     def _check_freshness(self, keys: Collection[str]) -> None:
         nodes, checked = self._recipes.nodes, self._parse.freshness

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import rivers_integration_kit as kit
 from rivers_dbt.compat.report_options import ReportOptions
+from rivers_dbt.definition.dialects import dialect_of
 from rivers_dbt.definition.recipes import Recipe, Recipes, read_recipes
 from rivers_dbt.errors import DbtError
 from rivers_dbt.plan import plan
@@ -24,6 +25,15 @@ _STRAY_TABLES = """
     where classid = 'pg_rewrite'::regclass and refclassid = 'pg_class'::regclass
         and ev_class = {view} and refobjid not in ({known})
 """
+# sqlglot takes a user's function for a built-in one if any warehouse has one of its name, such as `safe_divide`.
+_OWN_FUNCTIONS = {
+    "duckdb": "select distinct lower(function_name) as name from duckdb_functions() where not internal",
+    "postgres": """
+        select distinct lower(proname) as name from pg_proc
+        where pronamespace not in ('pg_catalog'::regnamespace, 'information_schema'::regnamespace)
+            and oid not in (select objid from pg_depend where classid = 'pg_proc'::regclass and deptype = 'e')
+    """,
+}
 
 
 def compiled_sql(target_path: Path, invocation_id: str | None = None) -> dict[str, str]:
@@ -87,14 +97,16 @@ class Probes:
         tests = [key for case in cases if case.recipe.unique_id in tested for key in case.duties]
         nodes = [*(case.recipe for case in cases), *(recipes.nodes[key] for key in tests)]
         if (compiled := self.compile(nodes)) is None:
-            return {case.recipe.unique_id: Look(failure="dbt could not compile it beforehand") for case in cases}
+            return {case.recipe.unique_id: Look(doubt="dbt could not compile it beforehand") for case in cases}
         keys = {key for case in cases for key in (case.recipe.unique_id, *case.reads, *case.test_inputs)}
         schemas: dict[tuple[str | None, str | None], list[Recipe]] = {}
         for recipe in (recipes.nodes[key] for key in sorted(keys & recipes.nodes.keys())):
             schemas.setdefault(recipe.place[:2], []).append(recipe)
         checks = {key: _view_questions(recipes, recipes.nodes[key], compiled[key]) for key in views if key in compiled}
         listings = [KindOf(*schema, [each.place[2] for each in members]) for schema, members in schemas.items()]
-        answers = iter(self._ask([*listings, *(question for each in checks.values() for question in each)]))
+        functions = [_OWN_FUNCTIONS[recipes.adapter]] if recipes.adapter in _OWN_FUNCTIONS else []
+        answers = iter(self._ask([*functions, *listings, *(question for each in checks.values() for question in each)]))
+        own_functions = next(answers) if functions else Answer()
         kinds: dict[str, str] = {}
         for members, answer in zip(schemas.values(), answers, strict=False):
             if answer.error:
@@ -108,6 +120,7 @@ class Probes:
                 test_sql=tests_hash(recipes, case.duties, compiled),
                 kinds=kinds,
                 has_its_columns=case.recipe.unique_id in sound,
+                doubt=_doubt_about(own_functions, case.recipe, compiled, recipes.adapter),
             )
             for case in cases
         }
@@ -140,6 +153,18 @@ def _view_questions(recipes: Recipes, view: Recipe, sql: str) -> list[str]:
         oids = ["'{}'::regclass".format(each.replace("'", "''")) for each in relations]
         questions.append(_STRAY_TABLES.format(view=oids[0], known=", ".join(oids)))
     return questions
+
+
+def _doubt_about(own_functions: Answer, recipe: Recipe, compiled: Mapping[str, str], adapter: str) -> str:
+    if own_functions.error:
+        return f"the warehouse gave no answer beforehand: {own_functions.error}"
+    sql = "" if recipe.is_vouched_for else compiled.get(recipe.unique_id, "").lower()
+    if not (mentioned := [name for (name,) in own_functions.rows if name in sql]):
+        return ""
+    from rivers_dbt.plan.steady_sql import called_among  # sqlglot is slow to import
+
+    called = called_among(mentioned, sql, dialect_of(adapter))
+    return called and f"its SQL calls {called}(), which may read anything"
 
 
 def _is_sound(answers: Sequence[Answer]) -> bool:

@@ -287,7 +287,7 @@ class Reuse:
 
         recipes = self._situation.recipes
         if recipe.unique_id not in self._compiled:
-            return Reading("was not among dbt's results")
+            return Reading("is not known, since dbt broke off after its last build")
         relations = [recipes.nodes[key].relation for key in recipe.parents if key in recipes.nodes]
         itself = recipe.relation if recipe.kind == "incremental" else ""
         return read_sql(self._compiled[recipe.unique_id], dialect_of(recipes.adapter), relations, itself)
