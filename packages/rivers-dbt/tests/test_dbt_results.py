@@ -58,7 +58,8 @@ def test_commands_that_write_no_real_data_record_nothing_and_say_why(project):
 
 def test_empty_also_counts_when_it_comes_from_the_environment(project, monkeypatch):
     monkeypatch.setenv("DBT_EMPTY", "true")
-    assert run(project, step(project, ["run"])).materialized == {}
+    built = set(run(project, step(project, ["run"])).materialized)
+    assert (built, query(project, "from rye")) == ({"rye", "spelt"}, [(1,)]) if V2 else built == set()  # v2 ignores it
 
 
 def test_a_clone_that_finds_its_table_there_records_nothing(project):

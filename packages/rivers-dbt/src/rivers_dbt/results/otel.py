@@ -67,7 +67,8 @@ class OtelDecoder:
             self._waiting[key] = _title(key, about)
         if key in self._waiting and not (self._is_debug and kind == "NodeEvaluated"):
             yield Started(key)
-            yield Log("info", f"START {self._waiting.pop(key)}", key)
+            is_brief = key.startswith("test.") and not self._is_debug  # without a time limit, its result says it all
+            yield Log("debug" if is_brief else "info", f"START {self._waiting.pop(key)}", key)
         match kind:
             case "NodeProcessed" if has_ended and about.get("in_selection"):
                 yield from self._finished(key, about)

@@ -1,6 +1,8 @@
 """What a command leaves in its target path."""
 
+import contextlib
 import json
+import os
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -67,7 +69,9 @@ def declared(unique_id: str, manifest: Manifest, target_path: Path, report: Repo
 def compiled_sql(unique_id: str, source_file: str, target_path: Path) -> str | None:
     """A file that defines several nodes, as one of snapshots can, becomes a folder."""
     _, package, name = unique_id.split(".", 2)
-    file = target_path / "compiled" / package / source_file
-    file = file / f"{name}.sql" if file.is_dir() else file
-    is_compiled = file.is_file() and file.resolve().is_relative_to(target_path.resolve())
-    return shortened(file.read_text("utf-8", "replace")) if is_compiled else None
+    source_file = source_file.lstrip("/")  # or it would name the source itself
+    file = os.path.join(target_path, "compiled", package, source_file)
+    for path in (file, os.path.join(file, f"{name}.sql")):
+        with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as opened:
+            return shortened(opened.read())
+    return None
