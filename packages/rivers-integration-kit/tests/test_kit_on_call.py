@@ -175,7 +175,7 @@ def test_a_removed_column_is_bad_data_until_it_is_accepted(tool, partition):
     for _ in range(2):
         outcome = run()
         assert list(outcome.materialized) == ["clays"]
-        assert "removed glaze (text). If the change is intended, run the action accept_schema" in outcome.failed["kilns"]
+        assert "removed glaze (text). To go on, run the action accept_schema" in outcome.failed["kilns"]
         assert sum("kilns" in names for _, names in tool.calls) == 1, "a retry would load its rows again"
     run("kilns", action="check")
     assert "removed glaze" in run("firings").failed["firings"], "passing tests accept nothing"
@@ -184,11 +184,15 @@ def test_a_removed_column_is_bad_data_until_it_is_accepted(tool, partition):
     assert run().success
 
 
-def test_a_column_that_comes_back_opens_the_gate(tool):
-    steps, outcomes = tool.steps(on_schema_change="fail"), []
-    for tool.columns["kilns"] in (KILNS, KILNS[:1], KILNS):
-        outcomes.append(tool.run(steps=steps).success)
-    assert outcomes == [True, False, True]
+def test_only_accepting_opens_the_gate_since_the_rows_of_a_refused_load_are_in_the_table(tool):
+    steps, errors = tool.steps(on_schema_change="fail"), []
+    for tool.columns["kilns"] in (KILNS, KILNS[:1], None, KILNS):
+        errors.append(tool.run(steps=steps).failed.get("kilns", ""))
+    assert errors[0] == ""
+    assert all("removed glaze" in error for error in errors[1:3])
+    assert "have changed back" in errors[3]
+    tool.run("kilns", steps=steps, action="accept_schema")
+    assert tool.run(steps=steps).success
 
 
 def test_accepting_columns_does_not_accept_a_failed_test(tool):

@@ -1,6 +1,7 @@
 """Loads a user's definitions for `doctor`, and checks what they connect to."""
 
 import importlib
+import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ def check_definitions(module: str) -> Iterator[tuple[str, Finding]]:
     made: list[tuple[Sequence[rs.Asset], Mapping[str, Any]]] = []
     host.check_each_repository(lambda assets, resources: made.append((assets, resources)))
     sys.path.insert(0, ".")
+    logging.disable(logging.INFO)  # the findings say what the tools would log
     try:
         importlib.import_module(module.removesuffix(".py"))
     except Exception as error:

@@ -9,7 +9,6 @@ from rivers_integration_kit.errors import NoJournal
 from rivers_integration_kit.steps import actions, alerts, data_versions, gate, schemas
 from rivers_integration_kit.steps.outputs import About, about
 from rivers_integration_kit.tables.partitions import partitions_of
-from rivers_integration_kit.tables.schema_change import SchemaChange
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -72,10 +71,8 @@ class History:
     def good(self, output: str) -> None:
         self._call(_good, output, self._partitions, self._keeps_marks)
 
-    def compare_columns(
-        self, output: str, columns: Mapping[str, str], *, strict: bool
-    ) -> tuple[SchemaChange | None, bool]:
-        return self._call(schemas.compare, output, self._partitions, columns, strict) or (None, False)
+    def compare_columns(self, output: str, columns: Mapping[str, str], *, strict: bool) -> schemas.Comparison:
+        return self._call(schemas.compare, output, self._partitions, columns, strict) or schemas.Comparison()
 
     def about(self, output: str) -> About:
         return self._call(about, output) or About(None, None)

@@ -20,7 +20,6 @@ from rivers_integration_kit.steps.history import History
 from rivers_integration_kit.steps.metadata import Result, masked, of_edited_code
 from rivers_integration_kit.steps.options import Gate
 from rivers_integration_kit.tables.columns import Column, column_schema
-from rivers_integration_kit.tables.schema_change import SchemaChange
 from rivers_integration_kit.tables.summary import TestResult, summary
 
 PROGRESS_EVERY = 30.0
@@ -122,9 +121,9 @@ class Ledger:
             changed: False when the tool certainly changed no row. The output then keeps its data version.
             edited: The code that ran is not the code that the definitions loaded. The asset then shows as missing.
         """
-        change, is_refused = self._compare(output, columns or ())
-        if change and is_refused:
-            self.failed(output, schemas.refusal(change), bad_data=True, retry=False)
+        change, _, refusal = self._compare(output, columns or ())
+        if refusal:
+            self.failed(output, refusal, bad_data=True, retry=False)
             withheld = rs.Observation(output_name=output)
             assert self._account  # only a step of the kit can refuse
             self._account.of(output).left_alone(output, withheld)
@@ -279,17 +278,16 @@ class Ledger:
             self._account.raised(Failure(failure, outputs, self._failure))
             raise failure
 
-    def _compare(self, output: str, columns: Sequence[Column]) -> tuple[SchemaChange | None, bool]:
-        """How the columns have changed, and whether the step refuses that."""
-        if not columns:
-            return None, False
+    def _compare(self, output: str, columns: Sequence[Column]) -> schemas.Comparison:
         strict = self._account is not None and self._account.of(output).on_schema_change == "fail"
+        if not (columns or strict):
+            return schemas.Comparison()
         types = {self.masker.mask(name, words=False): self.masker.mask(kind, words=False) for name, kind, *_ in columns}
-        change, is_new = self._history.compare_columns(output, types, strict=strict)
+        change, is_new, _ = found = self._history.compare_columns(output, types, strict=strict)
         if change:
             self.log_of(output).warning(f"{output}: {schemas.warning(change)}")
             self._alert(output, [Alert("schema_changed", output, str(change), change.size)] if is_new else [])
-        return change, bool(change and strict and change.breaks_readers)
+        return found
 
     def _alert(self, output: str, alerts: Sequence[Alert]) -> None:
         raised = self._account.of(output).alerts if self._account else set()

@@ -1,7 +1,7 @@
 """Each output's columns in the journal: those of its last load, or those that were last accepted."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import rivers as rs
 
@@ -9,33 +9,47 @@ from rivers_integration_kit import host
 from rivers_integration_kit.steps import gate, journal
 from rivers_integration_kit.tables.schema_change import SchemaChange
 
-_ADVICE = "If the change is intended, run the action accept_schema on this asset."
+_ADVICE = "To go on, run the action accept_schema on this asset."
+_CHANGED_BACK = (
+    "its columns changed, and have changed back. A table that keeps its old rows needs a full refresh, "
+    "because the rows that came in between may lack values."
+)
+
+
+class Comparison(NamedTuple):
+    """`is_new` says that no earlier load has met the change. `refusal` is why the table is now bad data."""
+
+    change: SchemaChange | None = None
+    is_new: bool = False
+    refusal: str | None = None
 
 
 def compare(
     run: host.Run, output: str, partitions: gate.Partitions, columns: Mapping[str, str], strict: bool
-) -> tuple[SchemaChange | None, bool]:
-    """The change, and whether no earlier load has met it. One that `strict` refuses waits for `accept`."""
+) -> Comparison:
+    """Once `strict` has refused a change, it refuses each load until `accept_schema`."""
     entry = journal.read(run, "columns", output) or {}
+    refused, refusal = entry.get("refused") or {}, None
+    # A load that does not know its columns, such as an empty one, changes nothing.
+    if not (columns := columns or refused.get("columns") or {}):
+        return Comparison()
     change = SchemaChange.between(entry.get("known", columns), columns)
-    refused = entry.get("refused") or {}
-    is_new = refused.get("columns") != columns
-    if change and strict and change.breaks_readers:
+    if strict and change and change.breaks_readers:
+        refusal = f"{warning(change)} {_ADVICE}"
+    elif strict and refused:
+        refusal = f"{_CHANGED_BACK} {_ADVICE}"
+    if refusal:
         # In other partitions, the marks keep the reason that they were made with.
-        reasons = refused.get("reasons", {}) | dict.fromkeys(partitions or [""], refusal(change))
+        reasons = refused.get("reasons", {}) | dict.fromkeys(partitions or [""], refusal)
         journal.write(run, {**entry, "refused": {"columns": columns, "reasons": reasons}}, "columns", output)
     elif entry != {"known": columns}:
         journal.write(run, {"known": columns}, "columns", output)
-    return change, is_new
+    return Comparison(change, refused.get("columns") != columns, refusal)
 
 
 def warning(change: SchemaChange) -> str:
     rename = " After a rename, a table that keeps its old rows needs a full refresh to fill the new column."
     return f"its columns changed: {change}.{rename if change.added and change.removed else ''}"
-
-
-def refusal(change: SchemaChange) -> str:
-    return f"{warning(change)} {_ADVICE}"
 
 
 def mark_again(run: host.Run, output: str) -> None:
