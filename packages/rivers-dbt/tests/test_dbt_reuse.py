@@ -143,7 +143,8 @@ def test_any_other_write_or_a_failure_ends_the_reuse(tmp_path):
     shop.run()
     shop.run(resource={"reuse": False, "vars": {"heat": 2}}, selection=["oven"])
     assert (shop.built(), shop.query("from oven")) == ({"oven"}, [(1,)])
-    assert shop.built(config={"assets": {"oven": {"config": {"full_refresh": True}}}}) == {"oven"}
+    shop.run(action="full_refresh", selection=["orders"])
+    assert shop.built(config={"assets": {"oven": {"config": {"full_refresh": True}}}}) == {"oven", "orders"}
     assert shop.run(config={"resources": {"dbt": {"reuse": False}}}) == {}
     assert set(shop.outcome.materialized) == {"raw_orders", "oven", "orders"}
     shop.run()

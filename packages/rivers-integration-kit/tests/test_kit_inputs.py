@@ -1,5 +1,7 @@
 """The data versions that a step sees of other assets."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import rivers as rs
 from rivers.testing import memory_storage
@@ -65,3 +67,25 @@ def test_a_deleted_partition_is_told_of(is_cleared):
         assert mill.run(action="mark_missing", selection=["bread"], partition="mon").success
     mill.run("rye", partition="tue")
     assert mill.cleared == ["bread"] * is_cleared
+
+
+def test_a_run_that_waited_for_its_locks_and_then_died_makes_the_version_of_the_run_between_untrue():
+    storage, before = memory_storage(), []
+
+    def run(during=lambda ledger: None):
+        def bake(context):
+            with kit.Ledger(context, ["bread"], title="The oven failed") as ledger:
+                before.append(ledger.version_before("bread"))
+                during(ledger)
+                yield ledger.written("bread")
+
+        return materialize([kit.multi_asset(bake, [rs.AssetDef("bread")])], storage=storage).success
+
+    def wait_and_die(ledger):
+        with ThreadPoolExecutor() as other:
+            assert other.submit(run).result()
+        ledger.has_locks()
+        raise OSError("no power")
+
+    assert (run(), run(wait_and_die), run(), run()) == (True, False, True, True)
+    assert [bool(version) for version in before] == [False, True, False, False, True]
