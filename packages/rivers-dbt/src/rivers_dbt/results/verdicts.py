@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
-from typing import Final
+from typing import Literal
 
 import rivers_integration_kit as kit
 from rivers_dbt.compat.report_options import BUILT, OUTPUT_TYPES
@@ -17,7 +17,12 @@ from rivers_dbt.results.metadata import metadata_of
 _LEFT_ALONE = re.compile(r"No-op$|skip ")
 # PostgreSQL's tags. A count of 0 alone is also what a table gives that was rebuilt empty.
 _NO_ROW = ("INSERT 0 0", "MERGE 0")
-_TEST_STATUSES: Final = ("pass", "warn", "fail", "skipped", "error")
+_TEST_STATUSES: dict[str, Literal["pass", "warn", "fail", "skipped", "error"]] = {
+    "pass": "pass",
+    "warn": "warn",
+    "fail": "fail",
+    "skipped": "skipped",
+}
 
 
 class Verdicts:
@@ -266,7 +271,7 @@ class Verdicts:
         # A test on a source or an ephemeral model is shown on the first output that reads that.
         readers = (key for key, name in self._names.items() if set(result.tested) & set(self._outputs[name].reads))
         if shown_on := next(iter(owners), None) or next(readers, None):
-            status = next((each for each in _TEST_STATUSES if each == result.status), _TEST_STATUSES[-1])
+            status = _TEST_STATUSES.get(result.status, "error")
             self._ledger.tested(self._names[shown_on], [kit.TestResult(result.name, status, result.failures)])
         if result.status in ("pass", "warn"):
             self.passes.add(result.unique_id)
