@@ -5,6 +5,7 @@ from datetime import datetime
 
 import duckdb
 import rivers as rs
+
 from rivers_sling import SlingConnection, SlingReplication, SlingResource
 
 replication = SlingReplication(
