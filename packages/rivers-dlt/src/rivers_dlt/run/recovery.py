@@ -155,9 +155,12 @@ def doubt(destination: Destination, noted: Batch, *, has_files: bool) -> Refused
     """Why a batch that was taken back as far as it can be still keeps its resources from running."""
     if noted.is_loaded:
         return None
-    again = 'Load it anew with refresh="drop_data".'
+    again = 'Load it anew with the action full_refresh, or refresh="drop_data".'
     if noted.is_refresh:
-        return Refused(f"A refresh of {', '.join(noted.rows)} was cut short. Run it again, with the same refresh=.")
+        return Refused(
+            f"A refresh of {', '.join(noted.rows)} was cut short. Run it again, with the same refresh=, or as the "
+            "action full_refresh if it was that."
+        )
     is_torn = noted.arrived and noted.files_to_load and not has_files
     if not (noted.counted or is_torn):
         return None
