@@ -30,10 +30,12 @@ def test_tables_that_differ_in_any_part_have_different_addresses():
     assert len(set(map(str, addresses))) == len(addresses)
 
 
-def test_an_address_comes_back_from_its_metadata():
-    address = TableAddress("t", "raw", "wh")
-    assert TableAddress.from_metadata(address.metadata(duckdb=True)) == address
-    assert TableAddress.from_metadata({}) is None
+def test_an_address_gives_a_definitions_metadata():
+    assert TableAddress("t", "raw", "wh").metadata() == {
+        "table/database": "wh",
+        "table/schema": "raw",
+        "table/name": "t",
+    }
     assert TableAddress("t", "raw", engine="duckdb").metadata()["duckdb/table"] == "t"
 
 

@@ -45,7 +45,8 @@ def _missing(root: Path, options: Sequence[str]) -> Iterator[kit.Finding]:
     args, settings = Args.parse(["parse", *options], os.environ), read_yaml(root / "dbt_project.yml")
     name, file = args.value("--profile") or render(settings.get("profile"), os.environ, {}), profiles_file(args, root)
     if not (target := target_of(args, root).name):
-        yield kit.Finding(f"profile {name}", False, f"{file} has no target for it", "Add it to that file.")
+        detail = f"{file} has no target for it" if file.exists() else f"there is no {file}"
+        yield kit.Finding(f"profile {name}", False, detail, "Write the profile into that file.")
     used = read_yaml(file)[name]["outputs"][target] if target else {}
     for variable in sorted(set(_WITHOUT_DEFAULT.findall(json.dumps([settings, used], default=str))) - set(os.environ)):
         yield kit.Finding(variable, False, "the variable is not set", "Set it before you start rivers.")

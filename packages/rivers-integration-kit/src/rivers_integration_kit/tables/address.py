@@ -1,9 +1,7 @@
 """The one address of a table, for locks, for `table/*` metadata and for matching sources to their loaders."""
 
 import ipaddress
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
 
 _ENGINES = {"postgresql": "postgres", "mariadb": "mysql", "mssql": "sqlserver", "motherduck": "duckdb"}
 _PORTS = {"postgres": 5432, "greenplum": 5432, "redshift": 5439, "mysql": 3306, "sqlserver": 1433, "oracle": 1521}
@@ -31,12 +29,6 @@ class TableAddress:
     engine: str | None = None
     host: str | None = None
     port: int | str | None = None
-
-    @classmethod
-    def from_metadata(cls, metadata: Mapping[str, str]) -> Self | None:
-        """The table that an output's definition names, if it names one."""
-        name = metadata.get("table/name")
-        return cls(name, metadata.get("table/schema"), metadata.get("table/database")) if name else None
 
     def metadata(self, *, duckdb: bool | None = None) -> dict[str, str]:
         """The keys for an output's definition. `duckdb` adds those of `DuckDBIOHandler`, whatever the engine."""
