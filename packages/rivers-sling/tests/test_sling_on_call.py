@@ -83,3 +83,39 @@ def test_a_wildcard_and_a_file_record_their_columns_and_other_values_are_no_chan
     site.change("alter table log_north rename id to n")
     of_wildcard, of_file = changes("id,cost\n1,2.5\n")
     assert ("main.log_north.n" in of_wildcard, "price" in of_file) == (True, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("table", ["books", "books_{ID}"])
+def test_the_action_refuses_a_second_load_of_one_table(site, table):
+    own = {"primary_key": "id", "sql": "select * from books where id = {ID}", "object": f"main.{table}"}
+    config = replication({"books": {"mode": "incremental", **own}})
+    defined = SlingReplication(config, lambda stream: stream.output_def(name=stream.name))
+
+    @defined.assets()
+    def load(context, sling):
+        list(sling.replicate(context, defined, env={"ID": 1}))
+        yield from sling.replicate(context, defined, env={"ID": 2})
+
+    outcome = materialize([load], {"sling": site.resource()}, action="full_refresh", selection=["books"])
+    if table == "books":
+        assert "more than once" in outcome.failed["books"]
+        assert site.copied("select id from books") == [(1,)]
+    else:
+        assert (outcome.failed, site.copied_tables()) == ({}, {"books_1", "books_2"})
+
+
+@pytest.mark.slow
+def test_a_refresh_that_failed_is_retried(site):
+    defined = SlingReplication(replication("main.books main.late", defaults=RESUMED))
+
+    @defined.assets(retry=rs.RetryPolicy(max_retries=1))
+    def load(context, sling):
+        try:
+            yield from sling.replicate(context, defined)
+        finally:
+            site.change("create table if not exists late as select * from loans")
+
+    selection = ["main.books", "main.late"]
+    outcome = materialize([load], {"sling": site.resource()}, action="full_refresh", selection=selection)
+    assert (outcome.failed, rows_written(outcome)) == ({}, {"main.books": 3, "main.late": 2})

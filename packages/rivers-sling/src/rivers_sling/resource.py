@@ -122,9 +122,10 @@ class SlingResource(kit.ToolResource):
             with kit.private_dir() as folder:
                 command = Command(folder, ledger.masker, self, plan.env, plan.settings)
                 journal = kit.Journal(context)
-                run = Run(
-                    plan, outputs, command, ledger, journal, self.max_processes, is_shared, replication._discovered
-                )
+                memory = None if is_shared else kit.memory_of(context)
+                refreshed = [] if memory is None else memory.setdefault("sling/refreshed", [])
+                discovered = replication._discovered
+                run = Run(plan, outputs, command, ledger, journal, self.max_processes, is_shared, discovered, refreshed)
                 yield from run.results()
 
     def _discover(self, replication: Outputs, wildcards: Sequence[str]) -> dict[str, list[str]]:

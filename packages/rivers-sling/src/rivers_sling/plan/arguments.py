@@ -1,6 +1,7 @@
 """Puts the values of one run, its partition and `env=`, into a stream. A value stays a value whatever it holds."""
 
 import bisect
+import dataclasses
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -33,7 +34,7 @@ def in_load(load: Load, values: Mapping[str, Any], route: Route) -> Load:
         name = _in_name(load.name, values, is_path=route.source.is_files)
     else:
         name = _in_sql(load.name, values, route.source.type)
-    return Load(load.stream, name, in_settings(dict(load.settings), values, route))
+    return dataclasses.replace(load, name=name, settings=in_settings(dict(load.settings), values, route))
 
 
 def in_settings(value: Any, values: Mapping[str, Any], route: Route, key: str = "") -> Any:

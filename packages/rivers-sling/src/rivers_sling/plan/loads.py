@@ -80,6 +80,7 @@ class Load:
         real_object: The table that gets the rows in the end, when that is not its `object`.
         comparison: How to take out the staged rows that the table has already.
         replacements: What the target must replace in the text of a column, and by what, to undo a change on the way.
+        is_refreshed: It replaces its table only because the run was asked for a full refresh.
     """
 
     stream: str
@@ -90,6 +91,7 @@ class Load:
     real_object: str | None = None
     comparison: Comparison | None = None
     replacements: Mapping[str, Sequence[tuple[str, str]]] = field(default_factory=dict)
+    is_refreshed: bool = False
 
     @property
     def mode(self) -> str:

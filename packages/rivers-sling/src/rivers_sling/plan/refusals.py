@@ -1,5 +1,6 @@
 """Refuses streams that would overwrite each other's rows, or their own history."""
 
+import dataclasses
 from collections.abc import Iterable
 
 from rivers_sling.definition import variables
@@ -22,7 +23,7 @@ def refreshing(load: Load) -> Load:
         raise ValueError(
             "a full refresh would delete the other partitions. To start again, drop its table and backfill"
         )
-    return load if load.replaces else load.having(mode="full-refresh")
+    return load if load.replaces else dataclasses.replace(load.having(mode="full-refresh"), is_refreshed=True)
 
 
 def collisions(loads: Iterable[Load], selected: set[str], route: Route, *, refreshes: bool) -> dict[str, str]:

@@ -39,6 +39,7 @@ class Run:
         max_processes: How many may run at once.
         is_shared: Each output is a step of its own, so nothing that is wrong with one may fail another.
         discovered: The tables of each wildcard that have outputs of their own, so that it stands only for newer ones.
+        refreshed: The tables that the step's action has loaded so far. This run adds its own.
     """
 
     plan: Plan
@@ -49,6 +50,7 @@ class Run:
     max_processes: int
     is_shared: bool
     discovered: Mapping[str, Sequence[str]]
+    refreshed: list[str]
 
     def __post_init__(self) -> None:
         self.route = self.plan.route
@@ -68,6 +70,7 @@ class Run:
         self.command.set_up(route.source, route.target)
         everything, expanded = yield from self._expand(selected)
         selected = self._without(refusals.collisions(everything, selected, route, refreshes=plan.refreshes), selected)
+        selected = self._without_second_refresh(everything, selected)
         loads = order.with_safe_staging([load for load in everything if load.stream in selected], everything, route)
         # A file that is empty or cut off is more often a fault than news, so it must not empty its table.
         if route.source.is_database and (not route.target.is_files or all(load.replaces for load in loads)):
@@ -87,7 +90,11 @@ class Run:
                 self.ledger.has_locks()
                 for outcome in outcomes:
                     self._gaps.settle(outcome)
-                    yield from self._verdicts.add(outcome)
+                    for result in self._verdicts.add(outcome):
+                        if plan.refreshes:
+                            output = self._owners[outcome.name]
+                            self.refreshed += [self._place(one) for one in loads if self._owners[one.name] == output]
+                        yield result
             if self._late and not self.is_shared:
                 raise self._late
         except kit.ToolTimeout:
@@ -100,6 +107,20 @@ class Run:
                 raise ValueError(reason)
             self.ledger.failed(self.outputs[stream], reason, retry=False, changed=False)
         return selected - refused.keys()
+
+    def _without_second_refresh(self, loads: Sequence[Load], selected: set[str]) -> set[str]:
+        """A body may fill one table by several calls, and each would wipe the rows of the one before."""
+        again = {load.stream: load for load in loads if load.is_refreshed and self._place(load) in self.refreshed}
+        for stream in sorted(selected & again.keys()):
+            reason = (
+                f"The step loads {again[stream].destination(self.route)} more than once, and it now has only the rows "
+                "of the first load. To add the others, drop it and materialize the asset."
+            )
+            self.ledger.failed(self.outputs[stream], reason, bad_data=True, retry=False, changed=False)
+        return selected - again.keys()
+
+    def _place(self, load: Load) -> str:
+        return f"{self.route.target.reach}/{load.destination(self.route)}"
 
     def _expand(self, selected: set[str]) -> Generator[kit.Result, None, tuple[list[Load], set[str]]]:
         """Returns the enabled loads, with one for each match in place of a wildcard, and the keys of the wildcards."""
