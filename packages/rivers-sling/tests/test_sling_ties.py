@@ -163,3 +163,27 @@ def test_in_other_targets_a_late_tie_is_merged_or_refused(request, source, targe
     assert ("The source has late rows whose at" in written["log"], written["stock"]) == (True, 3)
     assert route.run({"log": KEYED}) == {"log": 3}
     assert route.rows("log") == route.rows("stock") == ["1 a", "2 b", "3 c"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("maker", "broken"),
+    [("ties.boundary_query", "select * from gone"), ("columns.counting", {"sql": "select * from gone"})],
+)
+def test_a_load_is_refused_when_the_check_for_late_rows_fails(request, monkeypatch, maker, broken):
+    route = Route(request, "LIBRARY", "COPY")
+    route.change("create table log (id integer, at integer, note text); insert into log values (1, 5, 'a')")
+    monkeypatch.setattr(f"rivers_sling.plan.{maker}", lambda *_: broken)
+    assert route.run({"log": {}}) == {"log": 1}
+    route.change("insert into log values (2, 5, 'b'), (3, 6, 'c')")
+    error = route.run({"log": {}})["log"]
+    assert "could not be checked for late rows" in str(error)
+    assert ("gone" in error, route.rows("log")) == (True, ["1 a"])
+
+
+@pytest.mark.slow
+def test_an_empty_table_passes_the_check_for_late_rows(request):
+    route = Route(request, "LIBRARY", "COPY")
+    route.change("create table log (id integer, at integer, note text); insert into log values (1, 5, 'a')")
+    route.ask("create table log (id integer, at integer, note text)")
+    assert route.run({"log": {}}) == {"log": 1}

@@ -83,11 +83,15 @@ class Ties:
         ]
         keys = {load.name: stored.get(load.name, {}).get(column_key(load.update_key)) for load in watched}
         self._keys = {name: key for name, key in keys.items() if key}
-        self._before = self._boundaries(self._keys)
+        self._before, errors = self._boundaries(self._keys)
         others = [self._loads[name] for name, before in self._before.items() if before.rows]
         others = [load for load in others if not self._are_read(load)]
-        in_source = self._count_in_source([load for load in others if self._can_ask(load)])
-        refused = {}
+        in_source, source_errors = self._count_in_source([load for load in others if self._can_ask(load)])
+        refused = {
+            name: f"It could not be checked for late rows, which Sling would skip: {error}"
+            for name, error in (errors | source_errors).items()
+            if not self._are_read(self._loads[name])
+        }
         for load in others:
             before, key = self._before[load.name], self._keys[load.name]
             if before.highest is None and not load.merges:
@@ -131,7 +135,7 @@ class Ties:
                 yield outcome
         done = {outcome.name: outcome.rows for outcome in held if outcome.rows and not outcome.error}
         repeats = self._take_tallies([outcome.name for outcome in held if outcome.name in self._tallies], done)
-        after = self._boundaries({name: self._keys[name] for name in done if name in merged})
+        after, _ = self._boundaries({name: self._keys[name] for name in done if name in merged})
         for name, boundary in after.items():
             # A condition of the user's own may reach rows below the boundary.
             if boundary == self._before[name] and ties.HIGHEST not in str(self._loads[name].settings):
@@ -153,10 +157,10 @@ class Ties:
         query = self._query_of(load)
         return not query or (ties.CONDITION in query and load.update_key.lower() not in self._made_up[load.name][1])
 
-    def _boundaries(self, keys: Mapping[str, StoredColumn]) -> dict[str, Boundary]:
-        """The boundary of each table that answers."""
+    def _boundaries(self, keys: Mapping[str, StoredColumn]) -> tuple[dict[str, Boundary], dict[str, str]]:
+        """The boundary of each table that answers, and the error of each other."""
         if not keys:
-            return {}
+            return {}, {}
         kind, found = self._route.target.type, {}
         probe = self._target.asked(
             {name: ties.boundary_query(*catalogs.spelled(key, kind)) for name, key in keys.items()}
@@ -174,11 +178,11 @@ class Ties:
                     hashlib.sha256(json.dumps([key, values], default=str, sort_keys=True).encode()).digest()
                 )
             found[name] = Boundary(rows, highest, digest)
-        return found
+        return found, probe.errors
 
-    def _count_in_source(self, loads: Sequence[Load]) -> dict[str, int]:
+    def _count_in_source(self, loads: Sequence[Load]) -> tuple[dict[str, int], dict[str, str]]:
         if not loads:
-            return {}
+            return {}, {}
         source, streams = self._route.source, {}
         for load in loads:
             found = self._columns[load.name]
@@ -188,9 +192,10 @@ class Ties:
             streams[load.name] = columns.counting(load, found, self._route, ties.tied(key, highest, source.type))
         with holding_files(source):
             probes.run_all([probe := probes.Probe(source, streams, self._command)])
-        return {
+        counts = {
             name: int(count) for name in streams for row in probe.rows(name) for count in ties.of_source(row).values()
         }
+        return counts, probe.errors
 
     def _take_tallies(self, names: Sequence[str], done: Collection[str]) -> dict[str, int]:
         """Read the tallies of the loads that are done, and drop all."""
