@@ -10,6 +10,7 @@ from onetl_site import as_asset, connect, facts, ids, needs_jdbc
 
 from rivers_integration_kit.testing import materialize
 from rivers_onetl import reset_mark_action
+from rivers_onetl.run import destination
 
 pytestmark = needs_jdbc
 
@@ -96,3 +97,20 @@ def test_a_column_that_the_source_has_lost_is_a_change(copy):
     facts(copy.run(1))
     copy.postgres.sql("ALTER TABLE sales DROP day")
     assert json.loads(facts(copy.run(2))["table/schema_change"]) == {"removed": {"day": "date"}}
+
+
+@pytest.mark.slow
+def test_a_row_that_comes_while_the_target_is_compared_is_not_taken_for_read(copy, monkeypatch):
+    def compared(*arguments):
+        monkeypatch.setattr(destination, "missing_rows", missing_rows)
+        missing = missing_rows(*arguments)
+        copy.postgres.sql("INSERT INTO sales (id) VALUES (2)")
+        return missing
+
+    facts(copy.run(1, 3))
+    assert not copy.run(action="reset_mark", selection=["copy"]).failed
+    missing_rows = destination.missing_rows
+    monkeypatch.setattr(destination, "missing_rows", compared)
+    facts(copy.run(4))
+    facts(copy.run())
+    assert copy.ids == [1, 2, 3, 4]

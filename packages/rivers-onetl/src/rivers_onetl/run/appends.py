@@ -64,6 +64,11 @@ class Append:
             if not self._mark:
                 self._note(dataclasses.replace(self._own, state="finished"))
 
+    @property
+    def has_doubts(self) -> bool:
+        """Whether `prepare` will read the batch, and may leave rows out."""
+        return any(map(self._is_doubt, self._doubts))
+
     def prepare(self, source: "DataFrame", batch: "DataFrame") -> "DataFrame":
         """Note that this batch is about to be written. Returns those of its rows that the target does not have."""
         if self._run.mark:

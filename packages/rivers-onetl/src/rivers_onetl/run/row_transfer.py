@@ -49,6 +49,9 @@ class RowTransfer:
             for number in self._batches():
                 with self._jobs():
                     source = self._read(start, late, first=number == 1)
+                    # The write counts the source's rows for nothing, if it gets them all. Else count before any read.
+                    may_drop_rows = self._transform or plan.filters or (append and append.has_doubts)
+                    source_rows = late.count_batch() if late and may_drop_rows else None
                     batch = frame = self._transformed(source)
                     if plan.mode == "replace_overlapping_partitions" and plan.partitions:
                         self._check_overlap(batch)
@@ -56,8 +59,6 @@ class RowTransfer:
                         batch = append.prepare(source, batch)
                     if number == 1 and not (plan.may_skip and destination.exists(plan, batch)):
                         run.writing(ledger, plan.target)
-                    # The write counts the source's rows for nothing, if it gets them all.
-                    source_rows = late.count_batch() if late and (batch is not source or plan.filters) else None
                 if late and number == 1:
                     caught_up = self._catch_up(late)
                 before = run.progress
