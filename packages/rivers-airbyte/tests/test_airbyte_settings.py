@@ -163,3 +163,9 @@ def test_doctor_opens_no_socket(server, monkeypatch):
         assert [found.ok for found in doctor()] == [True] * 4
         patch.setenv("AIRBYTE_PASSWORD", "only-half")
         assert "only work as a pair" in list(doctor())[-1].detail
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["api_url", "configuration_api_url"])
+def test_the_launch_dialog_hides_an_address_since_it_may_hold_a_password(name):
+    assert AirbyteResource.model_json_schema()["properties"][name].get("writeOnly")

@@ -6,7 +6,7 @@ from typing import Self
 from urllib.parse import urlsplit
 
 import rivers as rs
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, SecretStr, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, SecretStr, model_validator
 from pydantic_settings import SettingsConfigDict
 
 import rivers_integration_kit as kit
@@ -48,8 +48,9 @@ class Settings(rs.Resource):
 
     model_config = SettingsConfigDict(env_prefix="AIRBYTE_", extra="forbid", hide_input_in_errors=True)
 
-    api_url: str = CLOUD_API
-    configuration_api_url: str = CLOUD_CONFIGURATION_API
+    # An address may hold a password, which rivers' launch dialog would show.
+    api_url: str = Field(CLOUD_API, json_schema_extra={"writeOnly": True})
+    configuration_api_url: str = Field(CLOUD_CONFIGURATION_API, json_schema_extra={"writeOnly": True})
     host: str | None = None
     # Not only int: Kubernetes sets AIRBYTE_PORT=tcp://... in every pod beside a service named airbyte.
     port: int | str | None = None
