@@ -668,3 +668,13 @@ def test_files_go_into_s3_and_come_back_with_their_odd_values(site, bucket, monk
     assert "once more, as text" in site.run(config, resource=resource).log
     assert site.in_duck("select min(zip), count(*) from raw.again") == [("01234", LATE + 1)]
     assert site.run(config, resource=resource).failed == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["PG", "DUCK"])
+def test_a_time_that_has_gained_a_zone_is_refused_by_a_column_without_one(site, postgres, target):
+    postgres.sql("create table shifts as select 1 as id, timestamp '2024-03-01 07:00' as at")
+    config = replication({"public.shifts": {"mode": "incremental", "primary_key": "id"}}, target, "PG")
+    assert [site.run(config, postgres).failed for _ in range(2)] == [{}, {}]
+    postgres.sql("alter table shifts alter at type timestamptz")
+    assert "which would change values" in site.run(config, postgres).failed["public.shifts"]

@@ -344,6 +344,8 @@ def _changed_by_cast(value: str, kind: str, old: str) -> str | None:
     """The condition for a value that a column of the type `old` would change, where that is not an exact number."""
     if old == "DATE" and kind.startswith("TIMESTAMP"):
         return f"{value} <> {value}::date"
+    if old == "TIMESTAMP" and kind == "TIMESTAMP WITH TIME ZONE":
+        return f"{value} is not null"
     if old == "BOOLEAN" and (_is_exact(kind) or kind in _FLOATS):
         return f"{value} not in (0, 1)"
     if old in _FLOATS and kind == "VARCHAR":

@@ -29,7 +29,7 @@ if tests is not null then
     if hit then execute array_to_string(fixes, '; '); end if;
 end if;"""
 
-# PostgreSQL rounds a value to the type of its column, and drops a leading zero, with no error.
+# PostgreSQL rounds a value to the type of its column, and drops a leading zero or a time zone, with no error.
 _CHECK = f"""
 for c in select s.name, s.type as new, t.type as old,
     s.base::text in ('text', 'character varying') and t.base::text in ('numeric', 'real', 'double precision') as parses
@@ -40,10 +40,12 @@ for c in select s.name, s.type as new, t.type as old,
         or t.base::text in ('smallint', 'integer', 'bigint', 'numeric', 'real', 'double precision')
             and s.base::text in ('text', 'character varying')
         or t.base::text in ('text', 'character varying') and s.base::text = 'bytea'
+        or t.base::text = 'timestamp without time zone' and s.base::text = 'timestamp with time zone'
 loop
     execute format('select exists (select from %s where %s)', staged, case
         when c.parses then format('%I ~ %L', c.name, '^ *-?0[0-9]')
         when c.new = 'bytea' then 'true'
+        when c.new like '%with time zone' then format('%I is not null', c.name)
         else format('%I::%s::%s <> %1$I', c.name, c.old, c.new) end) into hit;
     if hit then
         raise 'The column % of % is %, which would change values that are now %. %', c.name, target, c.old, c.new,
