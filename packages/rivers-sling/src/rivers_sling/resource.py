@@ -18,7 +18,7 @@ from rivers_sling.run.prepare import environment, prepare
 from rivers_sling.run.run import Run
 from rivers_sling.run.secrets import mask_connection
 
-FULL_REFRESH = kit.Action("full_refresh", "Load the table again from nothing.", effect="loads")
+FULL_REFRESH = kit.Action("full_refresh", "Load the table again from nothing.")
 _NO_FILE = "Correct the path of a source. A target is created by its first load."
 
 

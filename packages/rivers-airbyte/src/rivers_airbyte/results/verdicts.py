@@ -50,7 +50,7 @@ class Verdicts:
                 reason = f"the destination rejected {rejected:,} records of {stream.label}. See {report.link}"
                 ledger.failed(output, reason, retry=False)  # another sync would succeed, and still lack them
                 continue
-            facts = shared | metadata.of_stream(stream, own, table.columns or synced_columns, ledger.masker)
+            facts = shared | metadata.of_stream(stream, own, table.columns, ledger.masker)
             # Any job in between may have changed the table: a scheduled one, a reset, or one for other outputs.
             same = report.sent_nothing(stream) and self.journal.read(output, _LAST_JOB) == (report.previous or -1)
             rows = own.records_committed if own else None

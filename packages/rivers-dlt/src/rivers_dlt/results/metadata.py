@@ -18,7 +18,7 @@ _MEANINGS = {
 _MERGED = f"{_SENT}, not rows in the table: some may have updated or repeated others"
 
 
-def metadata(batches: Sequence[Batch], resource: str, masker: kit.Masker) -> dict[str, Any]:
+def metadata_of(batches: Sequence[Batch], resource: str, masker: kit.Masker) -> dict[str, Any]:
     """Of all the batches of this resource that have arrived in the step, oldest first."""
     counts: Counter[str] = Counter()
     for batch in batches:

@@ -8,7 +8,7 @@ import rivers_integration_kit as kit
 from rivers_dlt.errors import reason_of
 from rivers_dlt.plan.batches import Batch, format_of, table_in
 from rivers_dlt.plan.refusals import disposition_of_table
-from rivers_dlt.results.metadata import metadata
+from rivers_dlt.results.metadata import metadata_of
 
 # These also remove the rows that a load does not hold, so an empty file changes the table.
 _OVERWRITING = ("replace", "scd2", "cdc")
@@ -103,7 +103,7 @@ class Verdicts:
 
     def _written(self, name: str) -> None:
         del self._unfinished[name]
-        values = metadata(self._arrived[name], name, self._ledger.masker)
+        values = metadata_of(self._arrived[name], name, self._ledger.masker)
         rows, changed = values["dlt/rows_loaded"], name in self.changed
         output, columns = self.outputs[name], self.columns.get(name)
         self.results.append(self._ledger.written(output, values, rows_written=rows, columns=columns, changed=changed))

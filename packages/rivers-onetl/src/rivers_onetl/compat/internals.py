@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from rivers_onetl.compat.versions import ONETL, is_tested
+from rivers_onetl.compat.versions import ONETL
 
 
 def without_process(name: str) -> str:
@@ -19,4 +19,4 @@ def without_process(name: str) -> str:
 
 def may_have_begun(operation: Any) -> bool:
     """Whether a file operation got as far as its files. onETL sets this flag just before the first."""
-    return not is_tested(ONETL) or bool(operation._connection_checked)
+    return not ONETL.covers() or bool(operation._connection_checked)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import rivers_integration_kit as kit
-from rivers_onetl.compat.versions import SPARK, is_tested
+from rivers_onetl.compat.versions import SPARK
 
 _GROUP = "spark.jobGroup.id"
 _GRACE = 5.0
@@ -26,7 +26,7 @@ class Jobs:
     def __init__(self, spark: Any) -> None:
         self._spark = spark.sparkContext
         self._group = f"rivers-{uuid.uuid4().hex}"
-        self.has_record = is_tested(SPARK)
+        self.has_record = SPARK.covers()
 
     @contextlib.contextmanager
     def running(self, limit: kit.TimeLimit) -> Iterator[None]:
@@ -126,5 +126,5 @@ def failed_in_commit(error: BaseException) -> bool:
 
 def _drain(context: Any) -> None:
     """Spark's record of its jobs is filled from a queue of events."""
-    if is_tested(SPARK):
+    if SPARK.covers():
         context._jsc.sc().listenerBus().waitUntilEmpty(600_000)

@@ -1,13 +1,6 @@
 """The tested versions."""
 
-import functools
-
 import rivers_integration_kit as kit
 
 ONETL = kit.TestedVersions("onetl", ("0.17",))
 SPARK = kit.TestedVersions("pyspark", ("3.5", "4.2"))
-
-
-@functools.cache
-def is_tested(tool: kit.TestedVersions) -> bool:
-    return tool.covers()
