@@ -40,6 +40,7 @@ if kind in ("reuse", "ours"):
     result = repo.materialize()
     print(f"\nran for {time.perf_counter() - started} decided in {sum(deciding)}")
     assert result.success
+    repo._release_storage()  # as rivers' CLI does: RocksDB can abort a process that exits with it open
 elif kind == "bundled":
     import rivers as rs
     from rivers.integrations.dbt import DbtProject, DbtResource
