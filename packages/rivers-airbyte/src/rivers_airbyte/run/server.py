@@ -49,8 +49,8 @@ class Settings(rs.Resource):
     model_config = SettingsConfigDict(env_prefix="AIRBYTE_", extra="forbid", hide_input_in_errors=True)
 
     # An address may hold a password, which rivers' launch dialog would show.
-    api_url: str = Field(CLOUD_API, json_schema_extra={"writeOnly": True})
-    configuration_api_url: str = Field(CLOUD_CONFIGURATION_API, json_schema_extra={"writeOnly": True})
+    api_url: str = Field(default=CLOUD_API, json_schema_extra={"writeOnly": True})
+    configuration_api_url: str = Field(default=CLOUD_CONFIGURATION_API, json_schema_extra={"writeOnly": True})
     host: str | None = None
     # Not only int: Kubernetes sets AIRBYTE_PORT=tcp://... in every pod beside a service named airbyte.
     port: int | str | None = None
