@@ -152,3 +152,15 @@ with kit.locked(tables=[sys.argv[1]]):
 """
     done = subprocess.run([sys.executable, "-Wignore", "-c", program, table], capture_output=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_mutex_that_is_not_free_is_not_waited_for_and_stays_its_holders(tmp_path):
+    def is_free():
+        with kit.mutex_if_free(str(tmp_path)) as is_taken:
+            return is_taken
+
+    with holder("import rivers_integration_kit as kit; (held := kit.mutex(sys.argv[1])).__enter__()", tmp_path):
+        assert not is_free()
+    with kit.mutex(str(tmp_path)):
+        assert [is_free(), is_free()] == [False, False]
+    assert [is_free(), is_free()] == [True, True]

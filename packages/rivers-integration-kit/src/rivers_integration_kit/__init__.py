@@ -29,7 +29,7 @@ from rivers_integration_kit.steps.resources import ToolResource
 from rivers_integration_kit.steps.shared_runs import shared_steps
 from rivers_integration_kit.tables.address import TableAddress, table_metadata
 from rivers_integration_kit.tables.columns import Column, column_schema
-from rivers_integration_kit.tables.locks import locked, mutex
+from rivers_integration_kit.tables.locks import locked, mutex, mutex_if_free
 from rivers_integration_kit.tables.partitions import Partition, names_partition, partition_of, partitions_of
 from rivers_integration_kit.tables.summary import TestResult
 
@@ -82,6 +82,7 @@ __all__ = [
     "memory_of",
     "multi_asset",
     "mutex",
+    "mutex_if_free",
     "names_partition",
     "partition_of",
     "partitions_of",

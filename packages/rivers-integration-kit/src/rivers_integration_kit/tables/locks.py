@@ -73,6 +73,18 @@ def mutex(*names: str, log: logging.Logger | None = None) -> contextlib.Abstract
 
 
 @contextlib.contextmanager
+def mutex_if_free(name: str) -> Iterator[bool]:
+    """`mutex` without the wait. Gives whether it was taken. It is not when this thread holds it already."""
+    names = {_offset(name): name}
+    is_taken = names.keys().isdisjoint(_holders) and _take(names) is None
+    try:
+        yield is_taken
+    finally:
+        with _changing:
+            _release(names if is_taken else ())
+
+
+@contextlib.contextmanager
 def _on_this_machine(wanted: Iterable[str], remind: "_Reminder") -> Iterator[None]:
     names = {_offset(name): name for name in wanted}
     while (busy := _take(names)) is not None:
