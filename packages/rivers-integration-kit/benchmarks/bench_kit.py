@@ -1,4 +1,4 @@
-"""The cost of the start-up hook and of the journal, and the runner's speed and memory."""
+"""The cost of the start-up hook, the journal and a step's records, and the runner's speed and memory."""
 
 import shutil
 import tempfile
@@ -54,6 +54,38 @@ repo.materialize()
 print("ms", spent[0] / outputs * 1000)
 """
 
+# The same steps, with and without what they record for whoever is on call. It includes what rivers takes to store that.
+ON_CALL = """
+import sys, time, rivers as rs, rivers_integration_kit as kit
+from rivers.testing import memory_storage
+is_on, outputs = sys.argv[1] == "with", 1000
+columns = [kit.Column(f"column_{n}", "bigint", "What it holds.") for n in range(8)]
+def command(context, resource=None):
+    with kit.Ledger(context, context.output_selection, title="") as ledger:
+        for name in ledger.pending:
+            if is_on:
+                ledger.tested(name, [kit.TestResult("unique_id", "pass"), kit.TestResult("not_null_id", "pass")])
+            yield ledger.written(name, {"rivers/schema": kit.column_schema(columns)}, columns=columns if is_on else ())
+offers = [kit.Action("full_refresh", "Build it again."), kit.Action("test", "Test it.", "keeps")] if is_on else []
+started = time.perf_counter()
+tables = [rs.AssetDef(f"table_{n}") for n in range(outputs)]
+repo = rs.CodeRepository(kit.shared_steps(tables, command, resource_key=None, offers=offers))
+repo.resolve(memory_storage())
+assert repo.materialize().success
+print("ms", (time.perf_counter() - started) / outputs * 1000)
+"""
+
+
+def on_call():
+    def ms(side):
+        return lambda: float(measure([OURS, "-c", ON_CALL, side], env={"RUST_LOG": "off"}).output.rpartition("ms ")[2])
+
+    each = side_by_side({side: ms(side) for side in ("with", "without")}, repeats=7)
+    added = each["with"] - each["without"]
+    work = "A step with its summary, column comparison and actions"
+    # 0.5 ms is 3% of our fastest row for each table, which is 200 models on dbt v2.
+    yield work, f"{each['with']:.2f} ms", f"without {each['without']:.2f} ms", f"{added:+.2f} ms", "0.5 ms", added < 0.5
+
 
 def journal():
     for changed, what in ((1, "written"), (0, "found unchanged")):
@@ -104,4 +136,4 @@ def runner():
 
 
 if __name__ == "__main__":
-    report([start_up, runner, journal])
+    report([start_up, runner, journal, on_call])
