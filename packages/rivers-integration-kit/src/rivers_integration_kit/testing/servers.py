@@ -18,7 +18,9 @@ from urllib.parse import quote
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+    """A loopback port that the system gives to nobody else for a minute, though a server can ask for it."""
+    with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(probe.getsockname()):
+        probe.accept()[0].close()  # the side that closes first stays in TIME_WAIT
         return int(probe.getsockname()[1])
 
 
