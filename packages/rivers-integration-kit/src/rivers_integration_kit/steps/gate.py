@@ -29,14 +29,14 @@ class _Mark(NamedTuple):
 def check_gate(context: host.Context) -> None:
     """Raise `BadInput` while something that this asset reads holds bad data. The kit's own steps call it for you."""
     if context.run_id:
-        host.on_run(context, refuse_bad_input, outputs_of(context), partitions_of(context))
+        host.on_run(context, refuse_bad_input, outputs_of(context), partitions_as_json(context))
 
 
 def outputs_of(context: host.Context) -> list[str]:
     return list(getattr(context, "output_selection", None) or [context.asset_name])
 
 
-def partitions_of(context: host.Context) -> Partitions:
+def partitions_as_json(context: host.Context) -> Partitions:
     return [key.to_json() for key in context.partition.keys] if context.partition else []
 
 
@@ -61,12 +61,12 @@ def refuse_bad_input(run: host.Run, outputs: Sequence[str], partitions: Partitio
 
 def marked(run: host.Run, partitions: Partitions) -> set[str]:
     """The assets that hold bad data in these partitions."""
-    return {mark.asset for mark in _marks(run) if _concerns(mark, partitions)}
+    return {mark.asset for mark in _within(partitions, _marks(run))}
 
 
 def reasons(run: host.Run, output: str, partitions: Partitions) -> list[str]:
     """Why the output is marked in these partitions."""
-    own = (mark for mark in _marks(run) if mark.asset == output and _concerns(mark, partitions))
+    own = _within(partitions, [mark for mark in _marks(run) if mark.asset == output])
     return [entry["reason"] for mark in own if (entry := journal.read(run, "bad", *mark))]
 
 
@@ -78,10 +78,9 @@ def mark(run: host.Run, output: str, partitions: Partitions, reason: str) -> Non
 
 def unmark(run: host.Run, output: str, partitions: Partitions) -> None:
     # No other run can have marked it in the last moment of our own write, so a list that old will do.
-    for each in _marks(run, max_age=0.05):
-        if each.asset == output and _concerns(each, partitions):
-            run.store(run.storage.delete_dynamic_partition, _MARKS, each.member)
-            journal.write(run, None, "bad", *each)
+    for each in _within(partitions, [mark for mark in _marks(run, max_age=0.05) if mark.asset == output]):
+        run.store(run.storage.delete_dynamic_partition, _MARKS, each.member)
+        journal.write(run, None, "bad", *each)
 
 
 def keys_of(partitions: Partitions) -> list[rs.PartitionKey | None]:
@@ -92,8 +91,11 @@ def _names(partitions: Partitions) -> list[str | None]:
     return [str(key) if key else None for key in keys_of(partitions)]
 
 
-def _concerns(mark: _Mark, partitions: Partitions) -> bool:
-    return not partitions or mark.partition in {None, *_names(partitions)}
+def _within(partitions: Partitions, marks: list[_Mark]) -> list[_Mark]:
+    if not (partitions and marks):
+        return marks
+    names = {None, *_names(partitions)}
+    return [mark for mark in marks if mark.partition in names]
 
 
 def _marks(run: host.Run, max_age: float = 0.0) -> list[_Mark]:

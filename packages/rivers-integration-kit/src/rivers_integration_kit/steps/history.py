@@ -19,7 +19,7 @@ class History:
 
     def __init__(self, context: host.Context | None, *, keeps_marks: bool) -> None:
         self._context = context if context and context.run_id else None
-        self._partitions = gate.partitions_of(self._context) if self._context else []
+        self._partitions = gate.partitions_as_json(self._context) if self._context else []
         self._keeps_marks = keeps_marks
         self._drafts: dict[str, data_versions.Draft] = {}
         self._overwriting: set[str] = set()
