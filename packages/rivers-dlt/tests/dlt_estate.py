@@ -1,16 +1,29 @@
 """A source with every write disposition, and a run of it that is broken at a chosen moment."""
 
 import itertools
+import multiprocessing.forkserver
 import os
 import signal
 import sys
 from datetime import date, timedelta
+from unittest import mock
 
 import dlt
 import pyarrow as pa
 from dlt.common.storages import FileStorage
 from dlt.sources import incremental
 from dlt_site import Site
+
+
+def forking():
+    """Processes that start with their imports done. The first caller's settings hold for all later ones."""
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(
+        ["dlt", "duckdb", "pyarrow.parquet", "rivers_dlt", "rivers_integration_kit.testing"]
+    )
+    with mock.patch.dict(os.environ, PYTHONHASHSEED="0"):  # dlt goes through sets of tables
+        multiprocessing.forkserver.ensure_running()
+    return processes
 
 
 def is_moment(event, arguments):

@@ -69,7 +69,7 @@ def test_on_an_untested_version_the_speed_ups_are_off_and_the_rows_are_right(sit
     assert "9.0.0 is untested" in [finding.detail for finding in rivers_dlt.doctor()]
 
 
-def test_importing_the_plugin_and_defining_assets_change_nothing_in_dlt():
+def test_importing_the_plugin_and_defining_assets_only_lock_the_making_of_a_pipeline():
     program = """
 import sys, dlt, dlt.extract.incremental
 def look():
@@ -81,6 +81,7 @@ before = look()
 import rivers_dlt
 rivers_dlt.DltSourceAssets(dlt.resource([1], name="eggs"))
 after = look()
-assert len(before) > 1000 and all(after[key] is value for key, value in before.items())
+assert len(before) > 1000
+assert [key for key, value in before.items() if after[key] is not value] == [(id(dlt.Pipeline), "__init__")]
 """
     subprocess.run([sys.executable, "-c", program], check=True)

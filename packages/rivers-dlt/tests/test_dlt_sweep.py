@@ -2,13 +2,12 @@
 
 import gzip
 import json
-import multiprocessing
 import os
 import random
 
 import pyarrow.parquet
 import pytest
-from dlt_estate import day_of, diary, estate, events, run_broken, site_of
+from dlt_estate import day_of, diary, estate, events, forking, run_broken, site_of
 
 ROUNDS = int(os.environ.get("SWEEP_ROUNDS", "14"))
 SEED = os.environ.get("SWEEP_SEED", "estate")
@@ -43,18 +42,13 @@ class Breaker:
     """Runs a source in a process of its own, and breaks it."""
 
     def __init__(self, kind):
-        self.kind, self.processes, self.endings = kind, multiprocessing.get_context("forkserver"), []
-        self.processes.set_forkserver_preload(
-            ["dlt", "duckdb", "pyarrow.parquet", "rivers_dlt", "rivers_integration_kit.testing"]
-        )
+        self.kind, self.processes, self.endings = kind, forking(), []
         self.count = self.processes.Value("i", lock=False)
 
     def __call__(self, folder, url, newest, fault, moment, day=None):
         arguments = (folder, self.kind, url, newest, fault, moment, self.count, day)
         process = self.processes.Process(target=run_broken, args=arguments)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("PYTHONHASHSEED", "0")  # dlt goes through sets of tables
-            process.start()
+        process.start()
         process.join()
         self.endings.append(process.exitcode)
 

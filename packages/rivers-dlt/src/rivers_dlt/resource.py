@@ -12,7 +12,7 @@ from dlt.common.schema.typing import TAnySchemaColumns, TSchemaContract, TTableF
 from dlt.common.typing import TColumnNames, TLoaderFileFormat, TRefreshMode
 
 import rivers_integration_kit as kit
-from rivers_dlt.compat import idle_wait, internals, memos, secrets
+from rivers_dlt.compat import folder_locks, idle_wait, internals, memos, secrets
 from rivers_dlt.compat.cursor_bounds import Window
 from rivers_dlt.definition import sources
 from rivers_dlt.definition.tables import Place, Target
@@ -117,8 +117,7 @@ class Load:
         idle_wait.install()
         with (
             secrets.masked(ledger.masker),
-            # Runs of one pipeline share a folder, where each would take the other's packages for its own.
-            kit.mutex(f"the dlt pipeline in {pipeline.working_dir}", log=ledger.log),
+            folder_locks.running(pipeline.working_dir, ledger.log),
             internals.in_step_with_its_folder(pipeline),
         ):
             internals.point(pipeline, self.options)

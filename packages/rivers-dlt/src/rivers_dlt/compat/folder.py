@@ -6,6 +6,7 @@ here can be killed at any moment, and called again.
 """
 
 import contextlib
+import functools
 import json
 import shutil
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from pathlib import Path
 from dlt import Pipeline
 from dlt.common.storages import LoadStorage, NormalizeStorage, PackageStorage
 
-from rivers_dlt.compat import internals
+from rivers_dlt.compat import folder_locks, internals
 from rivers_dlt.compat.versions import lapsed
 from rivers_dlt.errors import Refused
 
@@ -84,8 +85,15 @@ class Folder:
         is_idle = not self._pipeline.has_pending_data
         if is_idle:
             self.checkpoint()
-        with internals.patched(self._pipeline, "_wipe_working_folder", lambda: self._remove(self._root)):
-            yield
+        with contextlib.ExitStack() as until_made_again:
+            lock = functools.cache(lambda: until_made_again.enter_context(folder_locks.making(str(self._root))))
+
+            def wipe() -> None:
+                lock()
+                self._remove(self._root)
+
+            with internals.patched(self._pipeline, "_wipe_working_folder", wipe):
+                yield
         if is_idle:
             self.commit()
 
