@@ -43,15 +43,13 @@ def running_action(context: host.Context | None) -> Action | None:
     return getattr(context, "kit_action", None)
 
 
-def offered(
-    offers: Offers, outputs: Sequence[str], step: Callable[..., Any], taken: Container[str]
-) -> list[rs.AssetAction]:
+def offered(offers: Offers, outputs: Sequence[str], step: Callable[..., Any]) -> list[rs.AssetAction]:
     """`step` is a generator function, sync or async, whose first parameter is the context."""
     fitting: dict[Action, set[str]] = {}
     for output in outputs:
         for action in offers(output) if callable(offers) else offers:
             fitting.setdefault(action, set()).add(output)
-    return [_for_rivers(action, names, step) for action, names in fitting.items() if action.name not in taken]
+    return [_for_rivers(action, names, step) for action, names in fitting.items()]
 
 
 def _for_rivers(action: Action, outputs: Container[str], step: Callable[..., Any]) -> rs.AssetAction:

@@ -16,6 +16,7 @@ from rivers_integration_kit.steps.actions import Offers, offered
 from rivers_integration_kit.steps.metadata import RESULTS, replaced
 from rivers_integration_kit.steps.options import Gate, NamedStepOptions, OnSchemaChange, StepOptions
 from rivers_integration_kit.steps.ordering import watch
+from rivers_integration_kit.steps.resources import actions_of_resources
 from rivers_integration_kit.steps.retries import for_dead_pods
 from rivers_integration_kit.steps.schemas import ACCEPT_SCHEMA
 from rivers_integration_kit.steps.signatures import declare, positional
@@ -61,9 +62,16 @@ def multi_asset(
         state.account.on_schema_change = on_schema_change
         return state
 
-    wrapper, actions = _wrap(body, new_state, bind), list(options.get("actions") or ())
-    actions += offered(offers, list(versions), wrapper, taken={action.name for action in actions})
-    rivers_options["actions"] = [*actions, host.MARK_MISSING, *([ACCEPT_SCHEMA] if on_schema_change == "fail" else [])]
+    wrapper = _wrap(body, new_state, bind)
+    actions: dict[str, rs.AssetAction] = {}
+    for action in (
+        *(options.get("actions") or ()),
+        *offered(offers, list(versions), wrapper),
+        *actions_of_resources(body),
+    ):
+        actions.setdefault(action.name, action)  # so the user's own wins
+    own = [host.MARK_MISSING, *([ACCEPT_SCHEMA] if on_schema_change == "fail" else [])]
+    rivers_options["actions"] = [*actions.values(), *own]
     return watch(rs.Asset.from_multi(wrapper, output_defs=list(outputs), **rivers_options), outputs, how_to_split)
 
 

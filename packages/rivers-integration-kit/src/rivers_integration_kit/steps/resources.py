@@ -1,5 +1,7 @@
 """The base of every plugin's resource."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any, Self
 
 import rivers as rs
@@ -31,7 +33,24 @@ class ToolResource(rs.Resource):
     timeout: PositiveFloat | None = None
     idle_timeout: PositiveFloat | None = None
 
+    @classmethod
+    def step_actions(cls, resource_key: str) -> list[rs.AssetAction]:
+        """The actions of every step that takes this resource under this name."""
+        return []
+
     @model_validator(mode="after")
     def _reach_the_journal(self) -> Self:
         host.watch_repositories()  # for a tool that runs in a plain asset
         return self
+
+
+def actions_of_resources(body: Callable[..., Any]) -> list[rs.AssetAction]:
+    """Found by the annotations of the body's parameters."""
+    actions = []
+    for parameter in host.injected_parameters(body):
+        kind = parameter.annotation
+        if isinstance(kind, str):  # under `from __future__ import annotations`
+            kind = getattr(inspect.unwrap(body), "__globals__", {}).get(kind)
+        if isinstance(kind, type) and issubclass(kind, ToolResource):
+            actions += kind.step_actions(parameter.name)
+    return actions
