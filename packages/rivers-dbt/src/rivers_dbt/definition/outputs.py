@@ -11,7 +11,7 @@ from rivers_dbt.definition.code_versions import CodeVersions
 from rivers_dbt.definition.manifest import Entry, Manifest
 from rivers_dbt.definition.node import DbtNode, Meta, meta_of, node_of
 from rivers_dbt.definition.profile import ProfileTarget
-from rivers_dbt.definition.repeats import fails_late, key_tests, may_append, only_adds, rewritten
+from rivers_dbt.definition.repeats import fails_late, is_batched, key_tests, may_append, only_adds, rewritten
 from rivers_dbt.definition.selection import Selection, pattern, source_pattern
 from rivers_dbt.definition.shared_tests import assign_checks, premature_tests
 from rivers_dbt.definition.step import Definition, Output
@@ -143,6 +143,8 @@ class Outputs:
         functions = [each for each in reads if each.resource_type == "function" and each.unique_id in self._selected]
         checks = self._checks.get(entry.unique_id, ())
         guards = [test for test in checks if not any(manifest.is_table(key) for key in test.parents)]
+        own = [test for test in tests if len(test.parents) == 1 and test.unique_id in self._selected]
+        proofs = [test.unique_id for test in (*own, *checks) if test.resource_type == "test" and test not in guards]
         is_rewritten = config["materialized"] in self._rewritten
         return Output(
             unique_id=entry.unique_id,
@@ -156,6 +158,7 @@ class Outputs:
             only_adds=not is_rewritten and only_adds(config),
             can_refresh=entry.resource_type != "snapshot" and config.get("full_refresh") is not False,
             key_tests=key_tests(config, tests),
+            proofs=(*proofs, entry.unique_id) if is_batched(config) else tuple(proofs),
             is_empty=entry.resource_type == "model" and not props.get("raw_code", "").strip(),
             reads=tuple(each.unique_id for each in reads),
             sources=tuple(source_pattern(each.fqn) for each in reads if each.resource_type == "source"),

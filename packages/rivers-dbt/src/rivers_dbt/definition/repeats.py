@@ -43,6 +43,10 @@ def only_adds(config: Mapping[str, Any]) -> bool:
     )
 
 
+def is_batched(config: Mapping[str, Any]) -> bool:
+    return config.get("materialized") == "incremental" and config.get("incremental_strategy") == "microbatch"
+
+
 def may_append(config: Mapping[str, Any], adapter: str) -> bool:
     """Whether building it twice can add its rows twice."""
     kind = config["materialized"]

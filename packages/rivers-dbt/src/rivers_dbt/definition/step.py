@@ -45,6 +45,8 @@ class Output(NamedTuple):
         only_tested: This command keeps its table, and only runs its tests.
         can_refresh: dbt heeds `--full-refresh` for it. If not, that would append as ever.
         key_tests: The unique ids of the tests whose failure shows that building it again would append.
+        proofs: The unique ids of what must succeed before its new rows count as good: its data tests, and the model
+            itself if it is built in batches.
     """
 
     unique_id: str
@@ -69,6 +71,7 @@ class Output(NamedTuple):
     only_tested: bool = False
     can_refresh: bool = False
     key_tests: tuple[str, ...] = ()
+    proofs: tuple[str, ...] = ()
 
     @property
     def kind(self) -> str:
