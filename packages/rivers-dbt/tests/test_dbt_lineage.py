@@ -1,10 +1,8 @@
 """Column lineage of real projects."""
 
 import json
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from dbt_projects import APPEND, TABLE, V2, profiles, project_of, query, settings, unparsed, write
@@ -77,9 +75,9 @@ def test_a_renamed_source_column_leads_to_what_it_fed_and_no_query_of_the_projec
 
 
 @pytest.mark.slow
-def test_the_manual_shows_what_the_command_and_the_code_give(tmp_path, monkeypatch):
-    page = Path(__file__).parents[3].joinpath("docs/dbt-lineage.md").read_text("utf-8")
-    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", page, re.M | re.S))
+@pytest.mark.snippets("docs/dbt-lineage.md")
+def test_the_manual_shows_what_the_command_and_the_code_give(tmp_path, monkeypatch, snippets):
+    command, printed, code = snippets()
     files = {name: FILES[name] for name in ("models/sources.yml", "models/stg_sales.sql")} | {
         "models/large_sales.sql": "select id from {{ ref('stg_sales') }} where amount > 100",
         "models/revenue.sql": "select sum(amount) as cents from {{ ref('stg_sales') }}",
@@ -87,11 +85,9 @@ def test_the_manual_shows_what_the_command_and_the_code_give(tmp_path, monkeypat
     }
     project = project_of(tmp_path / "bakery", files)
     query(project, RAW.replace("amount", "total"))
-    monkeypatch.chdir(project.project_dir)
-    assert CliRunner().invoke(app, blocks["sh"].split()[1:]).stdout == blocks["text"]
+    assert command.shell(project.project_dir) == printed.text
     monkeypatch.chdir(tmp_path)
-    exec(blocks["python"], found := {})
-    assert found["fed"] == ["stg_sales.amount", "revenue.cents", "report.euros"]
+    assert code.execute({})["fed"] == ["stg_sales.amount", "revenue.cents", "report.euros"]
 
 
 @pytest.mark.slow

@@ -3,7 +3,6 @@
 import re
 import shutil
 from datetime import datetime
-from pathlib import Path
 
 import pytest
 import rivers as rs
@@ -14,7 +13,6 @@ from dbt_runs import value
 from rivers_dbt import DbtResource
 from rivers_integration_kit import testing
 
-MANUAL = Path(__file__).parents[3] / "docs/dbt-reuse.md"
 slow = pytest.mark.slow
 both_forms = pytest.mark.parametrize("form", ["steps", "one"])
 COPY = TABLE + f"select id from {ORDERS}"
@@ -312,12 +310,16 @@ def test_a_body_of_several_commands_reuses_in_each(tmp_path, executor):
 
 
 @slow
-def test_the_manual_runs_and_its_condition_starts_a_model_only_for_new_data(tmp_path, monkeypatch):
-    shop = Shop(tmp_path / "bakery", {"models/orders.sql": COPY, "models/sales.sql": reads("orders")})
+@pytest.mark.snippets("docs/dbt-reuse.md")
+def test_the_manual_runs_and_its_condition_starts_a_model_only_for_new_data(tmp_path, monkeypatch, snippets):
+    files = {"models/orders.sql": COPY, "models/sales.sql": reads("orders")}
+    shop = Shop(tmp_path / "bakery", files | {"models/loaves.sql": TABLE + "select now() as built_at"})
+    snippets("yaml")[0].save(tmp_path / "bakery/models/loaves.yml")
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "manual", "loaders": [shop.loader]}
-    for block in re.findall(r"^```python\n(.*?)^```", MANUAL.read_text("utf-8"), re.M | re.S):
-        exec(block, names)
+    for block in snippets("python"):
+        block.execute(names)
+    assert any(event.event_type == "Observation" for event in names["repo"].storage.get_events_for_asset("loaves"))
     events = names["repo"].storage.get_events_for_asset("sales")[::-1]
     results = [event.event_type for event in events if event.data_version]
     assert results == ["Materialization", "Observation", "Materialization"]
@@ -342,7 +344,7 @@ def test_the_manual_runs_and_its_condition_starts_a_model_only_for_new_data(tmp_
     assets = [shop.loader, pulse, witness, *names["automated"]]
     with rs.CodeRepository(assets, resources=names["resources"], default_executor=rs.Executor.in_process()) as repo:
         repo.resolve(shop.storage)
-        repo.materialize(["raw_orders", "pulse", "orders", "sales"])
+        repo.materialize(["raw_orders", "pulse", "orders", "sales", "loaves"])
         daemon = rs._core.AutomationDaemon(repo=repo, storage=shop.storage, condition_eval_interval="200ms")
         daemon.start()
         try:
