@@ -12,6 +12,7 @@ from rivers.testing import embedded_storage, memory_storage
 
 import rivers_integration_kit as kit
 from rivers_integration_kit import host
+from rivers_integration_kit.steps.unproven import Unproven
 from rivers_integration_kit.testing import materialize, wait_until
 
 DAILY = rs.PartitionsDefinition.daily(datetime.datetime(2024, 3, 1))
@@ -83,6 +84,34 @@ def test_a_table_that_is_written_in_place_is_bad_until_the_write_ends(end, is_ba
     first = materialize(assets, selection=["a"], storage=materialize([step("a")]).repo.storage)
     assert (first.staleness["a"] == "Missing", "AssertionError" in first.everything) == (is_bad, False)
     assert ("half replaced" in materialize(assets, selection=["b"], storage=first.repo.storage).everything) == is_bad
+
+
+@pytest.mark.parametrize(
+    ("change", "in_pod", "is_bad"),
+    [
+        ({}, False, False),
+        ({"pid": os.getppid()}, False, False),
+        ({"pid": os.getppid(), "since": 0}, False, True),  # the process with that id is younger than the note
+        ({"run": "gone"}, False, True),
+        ({"machine": "elsewhere"}, False, True),
+        ({"machine": "elsewhere"}, True, False),
+    ],
+)
+def test_tables_that_wait_for_their_tests_are_bad_once_their_command_is_gone(monkeypatch, change, in_pod, is_bad):
+    names, here, seen = ["a", "b"], Unproven.here, []
+    monkeypatch.setattr(Unproven, "here", lambda *fields: here(*fields)._replace(**change))
+
+    def body(context):
+        with kit.Ledger(context, "a", title="") as ledger, monkeypatch.context() as patch:
+            ledger.begin_proof(names)
+            patch.setattr(host, "in_pod", lambda: in_pod)
+            seen.append(ledger.bad_outputs())
+            ledger.end_proof()
+            result = ledger.written("a")
+        yield result
+
+    assert materialize([kit.multi_asset(body, [rs.AssetDef("a")])]).success
+    assert seen == [set(names) if is_bad else set()]
 
 
 def test_a_clean_failure_leaves_no_mark(run):

@@ -138,6 +138,10 @@ class Run:
         self.store(self.storage.add_dynamic_partitions, name, [member])
         self._sets.pop(name, None)
 
+    def remove_member(self, name: str, member: str) -> None:
+        self.store(self.storage.delete_dynamic_partition, name, member)
+        self._sets.pop(name, None)
+
     def show_as_missing(self, name: str, partitions: Sequence[rs.PartitionKey | None], missing: bool = True) -> None:
         """Only an action can do that, and only once the run has recorded its results and freed its pools."""
         for partition in partitions:

@@ -1,5 +1,6 @@
 """The lasting gate: marks on assets that hold bad data, and the check that stops their readers."""
 
+import functools
 import json
 import urllib.parse
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,8 @@ import rivers as rs
 
 from rivers_integration_kit import host
 from rivers_integration_kit.errors import BadInput
-from rivers_integration_kit.steps import journal
+from rivers_integration_kit.steps import journal, unproven
+from rivers_integration_kit.steps.unproven import Unproven
 
 _MARKS = "rivers-integrations-bad-data"
 _MOST_LISTED = 20
@@ -70,9 +72,10 @@ def reasons(run: host.Run, output: str, partitions: Partitions) -> list[str]:
     return [entry["reason"] for mark in own if (entry := journal.read(run, "bad", *mark))]
 
 
-def mark(run: host.Run, output: str, partitions: Partitions, reason: str) -> None:
+def mark(run: host.Run, output: str, partitions: Partitions, reason: str, since: str | None = None) -> None:
+    """`since` is the run that spoiled it, if that is another."""
     for partition in _names(partitions):
-        journal.write(run, {"run": run.id, "reason": reason}, "bad", output, partition)
+        journal.write(run, {"run": since or run.id, "reason": reason}, "bad", output, partition)
         run.add_member(_MARKS, _Mark(output, partition).member)
 
 
@@ -81,6 +84,14 @@ def unmark(run: host.Run, output: str, partitions: Partitions) -> None:
     for each in _within(partitions, [mark for mark in _marks(run, max_age=0.05) if mark.asset == output]):
         run.store(run.storage.delete_dynamic_partition, _MARKS, each.member)
         journal.write(run, None, "bad", *each)
+
+
+def add_note(run: host.Run, note: Unproven) -> None:
+    run.add_member(_MARKS, note.member)
+
+
+def remove_note(run: host.Run, note: Unproven) -> None:
+    run.remove_member(_MARKS, note.member)
 
 
 def keys_of(partitions: Partitions) -> list[rs.PartitionKey | None]:
@@ -100,7 +111,31 @@ def _within(partitions: Partitions, marks: list[_Mark]) -> list[_Mark]:
 
 def _marks(run: host.Run, max_age: float = 0.0) -> list[_Mark]:
     members = run.members(_MARKS, always=f"format-{journal.FORMAT}", max_age=max_age)
-    return [_Mark(*json.loads(urllib.parse.unquote(member))) for member in members if not member.startswith("format-")]
+    read = [_read(member) for member in members if not member.startswith("format-")]
+    if abandoned := [each for each in read if isinstance(each, Unproven) and each.is_abandoned(run)]:
+        for note in abandoned:
+            _mark_unproven(run, note)
+        return _marks(run)
+    return [each for each in read if isinstance(each, _Mark)]
+
+
+@functools.lru_cache(maxsize=8192)
+def _read(member: str) -> _Mark | Unproven:
+    if member.startswith(unproven.PREFIX):
+        return Unproven.of(member)
+    return _Mark(*json.loads(urllib.parse.unquote(member)))
+
+
+def _mark_unproven(run: host.Run, note: Unproven) -> None:
+    """Every write looks at the marks before it is recorded, so no later run has mended one of these yet."""
+    if run.storage.has_dynamic_partition(_MARKS, note.member):  # or its command has ended since the list was read
+        for output in note.outputs:
+            for key in keys_of(note.partitions):
+                last = run.storage.get_latest_materialization(output, str(key) if key else None)
+                if not (last and last.run_id == note.run and last.timestamp >= note.since):
+                    mark(run, output, [key.to_json()] if key else [], unproven.REASON, since=note.run)
+                    run.show_as_missing(output, [key])
+    remove_note(run, note)
 
 
 def _inputs(run: host.Run, outputs: Sequence[str], is_partitioned: bool) -> Iterator[tuple[str, bool]]:

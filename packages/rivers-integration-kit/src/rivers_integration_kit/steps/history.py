@@ -6,7 +6,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from rivers_integration_kit import host
 from rivers_integration_kit.errors import NoJournal
-from rivers_integration_kit.steps import actions, alerts, data_versions, gate, schemas
+from rivers_integration_kit.steps import actions, alerts, data_versions, gate, schemas, unproven
 from rivers_integration_kit.steps.outputs import About, about
 from rivers_integration_kit.tables.partitions import partitions_of
 
@@ -23,6 +23,7 @@ class History:
         self._keeps_marks = keeps_marks
         self._drafts: dict[str, data_versions.Draft] = {}
         self._overwriting: set[str] = set()
+        self._unproven: unproven.Unproven | None = None
 
     def enter_plain_asset(self, log: logging.Logger) -> None:
         """Do what a step of the kit has done before its body runs."""
@@ -57,6 +58,25 @@ class History:
         if self._keeps_marks and output not in self.bad_outputs():
             self._call(gate.mark, output, self._partitions, reason)
             self._overwriting.add(output)
+
+    @property
+    def being_proven(self) -> Sequence[str]:
+        return self._unproven.outputs if self._unproven else ()
+
+    def begin_proof(self, outputs: Sequence[str]) -> None:
+        if outputs and self._keeps_marks and self._context:
+            self._unproven = unproven.Unproven.here(self._context.run_id or "", self._partitions, outputs)
+            self._call(gate.add_note, self._unproven)
+
+    def end_proof(self, untested: Collection[str]) -> None:
+        for output in untested:
+            self.bad(output, unproven.REASON)
+        if note := self._unproven:
+            self._unproven = None
+            self._call(gate.remove_note, note)
+
+    def is_unproven(self, output: str) -> bool:
+        return unproven.REASON in (self._call(gate.reasons, output, self._partitions) or ())
 
     def close(self, not_written: Collection[str]) -> None:
         if drafts := {output: self._drafts[output] for output in not_written if output in self._drafts}:

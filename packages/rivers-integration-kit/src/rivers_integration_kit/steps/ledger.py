@@ -174,6 +174,24 @@ class Ledger:
         """
         self._history.overwriting(output, self._brief(reason, _SHORTEST_ERROR))
 
+    def begin_proof(self, outputs: Iterable[str]) -> None:
+        """The tool is about to write these outputs and then test them. Call `end_proof` once it has ended.
+
+        If the step is stopped or killed before that, each of them that has no result counts as bad data.
+        """
+        self._history.begin_proof(list(outputs))
+
+    def end_proof(self, untested: Collection[str] = ()) -> None:
+        """The tool may have written `untested`, and did not get to all of their tests. They count as bad data."""
+        self._history.end_proof(untested)
+        if self._account:
+            for output in untested:
+                self._account.of(output).failed(output, bad_data=True)
+
+    def is_unproven(self, output: str) -> bool:
+        """Whether it counts as bad data because its tests may not have run. They must then all pass."""
+        return self._history.is_unproven(output)
+
     def repeatable(self, outputs: Iterable[str]) -> None:
         """Wherever the tool is killed, running these outputs again writes no row twice. Say so before it starts.
 
@@ -254,6 +272,7 @@ class Ledger:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._closed.set()
+        self.end_proof([output for output in self._history.being_proven if output in self._pending])
         if not self._account:
             self.log.removeFilter(self.masker)
         else:
