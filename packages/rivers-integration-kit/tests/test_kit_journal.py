@@ -114,6 +114,13 @@ def test_tables_that_wait_for_their_tests_are_bad_once_their_command_is_gone(mon
     assert seen == [set(names) if is_bad else set()]
 
 
+def test_the_gate_stays_closed_when_other_definitions_replace_the_stored_graph():
+    first = materialize([step("a", BAD), step("b", reads="a")], selection=["a"])
+    rs.CodeRepository([step("other")]).resolve(first.repo.storage)
+    failed = dict(first.repo.materialize(["b"], raise_on_error=False).failed_assets)
+    assert "does not say what b reads" in failed["b"]
+
+
 def test_a_clean_failure_leaves_no_mark(run):
     run("ab")
     assert run("a", "failed").staleness == {"a": "UpToDate", "b": "UpToDate"}

@@ -45,6 +45,11 @@ def partitions_as_json(context: host.Context) -> Partitions:
 def refuse_bad_input(run: host.Run, outputs: Sequence[str], partitions: Partitions) -> None:
     if not (marks := _marks(run)):
         return
+    if unknown := [name for name in outputs if name not in run.reads]:
+        raise BadInput(
+            f"This step did not run: some asset holds bad data, and rivers' storage does not say what {unknown[0]} "
+            "reads. Other definitions have replaced these there. Load these again, or give each repository a storage."
+        )
     own, inputs = set(_names(partitions)), set(_inputs(run, outputs, bool(partitions)))
     found = [
         mark
