@@ -73,6 +73,13 @@ class Verdicts:
     def built(self) -> set[str]:
         return {key for key, result in self.results.items() if result.status in BUILT}
 
+    def untested(self, due: Iterable[str]) -> list[str]:
+        """The outputs that dbt built and left with a test to run, and those of `due` that it may have been building."""
+        keys = {key for key in self.built if self._awaited.get(key)}
+        running = {self._outputs[name].unique_id for name in due} - self.results.keys()
+        keys |= running if "" in self._started else running & self._started
+        return [name for name, each in self._outputs.items() if each.unique_id in keys and name not in self.spoilers]
+
     def is_recorded(self, name: str) -> bool:
         return self._outputs[name].unique_id in self._recorded
 

@@ -67,7 +67,7 @@ class Execution:
 
     def run(self) -> Generator[kit.Result, None, None]:
         command, ledger, verdicts, step = self._command, self._ledger, self.verdicts, self._step
-        known_bad = ledger.bad_outputs() if step and command.writes else set()
+        known_bad, due = ledger.bad_outputs() if step and command.writes else set(), list[str]()
         try:
             with command.locks(self._outputs.values(), ledger.log, hooks=bool(step and step.definition.has_hooks)):
                 ledger.has_locks()
@@ -76,10 +76,12 @@ class Execution:
                 if not (request := next(requests, None)):
                     yield from self._account(code=0, completed=True)
                     return
+                ledger.begin_proof(due := self._to_prove())
                 transcript = yield from self._follow(request, requests)
         except kit.ToolTimeout as timeout:
             ledger.unreported = "not finished in time"
             yield from self._break_off(str(timeout), timeout)
+            ledger.end_proof(verdicts.untested(due))
         else:
             code = transcript.returncode or 0
             outcome = f"failed with exit code {code}" if code else "did not build all outputs"
@@ -92,11 +94,22 @@ class Execution:
                 yield from verdicts.conclude(final)
                 if code and not any(result.failed for result in verdicts.results.values()):
                     ledger.problem(error)
+            ledger.end_proof(verdicts.untested(due if final is None else ()))
             yield from self._account(code, completed=final is not None)
         finally:
             if step:
                 FailedTests(step.context).note(verdicts.spoilers, rebuilt=self._rebuilt(step))
                 step.earlier.remember(command, verdicts)
+
+    def _to_prove(self) -> list[str]:
+        """The outputs that this command could leave untested or half built."""
+        command = self._command
+        return [
+            name
+            for name, output in self._outputs.items()
+            if command.writes and output.kind in plan.WRITES[command.does] and not output.only_tested
+            if output.unique_id in output.proofs or (output.proofs and command.does == "build")
+        ]
 
     def _mind_the_gate(self, known_bad: set[str]) -> None:
         """Refuse the bad data that the check at the step's start could not know of.
@@ -246,9 +259,14 @@ class Execution:
         command, verdicts = self._command, self.verdicts
         if command.trial:
             return self._ledger.untouched(name, reason, spoiled=self._outputs[name].unique_id in verdicts.results)
-        if self._step and verdicts.is_tested(name) and FailedTests(self._step.context).are_among(name, verdicts.passes):
+        if verdicts.is_tested(name) and self._is_cleared(name):
             self._ledger.passed(name)
         return self._ledger.untouched(name, reason)
+
+    def _is_cleared(self, name: str) -> bool:
+        if self._ledger.is_unproven(name):
+            return self.verdicts.passes.issuperset(self._outputs[name].proofs)
+        return bool(self._step and FailedTests(self._step.context).are_among(name, self.verdicts.passes))
 
     def _rebuilt(self, step: Step) -> set[str]:
         built = step.earlier.built | (self.verdicts.built if self._command.writes else set())
