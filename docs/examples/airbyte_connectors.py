@@ -57,4 +57,4 @@ if __name__ == "__main__":
     repo.materialize()
     with duckdb.connect(DATABASE) as database:
         for table in ("users", "purchases", "tides"):
-            print(table, *database.execute(f"SELECT count(*) FROM landing.{table}").fetchone())
+            print(table, database.execute(f"SELECT count(*) FROM landing.{table}").fetchall()[0][0])

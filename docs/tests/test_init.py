@@ -2,9 +2,9 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import duckdb
@@ -128,15 +128,27 @@ def test_doctor_says_why_the_definitions_do_not_load(shell):
 
 
 @pytest.mark.slow
-def test_a_strangers_plugin_takes_part(shell, tmp_path):
-    docs = Path(__file__).parents[1]
-    added = re.findall(
-        r'^```python title="[^"]*continued"\n(.*?)^```', (docs / "writing-a-plugin.md").read_text(), re.M | re.S
-    )
-    plugin = (docs / "examples/rivers-sqlfiles/rivers_sqlfiles.py").read_text()
-    (tmp_path / "rivers_sqlfiles.py").write_text("\n".join([plugin, *added]))
+@pytest.mark.snippets("docs/writing-a-plugin.md")
+def test_a_strangers_plugin_takes_part(shell, tmp_path, snippets):
+    example = Path(__file__).parents[1] / "examples/rivers-sqlfiles"
+    project, commands = snippets("toml")
+    plugin, *added, contract = snippets("python")
+    project.is_in((example / "pyproject.toml").read_text())
+    contract.is_in((example / "test_sqlfiles.py").read_text())
+    assert plugin.save(tmp_path / "rivers_sqlfiles.py").read_text() == (example / "rivers_sqlfiles.py").read_text()
+    for snippet in added:
+        snippet.save(tmp_path / snippet.title.removesuffix(", continued"), "a")
+    # What pip would make of the second entry point.
+    [(group, points)] = tomllib.loads(commands.save(tmp_path / "more.toml").read_text())["project"][
+        "entry-points"
+    ].items()
+    (installed := tmp_path / "more-1.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: more\nVersion: 1\n")
+    (installed / "entry_points.txt").write_text(f"[{group}]\nsqlfiles = {points['sqlfiles']}\n")
+
     shell.write({"sql/assays.sql": "select 7 as ph"})
     assert "sqlfiles: sql: a folder of queries" in shell("rivers-integrations", "init", PYTHONPATH=str(tmp_path))[1]
     assert shell("rivers", "materialize", "definitions", PYTHONPATH=str(tmp_path))[0] == 0
     with duckdb.connect(shell.folder / "lab.duckdb") as lab:
         assert lab.sql("from assays").fetchall() == [(7,)]
+    assert shell("rivers-integrations", "sqlfiles", "tables", "sql", PYTHONPATH=str(tmp_path)) == (0, "assays\n")

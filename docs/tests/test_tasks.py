@@ -3,6 +3,7 @@
 A block with a title is a file to write. A `python` block is a script, and an `sh` block is commands.
 """
 
+import contextlib
 import os
 import re
 import subprocess
@@ -10,11 +11,10 @@ import sys
 from pathlib import Path
 
 import duckdb
+import psutil
 import pytest
 
-DOCS = Path(__file__).parents[1]
-# The tests have their own environment, and `rivers dev` does not end.
-NOT_RUN = ("mkdir teashop", "rivers dev")
+from rivers_integration_kit.testing import free_port, listens, still_running, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -26,18 +26,33 @@ def shell(commands, folder):
     return done.stdout
 
 
-def blocks(page):
-    return re.findall(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', (DOCS / page).read_text("utf-8"), re.M | re.S)
-
-
-def follow(blocks, folder):
+def follow(snippets, folder):
     said = ""
-    for language, title, text in blocks:
-        if title or language == "python":
-            (folder / (title or "snippet.py")).write_text(text)
-        if not title and language in ("python", "sh") and not text.startswith(NOT_RUN):
-            said += shell(text if language == "sh" else "python snippet.py", folder)
+    for snippet in snippets:
+        if snippet.title:
+            snippet.save(folder / snippet.title)
+        elif snippet.language == "python":
+            snippet.save(folder / "snippet.py")
+            said += shell("python snippet.py", folder)
+        elif snippet.text.startswith("rivers dev"):
+            serve(snippet, folder)
+        elif snippet.language == "sh":
+            said += snippet.shell(folder)
     return said
+
+
+def serve(snippet, folder):
+    """`rivers dev` opens its second port once it has loaded the definitions."""
+    web, code = free_port(), free_port()
+    started = snippet.shell(folder, then=f"--port {web} --grpc-port {code} > dev.log 2>&1 & echo $!")
+    server = psutil.Process(int(started))
+    try:
+        wait_until(lambda: (listens(web) and listens(code)) or not still_running([server]), 300)
+        assert still_running([server]), (folder / "dev.log").read_text()
+    finally:
+        for process in still_running([server]) and [server, *server.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def rows(folder, query, database="warehouse.duckdb"):
@@ -57,13 +72,15 @@ def loaded_shop(shop):
     return shop
 
 
-def test_the_tutorial_shows_what_init_writes(shop):
-    assert (shop / "definitions.py").read_text() == next(text for _, title, text in blocks("tutorial.md") if title)
+def test_the_tutorial_shows_what_init_writes(shop, all_snippets):
+    shown = next(each for each in all_snippets if (each.page, each.title) == ("docs/tutorial.md", "definitions.py"))
+    assert (shop / "definitions.py").read_text() == shown.text
 
 
-def test_the_tutorial(tmp_path):
-    steps = blocks("tutorial.md")
-    broken = next(place for place, (*_, text) in enumerate(steps, 1) if text.startswith("echo"))
+@pytest.mark.snippets("docs/tutorial.md")
+def test_the_tutorial(tmp_path, snippets):
+    steps = snippets()
+    broken = next(place for place, step in enumerate(steps, 1) if step.text.startswith("echo"))
     assert "sencha" in follow(steps[:broken], tmp_path)
     assert "unique_sales_id" in shell("! rivers materialize definitions 2>&1", tmp_path)
     assert rows(tmp_path, "select sum(sales) from tea_totals") == [(4,)]
@@ -73,30 +90,69 @@ def test_the_tutorial(tmp_path):
     assert rows(tmp_path, "select sum(sales) from tea_totals") == [(5,)]
 
 
-def test_schedules(shop):
-    follow(blocks("schedules.md"), shop)
+@pytest.mark.snippets("docs/schedules.md")
+def test_schedules(shop, snippets):
+    follow(snippets(), shop)
     assert rows(shop, "select sum(sales) from tea_totals") == [(4,)]
 
 
-def test_partitions(loaded_shop):
-    follow(blocks("partitions.md"), loaded_shop)
+@pytest.mark.snippets("docs/partitions.md")
+def test_partitions(loaded_shop, snippets):
+    follow(snippets(), loaded_shop)
     assert rows(loaded_shop, "select day(sold_on), grams from daily_grams order by 1") == [(1, 350), (2, 150)]
 
 
-def test_dev_and_prod(shop):
-    assert "WAREHOUSE: connected" in follow(blocks("dev-and-prod.md"), shop)
+@pytest.mark.snippets("docs/dev-and-prod.md")
+def test_dev_and_prod(shop, snippets):
+    assert "WAREHOUSE: connected" in follow(snippets(), shop)
     assert rows(shop, "from tea_totals order by 1") == rows(shop, "from tea_totals order by 1", "prod.duckdb") != []
 
 
-def test_slim_ci(loaded_shop):
-    follow(blocks("slim-ci.md"), loaded_shop)
+@pytest.mark.snippets("docs/slim-ci.md")
+def test_slim_ci(loaded_shop, snippets):
+    follow(snippets(), loaded_shop)
     assert rows(loaded_shop, "select table_name from duckdb_tables where schema_name = 'ci'") == [("tea_totals",)]
     assert rows(loaded_shop, "select sum(grams) from main.tea_totals") == [(500,)]
 
 
-def test_testing(shop):
-    assert "2 passed" in follow(blocks("testing.md"), shop)
+@pytest.mark.snippets("docs/testing.md")
+def test_testing(shop, snippets):
+    assert "2 passed" in follow(snippets(), shop)
 
 
-def test_on_call(loaded_shop):
-    assert "sales: the test unique_sales_id failed on 1 row" in follow(blocks("on-call.md"), loaded_shop)
+@pytest.mark.snippets("docs/on-call.md")
+def test_on_call(loaded_shop, snippets):
+    assert "sales: the test unique_sales_id failed on 1 row" in follow(snippets(), loaded_shop)
+
+
+@pytest.mark.snippets("docs/promises.md")
+def test_promises(loaded_shop, snippets):
+    follow(snippets(), loaded_shop)
+    program = """
+from pathlib import Path
+import rivers as rs
+from definitions import loads, models, project
+from gated import report
+from locking import tidy
+from retried import raw
+from rivers_dbt import DbtResource
+from rivers_integration_kit.testing import materialize
+from rivers_sling import SlingResource
+
+resources = {"sling": SlingResource(), "dbt": DbtResource(project)}
+first = materialize([raw, *models, report, tidy], resources)
+assert {"raw.sales", "report", "tidy"} < set(first.materialized), first.failed
+Path("sales.csv").write_text(Path("sales.csv").read_text() + "1,Assam,50,2024-03-03")
+everything, storage = [*loads, *models, report], first.repo.storage
+materialize(everything, resources, selection=["raw.sales", "sales"], storage=storage)
+print(materialize(everything, resources, selection=["report"], storage=storage).failed["report"])
+"""
+    (loaded_shop / "program.py").write_text(program)
+    said = shell("python program.py", loaded_shop)
+    [shown] = snippets("text")
+    assert [part for part in re.split("…|\n", shown.text) if part.strip() not in said] == []
+
+
+@pytest.mark.snippets("docs/deploying.md", "Kubernetes")
+def test_deploying(shop, snippets):
+    follow(snippets(), shop)

@@ -26,7 +26,7 @@ class SqlFiles:
 
 
 class DuckdbCli(kit.ToolResource):
-    database: Path
+    database: str | Path
     env: dict[str, SecretStr] = {}  # noqa: RUF012 (queries read these with getenv)
 
     def check(self) -> list[kit.Finding]:

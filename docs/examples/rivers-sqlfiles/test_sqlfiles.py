@@ -1,4 +1,5 @@
 import duckdb
+from pydantic import SecretStr
 
 from rivers_integration_kit.testing import PluginContract, Scenario
 from rivers_sqlfiles import DuckdbCli, SqlFiles
@@ -27,7 +28,7 @@ class TestSqlFiles(PluginContract):
         return Scenario(
             assets=project.assets,
             run=lambda context, cli: cli.build(context, project),
-            resource=DuckdbCli(database=folder / "lab.duckdb", env={"TOKEN": secret}),
+            resource=DuckdbCli(database=folder / "lab.duckdb", env={"TOKEN": SecretStr(secret)}),
             steady="calm",
             fragile="moody",
             writes=writes,

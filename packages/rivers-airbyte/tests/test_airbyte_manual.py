@@ -1,25 +1,35 @@
-import re
 from pathlib import Path
 
 import duckdb
+import pytest
 from airbyte_connector_installs import installed
 
 from rivers_airbyte import AirbyteResource
 from rivers_integration_kit.testing import materialize
 
-PACKAGE = Path(__file__).parents[1]
-MANUAL = (PACKAGE.parents[1] / "docs/airbyte.md").read_text("utf-8")
 
-
-def test_the_code_in_the_manual_and_the_readme_runs(server, monkeypatch, tmp_path):
+@pytest.fixture
+def environment(server, monkeypatch):
     for name, value in server.settings(poll_interval=0.02).items():
         monkeypatch.setenv(f"AIRBYTE_{name.upper()}", str(value))
+
+
+@pytest.mark.snippets("packages/rivers-airbyte/README.md")
+def test_the_code_in_the_readme_runs(server, environment, snippets):
+    server.add_connection()
+    assert snippets("python")[0].execute({"__name__": __name__})["repo"].materialize().success
+    assert len(server.jobs) == 1
+
+
+@pytest.mark.snippets("docs/airbyte.md")
+def test_the_code_in_the_manual_runs(server, environment, monkeypatch, tmp_path, snippets):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DLT_LOCAL_DIR", str(tmp_path))  # dlt keeps the folder that it was imported in
     Path("faker").symlink_to(installed("faker").parents[1])
-    page = {"__name__": __name__, "FERRIES": server.add_connection(prefix="in_")}
-    for block in re.findall(r"^```python\n(.*?)^```", MANUAL + (PACKAGE / "README.md").read_text("utf-8"), re.M | re.S):
-        exec(block, page)
+    monkeypatch.setenv("FERRIES_CONNECTION_ID", server.add_connection(prefix="in_"))
+    page = {"__name__": __name__}
+    for block in snippets("python"):
+        block.execute(page)
 
     with duckdb.connect("people.duckdb") as database:
         assert database.execute("SELECT count(*) FROM landing.users").fetchall() == [(20,)]

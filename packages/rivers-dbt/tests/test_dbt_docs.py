@@ -1,9 +1,11 @@
 """The code in the manual runs, and its reference is complete."""
 
+import os
 import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -15,11 +17,6 @@ from rivers_dbt import DbtProject, DbtResource, DbtResult
 from rivers_dbt.definition.scheduling import Partitions
 
 ROOT = Path(__file__).parents[3]
-PAGE = ROOT / "docs/dbt.md"
-
-
-def blocks(page, language="python"):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
 @pytest.fixture
@@ -40,15 +37,16 @@ def bakery(tmp_path, monkeypatch):
     return project
 
 
-def test_the_code_in_the_manual_runs_in_an_empty_folder(tmp_path, monkeypatch):
+@pytest.mark.snippets("docs/dbt.md")
+def test_the_code_in_the_manual_runs_in_an_empty_folder(tmp_path, monkeypatch, snippets):
     monkeypatch.chdir(tmp_path)
-    first, *others = blocks(PAGE)
+    first, *others = snippets("python")
     names = {"__name__": "manual"}
-    exec(first, names)
+    first.execute(names)
     bakery = names["project"]
     assert query(bakery, "from shelf") == [(2,)]
     for block in others:
-        exec(block, names)
+        block.execute(names)
     assert names["failing_rows"] == {"unique_loaves_id": 0}
     assert deps(run(bakery, [names["till_export"], *names["linked"].model_assets(select="takings")])) == {
         "takings": {"till_export"}
@@ -65,7 +63,7 @@ def test_the_code_in_the_manual_runs_in_an_empty_folder(tmp_path, monkeypatch):
     assert (outcome.success, query(bakery, "from shelf")) == (True, [(3,)])
     assert "leaves it out" in outcome.observed["loaves"]["reason"]
 
-    write(bakery.project_dir, {"models/properties.yml": blocks(PAGE, "yaml")[0]})
+    snippets("yaml")[0].save(bakery.project_dir / "models/properties.yml")
     bakery.prepare()
     assert outputs(step(bakery))["bread_loaves"].group == "shelf"
 
@@ -77,23 +75,33 @@ def test_the_manuals_way_to_quote_a_partition_key_works(bakery):
 
 
 @pytest.mark.slow
-def test_the_page_on_yaml_is_true(bakery):
-    page = ROOT / "docs/dbt-yaml.md"
-    sources = yaml.safe_load((bakery.project_dir / "models/properties.yml").read_text())["sources"]
-    write(
-        bakery.project_dir, {"models/properties.yml": {**yaml.safe_load(blocks(page, "yaml")[0]), "sources": sources}}
-    )
+@pytest.mark.snippets("docs/dbt-yaml.md")
+def test_the_page_on_yaml_is_true(bakery, snippets):
+    page, properties = ROOT / "docs/dbt-yaml.md", bakery.project_dir / "models/properties.yml"
+    write(bakery.project_dir, {"models/sources.yml": {"sources": yaml.safe_load(properties.read_text())["sources"]}})
+    snippets("yaml")[0].save(properties)
     bakery.prepare()
-    names = {"project": bakery}
-    exec(blocks(page)[0], names)
+    names = snippets("python")[0].execute({"project": bakery})
     assert run(bakery, names["assets"], selection=["daily_sales"], partition="2024-03-02").success
     for kind, key in re.findall(r"^\| `(\w+ly)` \| `(.+?)`", page.read_text("utf-8"), re.M):
         definition = Partitions(type=kind, start="2024-01-01", end="2025-01-01").definition()
         assert key in map(str, definition.get_partition_keys())
 
 
-def test_the_code_in_the_readme_runs(bakery):
-    exec(blocks(ROOT / "packages/rivers-dbt/README.md")[0], {"__name__": "readme"})
+@pytest.mark.v2
+@pytest.mark.slow
+@pytest.mark.snippets("docs/dbt-engines.md")
+def test_the_manuals_driver_manifest_works(bakery, tmp_path, monkeypatch, snippets):
+    installed = tomllib.loads(Path(os.environ["ADBC_DRIVER_PATH"], "duckdb.toml").read_text())["Driver"]["shared"]
+    manifest = snippets("toml")[0].save(tmp_path / "duckdb.toml")
+    manifest.write_text(manifest.read_text().replace("/opt/conda/lib/libduckdb.so", installed))
+    monkeypatch.setenv("ADBC_DRIVER_PATH", str(tmp_path))
+    assert run(bakery, step(bakery, select="loaves")).success
+
+
+@pytest.mark.snippets("packages/rivers-dbt/README.md")
+def test_the_code_in_the_readme_runs(bakery, snippets):
+    snippets("python")[0].execute({"__name__": "readme"})
     assert query(bakery, "from loaves") == [(1,)]
 
 

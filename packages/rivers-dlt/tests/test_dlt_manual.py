@@ -1,7 +1,6 @@
 """The manual's code and the example run as they stand."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +8,7 @@ from pathlib import Path
 import duckdb
 import pytest
 
-PACKAGE = Path(__file__).parent.parent
-DOCS = PACKAGE.parent.parent / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 
 
 def run(folder, script):
@@ -30,16 +28,15 @@ def test_the_example_loads_its_rows_once(tmp_path):
     assert query(tmp_path, "SELECT count(*) FROM desk._dlt_loads") == [(1,)]
 
 
-@pytest.mark.parametrize(
-    ("page", "sql", "expected"),
-    [
-        (DOCS / "dlt.md", "SELECT branch FROM desk.loans ORDER BY id", ["central", "east", "central"]),
-        (PACKAGE / "README.md", "SELECT title FROM desk.books", ["Kindred"]),
-    ],
-    ids=["manual", "README"],
-)
-def test_the_code_on_the_page_fills_its_table(tmp_path, page, sql, expected):
-    script = tmp_path / "page.py"
-    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
-    run(tmp_path, script)
-    assert [value for (value,) in query(tmp_path, sql)] == expected
+@pytest.mark.snippets("docs/dlt.md")
+def test_the_code_in_the_manual_fills_its_table(tmp_path, snippets):
+    for block in snippets("python"):
+        block.save(tmp_path / "page.py", "a")
+    run(tmp_path, "page.py")
+    assert query(tmp_path, "SELECT branch FROM desk.loans ORDER BY id") == [("central",), ("east",), ("central",)]
+
+
+@pytest.mark.snippets("packages/rivers-dlt/README.md")
+def test_the_code_in_the_readme_fills_its_table(tmp_path, snippets):
+    run(tmp_path, snippets("python")[0].save(tmp_path / "page.py"))
+    assert query(tmp_path, "SELECT title FROM desk.books") == [("Kindred",)]

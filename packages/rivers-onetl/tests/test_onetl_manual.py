@@ -4,6 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
 from onetl_site import contents, facts, fill, ids, needs_jdbc
 
 from rivers_integration_kit.testing import materialize
@@ -12,21 +13,17 @@ DOCS = Path(__file__).parents[3] / "docs"
 pytestmark = needs_jdbc
 
 
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (DOCS / "onetl.md").read_text("utf-8"), re.M | re.S)
-
-
-def test_the_manuals_code_is_that_of_the_examples_and_its_mark_is_the_stored_sample():
-    examples = "".join(file.read_text("utf-8") for file in DOCS.glob("examples/onetl_*.py"))
-    assert [block in examples for block in blocks("python")[1:]] == [True] * 4
+@pytest.mark.snippets("docs/onetl.md")
+def test_the_first_snippet_runs_as_pasted_and_the_others_quote_the_examples(onetl, tmp_path, monkeypatch, snippets):
+    first, *others = snippets("python")
+    for block in others:
+        block.is_in("".join(file.read_text("utf-8") for file in DOCS.glob("examples/onetl_*.py")))
     sample = max(Path(__file__).parent.glob("format_1/marks/sales-*/*"))
-    assert list(map(json.loads, blocks("json"))) == [json.loads(sample.read_text("utf-8"))]
+    assert json.loads(snippets("json")[0].save(tmp_path / "mark.json").read_text()) == json.loads(sample.read_text())
 
-
-def test_the_first_snippet_runs_as_pasted(onetl, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RIVERS_ONETL_MASTER", onetl.spark.sparkContext.master)
-    exec(blocks("python")[0], {"__name__": __name__})
+    first.execute({"__name__": __name__})
     assert sorted(row.name for row in onetl.spark.read.parquet(str(tmp_path / "harbours")).collect()) == [
         "Brest",
         "Oban",

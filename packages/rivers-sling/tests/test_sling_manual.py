@@ -1,6 +1,5 @@
 """The code in the manual's page and its example runs, from PostgreSQL into DuckDB."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,18 +8,12 @@ import duckdb
 import pytest
 
 DOCS = Path(__file__).parents[3] / "docs"
-PAGE = (DOCS / "sling.md").read_text("utf-8")
 RUN = """
-repo = rs.CodeRepository(assets=ASSETS, resources=RESOURCES)
 result = repo.materialize({arguments})
 for event in repo.storage.get_events_for_run(result.run_id):
     if event.event_type == "Materialization":
         print(event.asset_key, *(text for key, text in event.metadata if key in ("readers", "titles")))
 """
-
-
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.M | re.S)
 
 
 def python(script, folder):
@@ -30,7 +23,12 @@ def python(script, folder):
 
 
 @pytest.mark.slow
-def test_every_block_of_the_page_runs_as_a_script(tmp_path, postgres, monkeypatch):
+@pytest.mark.snippets("docs/sling.md")
+def test_every_block_of_the_page_runs_as_a_script(tmp_path, postgres, monkeypatch, snippets):
+    first, *others = snippets("python")
+    (empty := tmp_path / "empty").mkdir()
+    assert python(first.save(empty / "first.py"), empty).strip() == first.text.rpartition("# ")[2].strip()
+
     monkeypatch.setenv("LIBRARY_URL", postgres.url)
     postgres.sql("""
         create table books as select generate_series(1, 3) as id;
@@ -38,18 +36,14 @@ def test_every_block_of_the_page_runs_as_a_script(tmp_path, postgres, monkeypatc
         create table loans (id integer, lent_at timestamp, returned_at timestamp);
         insert into loans values (1, '2024-03-01 10:00', '2024-03-02'), (2, '2024-03-02', '2024-03-03');
     """)
-    for block in blocks("yaml"):
-        (tmp_path / block.split()[1]).write_text(block)
-    script = ""
-    for block in blocks("python")[1:]:
-        code, _, given = block.partition("repo = rs.CodeRepository(")
-        script += code
-        if given:
-            day = "partition_key=rs.PartitionKey.single('2024-03-02')" if "days" in given else ""
-            script += RUN.format(arguments=day).replace(
-                "assets=ASSETS, resources=RESOURCES", given.strip().removesuffix(")")
-            )
-    (tmp_path / "page.py").write_text(script)
+    for block in snippets("yaml"):
+        block.save(tmp_path / block.text.split()[1])
+    for block in others:
+        block.save(tmp_path / "page.py", "a")
+        if "repo = " in block.text:
+            day = "partition_key=rs.PartitionKey.single('2024-03-02')" if "=days" in block.text else ""
+            with open(tmp_path / "page.py", "a") as script:
+                script.write(RUN.format(arguments=day))
 
     printed = python("page.py", tmp_path).splitlines()
     assert (printed.count("public.books"), printed.count("raw.readers"), printed.count("public.loans")) == (4, 3, 1)
@@ -59,12 +53,6 @@ def test_every_block_of_the_page_runs_as_a_script(tmp_path, postgres, monkeypatc
     with duckdb.connect(tmp_path / "depot.duckdb") as depot:
         tables = ("loans", "returns", '"loans_2024-03-02"')
         assert [depot.sql(f"select id from raw.{table}").fetchall() for table in tables] == [[(2,)], [(1,)], [(2,)]]
-
-
-@pytest.mark.slow
-def test_the_first_block_runs_as_it_is_in_an_empty_folder(tmp_path):
-    (tmp_path / "first.py").write_text(block := blocks("python")[0])
-    assert python("first.py", tmp_path).strip() == block.rpartition("# ")[2].strip()
 
 
 def test_the_daily_example_loads_each_day_alone(tmp_path):
