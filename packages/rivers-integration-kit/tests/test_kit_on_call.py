@@ -175,7 +175,7 @@ def test_a_removed_column_is_bad_data_until_it_is_accepted(tool, partition):
     for _ in range(2):
         outcome = run()
         assert list(outcome.materialized) == ["clays"]
-        assert "removed glaze (text). To go on, run the action accept_schema" in outcome.failed["kilns"]
+        assert "removed glaze (text). To go on, run the action accept_schema on kilns." in outcome.failed["kilns"]
         assert sum("kilns" in names for _, names in tool.calls) == 1, "a retry would load its rows again"
     run("kilns", action="check")
     assert "removed glaze" in run("firings").failed["firings"], "passing tests accept nothing"
@@ -327,6 +327,11 @@ def test_a_tools_failure_shows_none_of_our_frames_and_says_it_once(is_shared):
     assert set(re.findall(r'File ".*/(.*)"', traceback)) == {"test_kit_on_call.py"}
     assert "KeyError: 'glaze'" in traceback
     assert traceback.count("Error: The kiln failed") == 1
+    repo = rs.CodeRepository(steps)
+    repo.resolve(memory_storage())
+    with pytest.raises(kit.ToolError) as raised:
+        repo.materialize()
+    assert {entry.path.name for entry in raised.traceback} == {"test_kit_on_call.py"}
 
 
 def test_a_users_own_error_keeps_its_frames():

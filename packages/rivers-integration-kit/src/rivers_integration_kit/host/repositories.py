@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import rivers as rs
 
-from rivers_integration_kit.errors import NoJournal
+from rivers_integration_kit.errors import NoJournal, ToolError
 from rivers_integration_kit.host.pods import in_pod
 from rivers_integration_kit.host.runs import Run, unsettled
 from rivers_integration_kit.host.steps import RIVERS, Context
@@ -120,7 +120,16 @@ def watch_repositories() -> None:
 
     def wrap(wrapper: Callable[..., Any], owner: type, *names: str) -> None:
         def around(plain: Callable[..., Any]) -> Callable[..., Any]:
-            return functools.wraps(plain)(lambda *a, **k: wrapper(functools.partial(plain, *a, **k), *a, **k))
+            @functools.wraps(plain)
+            def call(*args: Any, **options: Any) -> Any:
+                try:
+                    return wrapper(functools.partial(plain, *args, **options), *args, **options)
+                except ToolError as error:
+                    while error.__traceback__ and error.__traceback__.tb_frame.f_globals is globals():
+                        error.__traceback__ = error.__traceback__.tb_next  # these frames explain nothing
+                    raise
+
+            return call
 
         for name in names:
             if hasattr(owner, name):  # without it, a step says that it cannot reach the journal

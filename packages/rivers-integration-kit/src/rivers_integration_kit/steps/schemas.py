@@ -9,7 +9,7 @@ from rivers_integration_kit import host
 from rivers_integration_kit.steps import gate, journal
 from rivers_integration_kit.tables.schema_change import SchemaChange
 
-_ADVICE = "To go on, run the action accept_schema on this asset."
+_ADVICE = "Nothing else opens the gate for it."
 _CHANGED_BACK = (
     "its columns changed, and have changed back. A table that keeps its old rows needs a full refresh, "
     "because the rows that came in between may lack values."
@@ -34,10 +34,11 @@ def compare(
     if not (columns := columns or refused.get("columns") or {}):
         return Comparison()
     change = SchemaChange.between(entry.get("known", columns), columns)
+    advice = f"To go on, run the action accept_schema on {output}. {_ADVICE}"
     if strict and change and change.breaks_readers:
-        refusal = f"{warning(change)} {_ADVICE}"
+        refusal = f"{warning(change)} {advice}"
     elif strict and refused:
-        refusal = f"{_CHANGED_BACK} {_ADVICE}"
+        refusal = f"{_CHANGED_BACK} {advice}"
     if refusal:
         # In other partitions, the marks keep the reason that they were made with.
         reasons = refused.get("reasons", {}) | dict.fromkeys(partitions or [""], refusal)
@@ -74,10 +75,11 @@ def _accept(run: host.Run, output: str) -> bool:
     return True
 
 
-def _accept_schema(context: Any) -> None:
+def _accept_schema(context: Any) -> rs.ActionResult:
     name = context.asset_name
-    was_refused = host.on_run(context, _accept, name)
-    context.log.info(f"{name}: its new columns are accepted." if was_refused else f"{name}: no change was waiting.")
+    reason = "its new columns are accepted" if host.on_run(context, _accept, name) else "no change was waiting"
+    context.log.info(f"{name}: {reason}.")
+    return rs.ActionResult.unchanged({"reason": reason})
 
 
 ACCEPT_SCHEMA = rs.AssetAction(
