@@ -79,6 +79,7 @@ class Manifest:
     semantics: dict[str, Entry] = field(default_factory=dict)
     exposures: list[dict[str, Any]] = field(default_factory=list)
     groups: dict[str, dict[str, Any]] = field(default_factory=dict)
+    dbt_version: str = ""
 
     def is_table(self, unique_id: str) -> bool:
         return unique_id in self.entries and self.entries[unique_id].is_table
@@ -143,6 +144,7 @@ def read_manifest(path: Path, move: Move | None = None) -> Manifest:
             semantics={key: entry for section in _SEMANTICS for key, entry in (whole.get(section) or {}).items()},
             exposures=list((whole.get("exposures") or {}).values()),
             groups={group["name"]: group for group in (whole.get("groups") or {}).values()},
+            dbt_version=about.get("dbt_version") or "",
         )
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is not a whole dbt manifest ({error!r}). Call DbtProject.prepare().") from None

@@ -40,10 +40,8 @@ class Cache:
 
     def save(self) -> None:
         """Keeps only what was asked for, so the file does not grow with the project's history."""
-        with contextlib.suppress(OSError):  # the project may be read-only
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            with kit.replacing(self._file) as draft:
-                draft.write_text(json.dumps({"about": self._about, "queries": self._used}))
+        with contextlib.suppress(OSError), kit.replacing(self._file) as draft:  # the disk may be full
+            draft.write_text(json.dumps({"about": self._about, "queries": self._used}))
 
     def _use(self, key: str, entry: Any) -> Traced:
         self._used[key] = entry

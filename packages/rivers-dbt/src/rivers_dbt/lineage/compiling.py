@@ -29,7 +29,7 @@ def compile_project(settings: Settings, *, run_queries: bool) -> Compiled:
     """Works from the files as they are now, and leaves the project's own manifest alone."""
     with query(["parse", "--write-json"], settings) as answer:
         manifest = read_manifest(answer.target_path / "manifest.json")
-        is_v1 = read_artifact(answer.target_path / "manifest.json")["metadata"]["dbt_version"].startswith("1.")
+    is_v1 = manifest.dbt_version.startswith("1.")
     if not (is_v1 or run_queries) and any(each.resource_type == "operation" for each in manifest.entries.values()):
         raise DbtError(
             "dbt v2 runs a project's on-run-start and on-run-end hooks even to compile it, and this one has some. "
