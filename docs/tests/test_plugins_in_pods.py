@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from rivers_integration_kit.testing import free_port, listens, running, s3_server, wait_until
+from rivers_integration_kit.testing import listens, running, s3_server, wait_until
 from rivers_integration_kit.testing.stories import side_by_side, until
 
 pytestmark = pytest.mark.cluster
@@ -93,7 +93,7 @@ def dbt(site, engine, **env):
     [pod] = rerun.pods()
     rerun.evict(pod)
     until(lambda: site.cluster.kubelet.has_ended(pod))
-    until(lambda: query not in site.held_queries(), 20)
+    until(lambda: query not in site.held_queries())
     site.sql("DELETE FROM holds")
     assert rerun.wait() == "Success", rerun.errors()
     assert len(rerun.events("StepRetry")[f"{engine}_cups"]) == 1
@@ -113,7 +113,6 @@ def dbt_v2(site):
 
 def the_manuals_recipe_keeps_exact_steps_in_the_runs_own_pod(site):
     recipe = DOCS / "examples/dbt_in_one_pod.py"
-    assert recipe.read_text().partition("DbtResource\n\n")[2] in (DOCS / "deploying.md").read_text()
     shutil.copy(recipe, site.image)
     code = site.deploy_dbt("dbt_in_one_pod")
     run = code.start("cups", "cups_washed", "shares", "shares_served")
@@ -124,6 +123,32 @@ def the_manuals_recipe_keeps_exact_steps_in_the_runs_own_pod(site):
     site.sql("UPDATE party SET guests = 3")
     assert code.start("shares", "shares_served").wait() == "Success"
     assert site.sql("SELECT id FROM marts.shares_served") == [("2",)]
+
+
+def two_days_at_once_a_failed_test_and_the_actions(site):
+    site.sql("CREATE TABLE pours (id int, day date, cups int)")
+    site.sql("INSERT INTO pours VALUES (1, '2024-03-01', 1), (2, '2024-03-02', 2), (3, '2024-03-02', NULL)")
+    site.sql("INSERT INTO pours VALUES (4, '2024-03-03', NULL)")
+    code = site.deploy_dbt("on_partitions")
+    days = ["2024-03-01", "2024-03-02"]
+    runs = {day: code.start("raw.pours", "daily_cups", partition=day) for day in days}
+    for run in runs.values():
+        assert run.wait() == "Success", run.errors()
+    assert site.sql("SELECT day, cups FROM marts.daily_cups ORDER BY day") == [(days[0], "1"), (days[1], "2")]
+    assert len(code.storage.get_materialized_partitions("daily_cups")) == 2
+
+    spoiling = code.start("raw.pours", "daily_cups", partition="2024-03-03")
+    assert spoiling.wait() == "Failure"
+    reading = code.start("all_cups")
+    assert reading.wait() == "Failure"
+    assert f"daily_cups, partition 2024-03-03, since run {spoiling.id}" in reading.errors()["all_cups"]
+
+    site.sql("UPDATE marts.daily_cups SET cups = 4 WHERE cups IS NULL; CREATE TABLE marts.all_cups AS SELECT 0 AS cups")
+    testing = code.start("daily_cups", action="test", partition="2024-03-03")
+    assert (testing.wait(), testing.pods()) == ("Success", []), testing.errors()
+    refreshing = code.start("all_cups", action="full_refresh")
+    assert (refreshing.wait(), refreshing.pods()) == ("Success", []), refreshing.errors()
+    assert (list(refreshing.events("Materialization")), site.sql("TABLE marts.all_cups")) == (["all_cups"], [("7",)])
 
 
 def dlt(site):
@@ -171,7 +196,8 @@ def spark_cluster(folder):
     import pyspark
     from onetl_site import QUICK_JVM
 
-    home, port = Path(pyspark.__file__).parent, free_port()
+    # The network is the cluster's own. A port that is merely free could be taken while Java starts.
+    home, port = Path(pyspark.__file__).parent, 7077
     env = os.environ | {"SPARK_HOME": str(home), "SPARK_LOCAL_IP": "127.0.0.1", "SPARK_DAEMON_JAVA_OPTS": QUICK_JVM}
 
     def daemon(name, *arguments):
@@ -225,7 +251,28 @@ def stories(request, cluster, shared_postgres, tmp_path_factory):
         yield started
 
 
-STORIES = [onetl, sling, dbt_v1, dlt, dbt_v2, airbyte, the_manuals_recipe_keeps_exact_steps_in_the_runs_own_pod]
+@pytest.mark.snippets(
+    "docs/deploying.md", "A large project without a pod for each table", "Testing your own plugin in pods"
+)
+@pytest.mark.usefixtures("stories")  # they go on meanwhile
+def test_the_manuals_own_test_passes(cluster, postgres, snippets, tmp_path):
+    recipe, definitions, test = snippets("python")
+    recipe.is_in((DOCS / "examples/dbt_in_one_pod.py").read_text())
+    (tmp_path / "image").mkdir()
+    definitions.save(tmp_path / definitions.title)
+    test.execute({"__file__": tmp_path / test.title})["test_a_killed_pod_is_replaced"](cluster, postgres)
+
+
+STORIES = [
+    onetl,
+    two_days_at_once_a_failed_test_and_the_actions,
+    sling,
+    dbt_v1,
+    dlt,
+    dbt_v2,
+    airbyte,
+    the_manuals_recipe_keeps_exact_steps_in_the_runs_own_pod,
+]
 
 
 @pytest.mark.parametrize("story", STORIES)

@@ -1,6 +1,9 @@
 """The definitions that `test_kit_cluster.py` deploys. The tool is psql, and a test holds it up with a table `holds`."""
 
 import os
+import signal
+import sys
+import time
 
 import rivers as rs
 
@@ -58,6 +61,18 @@ def look_around(context):
     yield rs.Materialization(output_name="surroundings", metadata={"seen": f"{os.getpid()} {os.getuid()} {unwritable}"})
 
 
+def miss_sigterm():
+    """A first process ignores that signal until it has a handler, and the kit sets one with its first step."""
+    signal.signal(signal.SIGTERM, lambda *_: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    print("still loading", flush=True)
+    while signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        time.sleep(0.1)
+    print("missed SIGTERM", flush=True)
+
+
+if "m_slow_to_load" in sys.argv:
+    miss_sigterm()
+
 steps = [
     step("surroundings", body=look_around),
     step("a1", "a2_broken"),
@@ -78,6 +93,7 @@ steps = [
     step("l_spoiling"),
     step("l_spoiling_here", metadata=IN_RUN_POD),
     step("l_reader", after="l_spoiling_here"),
+    step("m_slow_to_load"),
     step("k_appending", metadata=IN_RUN_POD),  # these two go to worker processes
     step("k_shared_replacing", metadata=IN_RUN_POD),
     step("k_replacing", body=async_load, metadata=IN_RUN_POD),

@@ -16,8 +16,9 @@ class Site:
         self.sql("CREATE TABLE holds (name text); CREATE TABLE starts (name text); CREATE TABLE rows (name text)")
         shutil.copy(Path(__file__).with_name("kit_pod_site.py"), image)
         env = {"WAREHOUSE": database.url}
-        self.start = cluster.deploy(image, "kit_pod_site", env).start
-        self.start_with_default_policy = cluster.deploy(image, "kit_pod_site", env | {"DEFAULT_RETRY": "1"}).start
+        code = cluster.deploy(image, "kit_pod_site", env)
+        self.start, self.storage = code.start, code.storage
+        self.with_default_policy = cluster.deploy(image, "kit_pod_site", env | {"DEFAULT_RETRY": "1"})
 
     def count(self, table, name):
         return int(self.sql(f"SELECT count(*) FROM {table} WHERE name = '{name}'")[0][0])
@@ -66,20 +67,20 @@ def a_dependent_waits_for_the_whole_pod_even_without_a_gate(site):
 
 
 def a_steps_own_policy_is_not_multiplied_by_the_default_one(site):
-    run = site.start_with_default_policy("c1_broken", "c2")
+    run = site.with_default_policy.start("c1_broken", "c2")
     assert run.wait() == "Failure"
     assert (site.count("starts", "c1_broken"), site.count("rows", "c2"), len(run.pods())) == (3, 3, 1)
 
 
 def the_default_policys_new_pod_runs_only_what_is_unfinished(site):
-    healed = site.start_with_default_policy("d1", "d2", "d3_flaky")
-    broken = site.start_with_default_policy("e1_broken", "e2")
+    healed = site.with_default_policy.start("d1", "d2", "d3_flaky")
+    broken = site.with_default_policy.start("e1_broken", "e2")
     assert (healed.wait(), len(healed.pods())) == ("Success", 2)
     assert [site.count("rows", name) for name in ("d1", "d2", "d3_flaky")] == [3, 3, 3]
     recorded = healed.events("Materialization")
     assert {name: len(events) for name, events in recorded.items()} == {"d1": 1, "d2": 1, "d3_flaky": 1}
     assert dict(recorded["d1"][0].metadata) == dict(recorded["d2"][0].metadata)
-    staleness = site.cluster.storage.compute_staleness()
+    staleness = site.with_default_policy.storage.compute_staleness()
     assert {staleness[name][0] for name in recorded} == {"UpToDate"}
 
     assert broken.wait() == "Failure"
@@ -95,10 +96,19 @@ def cancelling_the_run_interrupts_the_tool_and_records_nothing(site):
     pods = run.pods()
     run.cancel()
     # Only an interrupt cancels the query. After a kill, the server would go on with it.
-    until(lambda: not any(map(site.queries, names)), 60)
+    until(lambda: not any(map(site.queries, names)))
     until(lambda: all(map(site.cluster.kubelet.has_ended, pods)))
     assert run.wait() == "Cancelled"
     assert run.events("Materialization") == {}
+
+
+def a_pod_that_is_cancelled_while_it_loads_its_definitions_starts_no_tool(site):
+    run = site.start("m_slow_to_load")
+    [pod] = until(lambda: [pod for pod in run.pods() if "still loading" in run.log(pod)])
+    run.cancel()
+    until(lambda: site.cluster.kubelet.has_ended(pod))
+    assert "missed SIGTERM" in run.log(pod)
+    assert (run.wait(), site.count("starts", "m_slow_to_load")) == ("Cancelled", 0)
 
 
 def a_killed_pod_is_retried_only_where_that_is_safe(site):
@@ -116,7 +126,7 @@ def a_killed_pod_is_retried_only_where_that_is_safe(site):
 
 
 def a_pod_that_is_evicted_frees_its_table_and_one_that_is_killed_loses_it(site):
-    name, storage = "i_shared_replacing", site.cluster.storage
+    name, storage = "i_shared_replacing", site.storage
     site.hold(name)
     run = site.start(name)
     site.until_held(name)
@@ -151,7 +161,7 @@ def steps_in_the_runs_own_pod_stop_cleanly_and_resume_safely(site):
     run = site.start(*names)
     until(lambda: all(map(site.queries, names)))
     run.evict(run.pod)
-    until(lambda: not any(map(site.queries, names)), 60)
+    until(lambda: not any(map(site.queries, names)))
     site.release(*names)
     run.launch()
     assert (run.wait(), run.pods()) == ("Failure", [])
@@ -164,7 +174,7 @@ def bad_data_shows_as_missing_and_stops_a_later_runs_pod(site):
     assert site.start(*names).wait() == "Success"
     spoiling = site.start(*names)
     assert spoiling.wait() == "Failure"
-    until(lambda: {site.cluster.storage.compute_staleness()[name][0] for name in names} == {"Missing"}, 60)
+    until(lambda: {site.storage.compute_staleness()[name][0] for name in names} == {"Missing"})
     reading = site.start("l_reader")
     assert reading.wait() == "Failure"
     assert f"l_spoiling_here, since run {spoiling.id}" in reading.errors()["l_reader"]
@@ -179,6 +189,7 @@ STORIES = [
     a_steps_own_policy_is_not_multiplied_by_the_default_one,
     the_default_policys_new_pod_runs_only_what_is_unfinished,
     cancelling_the_run_interrupts_the_tool_and_records_nothing,
+    a_pod_that_is_cancelled_while_it_loads_its_definitions_starts_no_tool,
     bad_data_shows_as_missing_and_stops_a_later_runs_pod,
     steps_in_the_runs_own_pod_stop_cleanly_and_resume_safely,
     a_step_is_a_first_process_with_no_privileges_and_a_read_only_image,

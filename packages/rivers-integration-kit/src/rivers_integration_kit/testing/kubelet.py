@@ -4,6 +4,7 @@ An image is a folder, on top of this machine's programs and this Python environm
 """
 
 import contextlib
+import http.client
 import json
 import os
 import signal
@@ -31,6 +32,7 @@ mkdir /dev/shm/home
 HOME=/dev/shm/home exec unshare --map-user=nobody --map-group=nogroup "$@"
 """
 _INHERITED = ("DBT_SEND_ANONYMOUS_USAGE_STATS", "DO_NOT_TRACK", "RUNTIME__DLTHUB_TELEMETRY", "SLING_DISABLE_TELEMETRY")
+_left_to_the_next_round = contextlib.suppress(OSError, http.client.HTTPException)
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,10 @@ class Kubelet:
 
         def watch() -> None:
             while not done.wait(0.25):
-                with contextlib.suppress(OSError):  # the next round tries again
+                with _left_to_the_next_round:
                     for pod in self._api("GET", f"{PODS}?fieldSelector=status.phase!=Succeeded")["items"]:
-                        self._tend(pod)
+                        with _left_to_the_next_round:
+                            self._tend(pod)
 
         (thread := threading.Thread(target=watch, daemon=True)).start()
         try:
@@ -90,8 +93,11 @@ class Kubelet:
     def log(self, pod: str) -> Path:
         return self._folder / f"{pod}.log"
 
+    def has_started(self, pod: str) -> bool:
+        return pod in self._containers
+
     def has_ended(self, pod: str) -> bool:
-        return pod in self._containers and self._containers[pod].poll() is not None
+        return self.has_started(pod) and self._containers[pod].poll() is not None
 
     def signal(self, pod: str, number: int) -> None:
         """Send it to the container's first process."""
@@ -119,8 +125,9 @@ class Kubelet:
         name, is_deleted = pod["metadata"]["name"], "deletionTimestamp" in pod["metadata"]
         if name not in self._containers:
             if is_deleted:
+                self._api("DELETE", f"{PODS}/{name}?gracePeriodSeconds=0")
                 return
-            self._admit(name, pod["spec"]["containers"][0])
+            self._admit(name, pod["spec"])
         if (code := self._containers[name].poll()) is None:
             self._report(name, "Running", {"running": {}})
             if is_deleted and name not in self._deadlines:
@@ -138,8 +145,10 @@ class Kubelet:
         """End all of its processes at once, as when a node is lost."""
         self._containers[pod].kill()
 
-    def _admit(self, name: str, container: Any) -> None:
-        self._api("POST", f"{PODS}/{name}/binding", {"metadata": {"name": name}, "target": {"name": "node"}})
+    def _admit(self, name: str, spec: Any) -> None:
+        if "nodeName" not in spec:  # the answer to an earlier request may have been lost
+            self._api("POST", f"{PODS}/{name}/binding", {"metadata": {"name": name}, "target": {"name": "node"}})
+        [container] = spec["containers"]
         env = {variable["name"]: variable.get("value", "") for variable in container["env"]}
         command = [*container["command"], *container["args"]]
         with self.log(name).open("wb") as log:

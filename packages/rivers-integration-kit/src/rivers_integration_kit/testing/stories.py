@@ -18,9 +18,9 @@ Story = Callable[[Any], None]
 @contextlib.contextmanager
 def side_by_side(request: pytest.FixtureRequest, site: Callable[[], object]) -> Iterator[dict[Story, Future[None]]]:
     """Begin the `story` parameter of each selected test of the module, four at a time, with what `site` gives."""
-    items: list[Any] = [item for item in request.session.items if item.path == request.path]
+    calls = [getattr(item, "callspec", None) for item in request.session.items if item.path == request.path]
     with ThreadPoolExecutor(4) as pool:
-        yield {story: pool.submit(story, site()) for story in (item.callspec.params["story"] for item in items)}
+        yield {story: pool.submit(story, site()) for story in (call.params["story"] for call in calls if call)}
 
 
 def until(condition: Callable[[], T], seconds: float = 300) -> T:

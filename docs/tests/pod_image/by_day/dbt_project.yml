@@ -1,0 +1,1 @@
+{ name: by_day, profile: warehouse, models: { +materialized: incremental } }

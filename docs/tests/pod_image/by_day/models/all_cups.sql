@@ -1,0 +1,1 @@
+select sum(cups) as cups from {{ ref('daily_cups') }}
