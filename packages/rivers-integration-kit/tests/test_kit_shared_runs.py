@@ -58,6 +58,19 @@ def test_each_level_is_one_command_and_each_step_has_its_own_log():
     assert all(logs[name].count("working on") == 1 and f"working on {name} with ***" in logs[name] for name in first)
 
 
+def test_a_command_knows_whether_the_run_has_a_later_level_of_its_steps():
+    def command(context, tool):
+        follow.append(kit.steps_follow(context))
+        yield from (rs.Materialization(output_name=name) for name in context.output_selection)
+
+    follow = []
+    assets = kit.shared_steps(outputs("a", "b<a", "c<b"), command, resource_key="tool")
+    others, _ = shared(outputs("d<c"))
+    assert run([*assets, *others]).success
+    assert run(assets, selection=["a", "b"]).success
+    assert follow == [True, True, False, True, False]
+
+
 def test_one_outputs_failure_is_no_others(executor):
     assets, _ = shared(outputs("a", "b", "c", "x<a", "y<b", "z<c"), {"a": [{"bad_data": True}], "b": [{}]})
     outcome = run(assets, executor=executor)

@@ -26,7 +26,7 @@ from rivers_integration_kit.steps.multi_asset import asset_per_output, multi_ass
 from rivers_integration_kit.steps.options import Gate, NamedStepOptions, StepOptions
 from rivers_integration_kit.steps.outputs import asset_name, check_names, code_version, complete, define_output
 from rivers_integration_kit.steps.resources import ToolResource
-from rivers_integration_kit.steps.shared_runs import shared_steps
+from rivers_integration_kit.steps.shared_runs import shared_steps, steps_follow
 from rivers_integration_kit.tables.address import TableAddress, table_metadata
 from rivers_integration_kit.tables.columns import Column, column_schema
 from rivers_integration_kit.tables.locks import locked, mutex, mutex_if_free
@@ -94,6 +94,7 @@ __all__ = [
     "shared_steps",
     "sleep",
     "spawn_command",
+    "steps_follow",
     "table_metadata",
     "taking",
 ]

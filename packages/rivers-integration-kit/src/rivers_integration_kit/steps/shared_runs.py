@@ -77,6 +77,14 @@ def shared_steps(
     return [step(group) for group in groups]
 
 
+def steps_follow(context: host.Context) -> bool:
+    """In a command of `shared_steps`, whether the run has a later level of those steps. A failure can still skip it."""
+    batch = account_of(context)
+    if not (isinstance(batch, _Batch) and context.run_id):
+        return False
+    return host.on_run(context, _has_later_level, context.output_selection[0], batch.family)
+
+
 class Member:
     """One attempt of one step. Its `end` is a future of its error, if it has one."""
 
@@ -156,7 +164,7 @@ class Family:
             with self._changed:
                 self._gather(queue)
                 members = queue.take()
-                batch = _Batch(members) if members else None
+                batch = _Batch(members, self._names) if members else None
             if batch:
                 batch.members[0].variables.copy().run(batch.run, self._command)
             with self._changed:
@@ -176,6 +184,10 @@ def _is_idle(cpu_time: float) -> bool:
 
 def _same_level(run: host.Run, name: str, family: Collection[str]) -> set[str]:
     return {other for other, level in run.levels.items() if level == run.levels.get(name) and other in family}
+
+
+def _has_later_level(run: host.Run, name: str, family: Collection[str]) -> bool:
+    return any(level > run.levels.get(name, 0) and other in family for other, level in run.levels.items())
 
 
 class _Queue:
@@ -217,10 +229,10 @@ class _StepLog(logging.Logger):
 class _Batch(Account):
     """One command. The first step stays until it has ended, so that what fails at its end still fails the run."""
 
-    def __init__(self, members: list[Member]) -> None:
+    def __init__(self, members: list[Member], family: Collection[str]) -> None:
         first = members[0]
         super().__init__([], first.context.log, first.account.gate, {})
-        self.members = members
+        self.members, self.family = members, family
         self.ended: Future[None] = Future()
         self.masker.add_from([first.context.config, first.resource])
         self._by_name = {name: member for member in members for name in member.outputs}
