@@ -16,12 +16,23 @@ PATCHED = {
     "dbt-common": [("1.27.1", "1.39.0")],
     "mashumaro": [("3.14", "3.17")],
 }
+# The releases of v2 that `test_dbt_v2_levels.py` has passed on: they wait for their state before they connect. These
+# are names in package metadata. A wrapper script gives none, and could not pass a named pipe into a container.
+STANDS_BY = {("dbt-core", "2.0.0a4")}
 _OFF = ("0", "false", "no", "off")
+
+
+def can_stand_by(name: str, version: str) -> bool:
+    return (name, version) in STANDS_BY and hasattr(os, "mkfifo") and not _turned_off()
+
+
+def _turned_off() -> bool:
+    return os.environ.get("RIVERS_DBT_PATCHES", "").lower() in _OFF
 
 
 @functools.cache
 def patches_apply() -> bool:
-    if os.environ.get("RIVERS_DBT_PATCHES", "").lower() in _OFF:
+    if _turned_off():
         return False
     return all(
         any(_release(first) <= _release(importlib.metadata.version(name)) <= _release(last) for first, last in ranges)

@@ -90,6 +90,7 @@ class Planned:
     batched: frozenset[str] = frozenset()
     exact: bool = False
     sources: frozenset[str] = frozenset()  # only v2 says which are selected
+    tables: frozenset[str] = frozenset()  # the identifiers of the selected tables, also only from v2
 
 
 @dataclass(frozen=True)

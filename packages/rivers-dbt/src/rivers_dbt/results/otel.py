@@ -107,8 +107,9 @@ class OtelDecoder:
                     return
                 tests[key] = _test(fqn, parents[key], prepared.get(key))
         batched = frozenset(key for key in self._selected if key in prepared and is_batched(prepared[key]))
+        tables = frozenset(each.props["alias"] for each in map(prepared.get, self._selected) if each and each.is_table)
         sources = frozenset(key for key in self._selected if key.startswith("source."))
-        yield Planned(tests, batched, exact=True, sources=sources)
+        yield Planned(tests, batched, exact=True, sources=sources, tables=tables)
 
     def _finished(self, key: str, about: Mapping[str, Any]) -> Iterator[Event]:
         """A node that was cancelled, or skipped for another reason than its upstream, is left to the final results."""

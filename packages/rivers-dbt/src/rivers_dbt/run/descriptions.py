@@ -1,15 +1,17 @@
 """Describes what dbt v2 has built. It runs no code of ours, so a second command asks the warehouse."""
 
+import contextlib
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import rivers_integration_kit as kit
 from rivers_dbt.results.events import Built, Described, Log
+from rivers_dbt.run import warm_server
 from rivers_dbt.run.artifacts import compiled_sql
 from rivers_dbt.run.destination import target_of
 from rivers_dbt.run.launch import Request
-from rivers_dbt.run.warehouse import Answer, ColumnsOf, Question, ask
+from rivers_dbt.run.warehouse import Ahead, Answer, ColumnsOf, Question, ahead, ask
 
 _SHORTEST_PAUSE = 2.0
 _PAUSE_PER_SECOND_OF_WORK = 10
@@ -29,7 +31,7 @@ _CATALOGS = {
 
 
 class Descriptions:
-    """Gives one `Described` for each table that it is given. What cannot be fetched gives a warning."""
+    """Gives one `Described` for each table that it is given. What cannot be fetched gives a warning. Close it."""
 
     def __init__(self, request: Request, masker: kit.Masker) -> None:
         self._request, self._masker, self._report = request, masker, request.report
@@ -37,6 +39,18 @@ class Descriptions:
         self._asks = self._report.columns or self._report.row_count
         self._queue: list[Built] = []
         self._next = time.monotonic() + _SHORTEST_PAUSE
+        self._early: Ahead | None = None
+        self._closing = contextlib.ExitStack()
+
+    def expect(self, identifiers: Collection[str]) -> None:
+        """On DuckDB there is one question, at the end. If these are then the tables, its command is ready."""
+        is_known = self._adapter == "duckdb" and self._report.columns and not self._report.row_count
+        request = self._request
+        if identifiers and is_known and request.can_stand_by and warm_server.idle_seconds(request.args.env):
+            self._early = self._closing.enter_context(ahead(request, [self._catalog_query(identifiers)]))
+
+    def close(self) -> None:
+        self._closing.close()
 
     def add(self, table: Built) -> None:
         self._queue += [table] if self._report.descriptions else []
@@ -50,7 +64,7 @@ class Descriptions:
         tables, self._queue, started = self._queue, [], time.monotonic()
         of_columns = self._column_questions(tables) if self._report.columns and tables else []
         counts = [f"select count(*) from {table.relation}" for table in tables] if self._report.row_count else []
-        answers = ask(self._request, self._masker, [*of_columns, *counts])
+        answers = ask(self._request, self._masker, [*of_columns, *counts], self._early)
         self._next = time.monotonic() + max(_SHORTEST_PAUSE, _PAUSE_PER_SECOND_OF_WORK * (time.monotonic() - started))
         listed, counted = answers[: len(of_columns)], answers[len(of_columns) :]
         for what, some in (("columns", listed), ("row count", counted)):
@@ -69,8 +83,11 @@ class Descriptions:
     def _column_questions(self, tables: Sequence[Built]) -> Sequence[Question]:
         if self._adapter not in _CATALOGS:
             return [ColumnsOf(table.database, table.schema, table.identifier) for table in tables]
-        names = ("lower('{}')".format(table.identifier.replace("'", "''")) for table in tables)
-        return [_CATALOGS[self._adapter].format(", ".join(names))]
+        return [self._catalog_query(table.identifier for table in tables)]
+
+    def _catalog_query(self, identifiers: Iterable[str]) -> str:
+        names = ("lower('{}')".format(name.replace("'", "''")) for name in sorted(set(identifiers)))
+        return _CATALOGS[self._adapter].format(", ".join(names))
 
     def _by_table(self, tables: Sequence[Built], answers: Sequence[Answer]) -> list[list[kit.Column]]:
         if self._adapter not in _CATALOGS:

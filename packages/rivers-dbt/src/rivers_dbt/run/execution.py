@@ -21,6 +21,7 @@ from rivers_dbt.run.command import Command
 from rivers_dbt.run.edits import Edits
 from rivers_dbt.run.history import Earlier, FailedTests
 from rivers_dbt.run.launch import Request, prepared_nodes
+from rivers_dbt.run.levels import as_level
 from rivers_dbt.run.listing import listed_for
 from rivers_dbt.run.transcript import Transcript
 
@@ -66,6 +67,10 @@ class Execution:
             self.verdicts.unrecorded |= step.earlier.unrecorded
 
     def run(self) -> Generator[kit.Result, None, None]:
+        with contextlib.ExitStack() as cleanup:
+            yield from self._run(cleanup)
+
+    def _run(self, cleanup: contextlib.ExitStack) -> Iterator[kit.Result]:
         command, ledger, verdicts, step = self._command, self._ledger, self.verdicts, self._step
         known_bad, due = ledger.bad_outputs() if step and command.writes else set(), list[str]()
         try:
@@ -77,6 +82,8 @@ class Execution:
                     yield from self._account(code=0, completed=True)
                     return
                 ledger.begin_proof(due := self._to_prove())
+                if step and self._shared and self._edits and not self._edits.suspected:
+                    request = cleanup.enter_context(as_level(request, step.context))
                 transcript = yield from self._follow(request, requests)
         except kit.ToolTimeout as timeout:
             ledger.unreported = "not finished in time"

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import rivers_integration_kit as kit
 from rivers_dbt.compat.report_options import ReportOptions
-from rivers_dbt.definition.manifest import Entry, read_manifest
+from rivers_dbt.compat.versions import can_stand_by
+from rivers_dbt.definition.manifest import Entry, Manifest, manifest_at
 from rivers_dbt.definition.profile import ProfileTarget
 from rivers_dbt.errors import INSTALL_DBT, DbtError
 from rivers_dbt.plan import output_flags
@@ -23,6 +24,7 @@ from rivers_dbt.run import warm_server
 from rivers_dbt.run.destination import target_of
 from rivers_dbt.run.engines import engine_of
 from rivers_dbt.run.parse_cache import ParseCache
+from rivers_dbt.run.standby import Standby
 
 PARTIAL_PARSE = "partial_parse.msgpack"
 _GRACE = 25.0
@@ -45,6 +47,7 @@ class Request:
         executable: Another dbt than the one that is installed here.
         manifest: For a `dbt ls` of unique ids, a `manifest.json` that it may answer from, instead of the files.
         parse_key: Commands with the same key have the same files and settings, and differ only in their selection.
+        standby: For v2, has the command's state, and perhaps its process.
     """
 
     args: Args
@@ -58,17 +61,31 @@ class Request:
     idle_timeout: float | None = None
     manifest: Path | None = None
     parse_key: str | None = None
+    standby: Standby | None = None
 
     @functools.cached_property
     def is_v2(self) -> bool:
         return engine_of(self.executable, self.args.env, self.project_dir).is_v2
+
+    @property
+    def can_stand_by(self) -> bool:
+        return can_stand_by(*engine_of(self.executable, self.args.env, self.project_dir))
+
+    @property
+    def wants_debug(self) -> bool:
+        """v2's debug events cost time, but after a timeout they tell which models had not begun, and can run again."""
+        return bool(self.report.debug or self.timeout or self.idle_timeout)
+
+    def on(self, standby: Standby) -> "Request":
+        args = self.args.plus("--state", str(standby.state))
+        return dataclasses.replace(self, args=args, target_path=standby.target_path, standby=standby)
 
 
 def decoder_for(request: Request) -> Callable[[str], Iterable[Event]]:
     """Gives the events of each line that this request's process writes."""
     if not request.is_v2:
         return decode
-    return OtelDecoder(functools.cache(lambda: prepared_nodes(request)), is_debug=_wants_debug(request)).decode
+    return OtelDecoder(functools.cache(lambda: prepared_nodes(request)), is_debug=request.wants_debug).decode
 
 
 @contextlib.contextmanager
@@ -77,8 +94,10 @@ def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
     target, keep = target_of(request.args, request.project_dir), request.keep_artifacts
     if request.executable and request.is_v2:
         masker.add(*_password_parts(target))
-        v2 = output_flags.for_v2(request.args, request.target_path, keep_artifacts=keep, debug=_wants_debug(request))
-        yield _process([request.executable, *v2.words], request, masker, v2.env)
+        v2 = output_flags.for_v2(request.args, request.target_path, keep_artifacts=keep, debug=request.wants_debug)
+        process = _process([request.executable, *v2.words], request, masker, v2.env)
+        process.spawn = request.standby.spawn if request.standby else kit.spawn_command
+        yield process
         return
     parse = ParseCache(request.saved_parse, request.target_path / PARTIAL_PARSE, request.args, target, masker)
     if not warm_server.has_parsed(request.parse_key):
@@ -97,6 +116,13 @@ def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
         parse.keep()
 
 
+def start_early(request: Request) -> None:
+    """Let v2 parse now. It goes on when a request with the same standby is launched."""
+    assert request.standby
+    with launch(request, kit.Masker()) as process:
+        request.standby.start(process)
+
+
 def _process(command: list[str], request: Request, masker: kit.Masker, env: Mapping[str, str]) -> kit.Process:
     return kit.Process(
         command,
@@ -109,11 +135,6 @@ def _process(command: list[str], request: Request, masker: kit.Masker, env: Mapp
         grace=_GRACE,
         max_line=_LONGEST_EVENT,
     )
-
-
-def _wants_debug(request: Request) -> bool:
-    """v2's debug events cost time, but after a timeout they tell which models had not begun, and can run again."""
-    return bool(request.report.debug or request.timeout or request.idle_timeout)
 
 
 def _password_parts(target: ProfileTarget) -> list[str]:
@@ -136,18 +157,14 @@ def _worker_command(request: Request, args: list[str], private: Path) -> list[st
 
 
 def prepared_nodes(request: Request) -> Mapping[str, Entry]:
-    """Those of the project's manifest."""
-    manifest = request.saved_parse.with_name("manifest.json")
+    return manifest.entries if (manifest := prepared_manifest(request)) else {}
+
+
+def prepared_manifest(request: Request) -> Manifest | None:
     try:
-        stat = manifest.stat()
-        return _read_once(manifest, (stat.st_ino, stat.st_mtime_ns))
+        return manifest_at(request.saved_parse.with_name("manifest.json"))
     except (OSError, ValueError):  # a command can run in a project that was never prepared
-        return {}
-
-
-@functools.lru_cache(maxsize=1)
-def _read_once(manifest: Path, stamp: object) -> Mapping[str, Entry]:
-    return read_manifest(manifest).entries
+        return None
 
 
 def _has_core() -> bool:

@@ -82,6 +82,13 @@ class Transcript:
         return self.returncode == 2 or (self.returncode == 1 and self._request.is_v2 and not self._ran_nodes)
 
     def events(self) -> Generator[Progress | Strays, None, None]:
+        try:
+            yield from self._events()
+        finally:
+            if self._descriptions:
+                self._descriptions.close()
+
+    def _events(self) -> Iterator[Progress | Strays]:
         request, overdue = self._request, None
         try:
             yield from self._follow()
@@ -151,6 +158,8 @@ class Transcript:
             else:
                 if isinstance(event, Planned):
                     self._has_plan, self._sources = True, event.sources
+                    if self._descriptions:
+                        self._descriptions.expect(event.tables)
                 elif isinstance(event, Started | DbtResult):
                     self._ran_nodes |= not event.unique_id.startswith("operation.")
                 yield event

@@ -6,7 +6,7 @@ The questions run in a project of their own with the same profile. It parses at 
 import contextlib
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +19,8 @@ from rivers_dbt.plan.args import Args
 from rivers_dbt.results.events import Log
 from rivers_dbt.results.explanations import without_paths_in
 from rivers_dbt.run.destination import profiles_file, with_dotenv
-from rivers_dbt.run.launch import Request, decoder_for, launch
+from rivers_dbt.run.launch import Request, decoder_for, launch, start_early
+from rivers_dbt.run.standby import Standby
 
 _MARK = "rivers-answer "
 _MACRO = """
@@ -84,14 +85,37 @@ class Answer(NamedTuple):
     error: str = ""
 
 
-def ask(request: Request, masker: kit.Masker, questions: Sequence[Question]) -> list[Answer]:
+class Ahead(NamedTuple):
+    """A v2 that has these questions, and waits to connect."""
+
+    questions: Sequence[Question]
+    asking: Request
+    folder: Path
+
+
+@contextlib.contextmanager
+def ahead(request: Request, questions: Sequence[Question]) -> Iterator[Ahead]:
+    """Most of the time that v2 takes to answer is its start, and that can pass while another command builds."""
+    with kit.private_dir() as folder, contextlib.closing(Standby()) as standby:
+        asking = _project(request, folder, questions).on(standby)
+        start_early(asking)
+        yield Ahead(questions, asking, folder)
+
+
+def ask(
+    request: Request, masker: kit.Masker, questions: Sequence[Question], early: Ahead | None = None
+) -> list[Answer]:
     """An answer for each question, on the target of this request. It does not raise.
 
     dbt ends at the first error, and is started again for the rest. An error that repeats is the connection's.
     """
     answers: list[Answer] = []
     while rest := questions[len(answers) :]:
-        answered, error = _ask(request, masker, rest)
+        if early and early.questions == rest:
+            answered, error = _ask(early.asking, early.folder, masker)
+        else:
+            with kit.private_dir() as folder:
+                answered, error = _ask(_project(request, folder, rest), folder, masker)
         is_hopeless = not answered and bool(answers) and answers[-1].error == error
         answers += answered
         if len(answered) < len(rest):
@@ -99,16 +123,14 @@ def ask(request: Request, masker: kit.Masker, questions: Sequence[Question]) -> 
     return answers
 
 
-def _ask(request: Request, masker: kit.Masker, questions: Sequence[Question]) -> tuple[list[Answer], str]:
+def _ask(asking: Request, folder: Path, masker: kit.Masker) -> tuple[list[Answer], str]:
     logs: list[Log] = []
-    with kit.private_dir() as folder:
-        asking = _project(request, folder, questions)
-        decode = decoder_for(asking)
-        try:
-            with launch(asking, masker) as process:
-                logs.extend(event for line in process for event in decode(line.raw) if isinstance(event, Log))
-        except (kit.ToolError, kit.ToolTimeout) as error:
-            logs.append(Log("error", str(error).partition(" Its last lines")[0]))
+    decode = decoder_for(asking)
+    try:
+        with launch(asking, masker) as process:
+            logs.extend(event for line in process for event in decode(line.raw) if isinstance(event, Log))
+    except (kit.ToolError, kit.ToolTimeout) as error:
+        logs.append(Log("error", str(error).partition(" Its last lines")[0]))
     answers = []
     for log in logs:
         if log.level == "info" and log.message.startswith(_MARK):
@@ -148,4 +170,5 @@ def _project(request: Request, folder: Path, questions: Sequence[Question]) -> R
         report=ReportOptions(),
         manifest=None,
         parse_key=None,
+        standby=None,
     )
