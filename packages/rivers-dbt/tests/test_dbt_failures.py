@@ -8,8 +8,8 @@ from dbt_runs import each_dbt, errors, run
 
 import rivers_integration_kit as kit
 from rivers_dbt import DbtError, DbtResource
-from rivers_dbt.results.events import DbtResult
 from rivers_dbt.results.explanations import rows_of, without_paths_in
+from rivers_dbt.results.failing_rows import with_whole_rows
 
 TILL = {"name": "till", "schema": "main", "tables": with_tests(sales=["not_null"])["models"]}
 FILES = {
@@ -32,7 +32,7 @@ def test_an_error_holds_the_file_and_sql_of_what_failed_and_no_row_and_no_delete
     resource = DbtResource(project, executable=executable, env={"MILL_TOKEN": "s3cr-mill"})
     outcome = run(project, project.model_assets(), resource)
     assert "not_null_loaves_id is in models/properties.yml" in outcome.failed["loaves"]
-    assert len(query(project, sql_of("not_null_loaves_id", outcome.failed["loaves"]))) == 3
+    assert query(project, sql_of("not_null_loaves_id", outcome.failed["loaves"])) == [(None, "Ada")] * 3
     assert query(project, sql_of("no_ada", outcome.failed["loaves"])) == [(None, "Ada")] * 3
     assert len(query(project, sql_of("source_not_null_till_sales_id", outcome.failed["takings"]))) == 1
     compiled = (
@@ -48,8 +48,8 @@ def test_an_error_holds_the_file_and_sql_of_what_failed_and_no_row_and_no_delete
 def test_failing_rows_adds_that_many_rows_and_compiled_sql_off_leaves_the_sql_out(project):
     resource = DbtResource(project, failing_rows=2, compiled_sql=False)
     error = run(project, step(project, ["run"], ["test"], select="loaves"), resource).failed["loaves"]
-    assert "2 of the failing rows of no_ada:\nid | baker\nNULL | Ada\nNULL | Ada\n" in error + "\n"
-    assert "no_ada is in tests/no_ada.sql;" in error
+    for where in ("no_ada is in tests/no_ada.sql", "not_null_loaves_id is in models/properties.yml"):
+        assert f"{where}\n2 of its failing rows:\nid | baker\nNULL | Ada\nNULL | Ada\n" in error + "\n"
     assert "select" not in error
 
 
@@ -70,7 +70,26 @@ def test_only_the_pointers_into_the_temporary_folder_are_left_out():
     assert without_paths_in("rivers-1", "Wrote /tmp/rivers-1/catalog.json") == "Wrote (a temporary file)"
 
 
+@pytest.mark.parametrize(
+    "sql",
+    [
+        'select «"from"» from t where "from" is null',
+        "-- select 2 from x\nselect\n  «1»\nfrom t where not(a is distinct from b)",
+        "with d as (select id from u) select «d.id» from (select * from d where ok) d where id is null",
+        "select id from t group by id having count(*) > 1",
+        "select distinct id from t",
+        "select count(*) from t",
+        "select id as x from t where x is null",
+        "select a.id from a join b using (k)",
+        "select id from t union select id from u",
+        "select 1 where true",
+        "select id from",
+    ],
+)
+def test_a_test_that_only_filters_one_relation_is_shown_with_whole_rows(sql):
+    assert with_whole_rows(re.sub("[«»]", "", sql), "duckdb") == re.sub("«.*»", "*", sql)
+
+
 def test_a_long_value_in_a_failing_row_is_masked_before_it_is_cut():
-    result = DbtResult(unique_id="test.p.t", name="t", resource_type="test", status="fail")
-    text = rows_of(result, ["note"], [["x" * 190 + "s3cr-" * 10 + "y" * 50]], kit.Masker(["s3cr-" * 10]))
+    text = rows_of(["note"], [["x" * 190 + "s3cr-" * 10 + "y" * 50]], kit.Masker(["s3cr-" * 10]))
     assert text.splitlines()[2] == "x" * 190 + "***" + "y" * 7 + "..."

@@ -41,8 +41,15 @@ def wrapper(folder, script):
 
 
 def dbt_of(project, parent=None):
+    """The one that builds comes first. Another waits to fetch the columns."""
     wait_until((project.project_dir / "began.csv").exists)
-    return wait_until(lambda: [each for each in psutil.Process(parent).children(True) if each.name() == "dbt"])
+    found = {}
+    for each in psutil.Process(parent).children(True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if each.name() == "dbt":
+                found[each] = each.cmdline()
+    assert found
+    return sorted(found, key=lambda each: "build" not in found[each])
 
 
 def test_a_program_elsewhere_is_known_for_v2_by_what_it_says(project, tmp_path, monkeypatch):
@@ -102,6 +109,7 @@ def test_a_failed_unit_test_keeps_its_model_from_being_built(project):
     outcome = run(project, step(project, select="+twice", gate="never"))
     assert set(outcome.materialized) == tables(project) == {"a_lead"}
     assert "the test doubles on twice" in outcome.failed["twice"]
+    assert "upstream" not in outcome.failed["twice"]
 
 
 def test_a_microbatch_model_takes_its_partition_and_is_bad_data_when_half_built(tmp_path):

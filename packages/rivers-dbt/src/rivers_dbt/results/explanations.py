@@ -29,7 +29,7 @@ def code_of(result: DbtResult, compiled: Compiled, *, with_sql: bool) -> str:
     return f"{result.name} is in {compiled.file}, and {what}:\n{sql}\n"
 
 
-def rows_of(result: DbtResult, names: Sequence[str], rows: Sequence[Sequence[str | None]], masker: kit.Masker) -> str:
+def rows_of(names: Sequence[str], rows: Sequence[Sequence[str | None]], masker: kit.Masker) -> str:
     """Each value is masked before it is shortened, or a secret that is cut in two would show."""
 
     def cell(value: str | None) -> str:
@@ -37,4 +37,4 @@ def rows_of(result: DbtResult, names: Sequence[str], rows: Sequence[Sequence[str
         return text if len(text) <= _WIDEST_CELL else f"{text[:_WIDEST_CELL]}..."
 
     lines = (" | ".join(map(cell, row)) for row in (names, *rows))
-    return "\n".join([f"{len(rows)} of the failing rows of {result.name}:", *lines, ""])
+    return "\n".join([f"{len(rows)} of its failing rows:", *lines, ""])

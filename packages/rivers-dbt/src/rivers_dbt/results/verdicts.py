@@ -235,7 +235,8 @@ class Verdicts:
         if result.failed or (result.status == "skipped" and result.resource_type != "exposure"):
             if key in self._names:
                 is_half_built = result.status == "partial success"
-                self._fail(key, _reason(result), spoiler=self._if_written(key) if is_half_built else "")
+                if result.failed or key not in self._failed:  # or its own unit test has held it back
+                    self._fail(key, _reason(result), spoiler=self._if_written(key) if is_half_built else "")
                 if result.failed and self._outputs[self._names[key]].fails_late:
                     self._may_have_appended(key)
             else:
