@@ -31,8 +31,7 @@ class Describer:
         self._working = threading.Lock()
         self._closed = threading.Event()
         self._in_batches = adapter.type() in HAS_CHEAP_CATALOG
-        if in_background and self._in_batches:
-            _in_thread(self._keep_up)
+        self._keeper = _in_thread(self._keep_up) if in_background and self._in_batches else None
 
     def add(self, *unique_ids: str, touched_no_row: bool = False) -> None:
         if touched_no_row and self._in_batches:
@@ -47,6 +46,8 @@ class Describer:
     def close(self) -> None:
         """Describe what is left, and use no connection afterwards."""
         self._closed.set()
+        if self._keeper:
+            self._keeper.join()
         _in_thread(self._flush).join()  # dbt keeps one connection per thread, and the caller's is not ours to close
 
     def _keep_up(self) -> None:
