@@ -2,6 +2,12 @@ import onetl_site
 import pytest
 
 
+@pytest.fixture(autouse=True)
+def _patient_with_cancelled_tasks(monkeypatch):
+    """On a busy machine they can need more than a few seconds to end, and the next run would then be refused."""
+    monkeypatch.setattr("rivers_onetl.compat.spark_jobs._GRACE", 120)
+
+
 @pytest.fixture
 def onetl(tmp_path):
     return onetl_site.resource(tmp_path)

@@ -3,6 +3,8 @@
 from onetl.db import DBReader, DBWriter
 from onetl_site import connect, ids, run
 
+STALLED = "FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()"
+
 
 class Shop:
     """The table `sales`, with the ids 1 to 6, and an empty `copy`."""

@@ -64,6 +64,15 @@ def run(onetl, body, *, name="copy", partition=None, storage=None, **options):
     return materialize([as_asset(body, name, **options)], {"onetl": onetl}, partition=partition, storage=storage)
 
 
+@contextlib.contextmanager
+def out_of_time_once(is_stalled, monkeypatch):
+    """The time is up when a task has come to where it stalls, however long that takes."""
+    with monkeypatch.context() as patch:
+        patch.setattr("rivers_integration_kit.TimeLimit.remaining", property(lambda _: 0 if is_stalled() else 0.25))
+        patch.setattr("rivers_onetl.compat.spark_jobs._GRACE", 0.1)
+        yield
+
+
 def facts(outcome, name="copy"):
     """The metadata of a run that must have succeeded, as plain values."""
     assert outcome.failed == {}

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import uuid
 from datetime import datetime
 from pathlib import Path
 
@@ -13,12 +14,11 @@ from onetl.file import FileDFWriter
 from onetl.file.format import CSV, Parquet
 from onetl.strategy import IncrementalBatchStrategy, IncrementalStrategy, SnapshotBatchStrategy
 from onetl_shop import Shop
-from onetl_site import facts, fill, needs_jdbc, resource, run
+from onetl_site import facts, fill, needs_jdbc, out_of_time_once, resource, run
 from rivers.testing import memory_storage
 
 from rivers_integration_kit.testing import wait_until
 from rivers_onetl import OnetlError, OnetlResource
-from rivers_onetl.compat import spark_jobs
 from rivers_onetl.compat.versions import SPARK
 from rivers_onetl.state.append_notes import Note
 from rivers_onetl.state.marks import Mark
@@ -122,21 +122,24 @@ def test_no_run_follows_a_task_that_outlived_its_timeout(postgres, tmp_path, mon
     # As in Spark 3, where a cancelled task is not interrupted.
     config = {} if SPARK.installed.startswith("3.") else {"spark.sql.execution.interruptOnCancel": False}
     shop = Shop(postgres, resource(tmp_path, timeout=600, config=config))
-    tracker, writing = shop.onetl.spark.sparkContext.statusTracker(), []
-
-    def remaining(limit):
-        writing.extend(id for id in tracker.getActiveStageIds() if tracker.getStageInfo(id).name.startswith("save"))
-        return 0 if len(writing) > 1 else 0.25
+    jvm, flag = shop.onetl.spark._jvm, uuid.uuid4().hex
 
     def stalled(frame):
-        return frame.where("id > 1 OR reflect('java.lang.Thread', 'sleep', 4000L) IS NOT NULL")
+        calls = (
+            f"reflect('java.lang.System', 'setProperty', '{flag}', 'y'), reflect('java.lang.Thread', 'sleep', 99000L)"
+        )
+        return frame.where(f"id > 1 OR concat({calls}) IS NOT NULL")
 
-    with monkeypatch.context() as patch:
-        patch.setattr(spark_jobs, "_GRACE", 0.1)
-        patch.setattr("rivers_integration_kit.TimeLimit.remaining", property(remaining))
-        assert "its timeout" in shop.run(IncrementalStrategy(), transform=stalled).failed["copy"]
-    assert "tasks were still writing" in shop.run(IncrementalStrategy()).failed["copy"]
-    wait_until(lambda: not tracker.getStageInfo(writing[0]).numActiveTasks)
+    def tasks():
+        threads = jvm.Thread.getAllStackTraces().keySet().toArray()
+        return [thread for thread in threads if "launch worker for task" in thread.getName()]
+
+    try:
+        with out_of_time_once(lambda: jvm.System.getProperty(flag), monkeypatch):
+            assert "its timeout" in shop.run(IncrementalStrategy(), transform=stalled).failed["copy"]
+        assert "tasks were still writing" in shop.run(IncrementalStrategy()).failed["copy"]
+    finally:
+        wait_until(lambda: not [thread.interrupt() for thread in tasks()])
 
 
 @pytest.mark.parametrize("in_batches", [True, False])

@@ -17,7 +17,9 @@ from onetl.file.limit import MaxFilesCount
 from onetl.strategy import IncrementalBatchStrategy, IncrementalStrategy, SnapshotStrategy, StrategyManager
 from onetl_site import as_asset, contents, facts, fill, resource, run
 
+import rivers_integration_kit as kit
 from rivers_integration_kit.testing import materialize, wait_until
+from rivers_onetl import OnetlResource
 
 TEN = {f"{number}.csv": f"row {number}\n" for number in range(10)}
 
@@ -330,3 +332,20 @@ onetl.spark
     assert contents(tmp_path / "in") == TEN
     assert "Install Java 17" in done.stdout
     assert 'Spark is not installed. Install it with: pip install "pyspark<4.3"' in done.stderr
+
+
+def test_a_step_of_the_kit_has_the_action_reset_mark_with_no_code(onetl, ftp, tmp_path):
+    def step(context, files: OnetlResource):
+        operation = downloader(ftp, tmp_path / "in", hwm=FileListHWM(name="drop"))
+        yield files.transfer_files(context, operation, strategy=IncrementalStrategy(), output="copy")
+
+    def run_step(**options):
+        outcome = materialize([kit.multi_asset(step, [rs.AssetDef("copy")])], {"files": onetl}, **options)
+        assert outcome.failed == {}
+
+    fill(ftp.root, {"a.csv": "a", "b.csv": "b"})
+    run_step()
+    (tmp_path / "in/a.csv").unlink()
+    run_step(action="reset_mark", selection=["copy"])
+    run_step()
+    assert contents(tmp_path / "in") == {"a.csv": "a", "b.csv": "b"}

@@ -6,10 +6,10 @@ import pytest
 import rivers as rs
 from onetl.db import DBReader, DBWriter
 from onetl.strategy import IncrementalBatchStrategy, IncrementalStrategy
-from onetl_site import as_asset, connect, facts, ids, needs_jdbc
+from onetl_site import connect, facts, ids, needs_jdbc
 
 from rivers_integration_kit.testing import materialize
-from rivers_onetl import reset_mark_action
+from rivers_onetl import OnetlResource, reset_mark_action
 from rivers_onetl.run import destination
 
 pytestmark = needs_jdbc
@@ -22,13 +22,13 @@ class Copy:
         postgres.sql("CREATE TABLE sales (id int, day date DEFAULT '2030-05-01')")
 
     def run(self, *new, **options):
-        def body(context):
-            db, hwm = connect(self.postgres, self.onetl), DBReader.AutoDetectHWM(name="m", expression=self.expression)
+        def copy(context: rs.AssetExecutionContext, onetl: OnetlResource):
+            db, hwm = connect(self.postgres, onetl), DBReader.AutoDetectHWM(name="m", expression=self.expression)
             reader = DBReader(connection=db, source="public.sales", hwm=hwm)
-            return self.onetl.transfer(context, reader, DBWriter(connection=db, target="public.copy"), **self.options)
+            return onetl.transfer(context, reader, DBWriter(connection=db, target="public.copy"), **self.options)
 
         self.postgres.sql(f"INSERT INTO sales (id) SELECT unnest(ARRAY{list(new)}::int[])")
-        asset = as_asset(body, actions=[reset_mark_action()])
+        asset = rs.Asset(actions=[reset_mark_action()])(copy)
         return materialize([asset], {"onetl": self.onetl}, storage=self.storage, **options)
 
     @property
@@ -90,6 +90,18 @@ def test_after_the_action_reset_mark_a_run_adds_only_what_the_target_lacks(copy)
     assert (outcome.failed, outcome.staleness, copy.onetl.read_mark("m")) == ({}, {"copy": "UpToDate"}, None)
     assert facts(copy.run(4))["table/rows_written"] == 2
     assert copy.ids == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_one_run_can_start_again_by_its_config_with_no_code_in_the_asset(copy):
+    facts(copy.run(1, 2, 3))
+    copy.onetl.set_mark(copy.onetl.read_mark("m"))
+    copy.postgres.sql("DELETE FROM copy WHERE id = 2")
+    found = facts(copy.run(4, config={"resources": {"onetl": {"from_start": True}}}))
+    assert (found["table/rows_written"], found["onetl/hwm"], copy.ids) == (2, 4, [1, 2, 3, 4])
+    copy.postgres.sql("DELETE FROM copy WHERE id = 2")
+    facts(copy.run(5))
+    assert copy.ids == [1, 3, 4, 5], "the next run goes on from the mark"
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime
 from pathlib import Path, PurePosixPath
+from types import SimpleNamespace
 
 import pytest
 from etl_entities.hwm import ColumnDateTimeHWM, ColumnIntHWM, FileListHWM
@@ -18,6 +19,7 @@ from rivers_integration_kit.testing import s3_server, wait_until
 from rivers_onetl import OnetlError, OnetlResource
 from rivers_onetl.state.leases import this_machine
 from rivers_onetl.state.marks import MarkStore, Owner
+from rivers_onetl.state.series import Series
 
 LOG = logging.getLogger("test")
 OWNER = Owner("copy", "somewhere")
@@ -108,7 +110,7 @@ def test_runs_on_one_machine_take_turns(store, caplog):
 
 
 @pytest.mark.parametrize("same_host", [True, False])
-def test_a_live_claim_is_waited_for_beyond_its_lease_also_without_a_shared_lock_file(store, tmp_path, same_host):
+def test_a_live_claim_is_waited_for_beyond_its_lease_also_without_a_shared_lock_file(store, monkeypatch, same_host):
     """`claimed` is called without the kit's lock, as by a run that has another /tmp."""
     program = f"""
 import logging, socket, sys
@@ -116,10 +118,17 @@ from rivers_onetl.state.leases import claimed
 from rivers_onetl.state.marks import MarkStore
 if not {same_host}:
     socket.gethostname = lambda: "another-pod"
-with claimed(MarkStore({store.url!r}, {{}}, 1.5)._claims("mark", "sales"), "it", 1.5, logging.getLogger()):
+with claimed(MarkStore({store.url!r}, {{}}, 0.6)._claims("mark", "sales"), "it", 0.6, logging.getLogger()):
     sys.stdin.read()
 """
-    claims = store._claims("mark", "sales")
+    claims, looks = store._claims("mark", "sales"), []
+
+    def clock():
+        """The holder's beats, so that a busy machine is no silence."""
+        looks.append(json.loads(claims.read(1))["beat"] * 0.1)
+        return looks[-1]
+
+    monkeypatch.setattr("rivers_onetl.state.leases.time", SimpleNamespace(monotonic=clock))
 
     def take():
         with store.open("sales", LOG):
@@ -128,7 +137,7 @@ with claimed(MarkStore({store.url!r}, {{}}, 1.5)._claims("mark", "sales"), "it",
     with ThreadPoolExecutor() as threads, subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE):
         wait_until(claims.newest)
         second = threads.submit(take)
-        wait_until(lambda: second.done() or json.loads(claims.read(1))["beat"] > 8)
+        wait_until(lambda: second.done() or (len(looks) > 3 and looks[-3] > looks[1] + 0.6))
         assert not second.done()
     assert second.result() is True
 
@@ -160,6 +169,25 @@ def test_the_claim_of_a_dead_machine_runs_out(store, caplog):
         assert time.monotonic() - started >= 1
     assert "a run on another-pod has it" in caplog.text
     assert "died" in caplog.text
+
+
+def test_a_slow_answer_of_the_store_is_not_the_holders_silence(store, monkeypatch, caplog):
+    claim = {"format": 1, "machine": "another-pod/0", "lease": 60, "beat": 0, "released": False}
+    claims, now, read = store._claims("mark", "sales"), [0], Series.read
+    claims.append(0, claim)
+
+    def slowly(series, number):
+        found = read(series, number)
+        now.append(100 * len(now))
+        if len(now) == 3:
+            claims.rewrite(1, claim | {"released": True})
+        return found
+
+    monkeypatch.setattr(Series, "read", slowly)
+    monkeypatch.setattr("rivers_onetl.state.leases.time", SimpleNamespace(monotonic=lambda: now[-1]))
+    monkeypatch.setattr("rivers_integration_kit.sleep", lambda _: None)
+    with store.claim("mark", "sales", LOG):
+        assert (len(now), "died" in caplog.text) == (4, False)
 
 
 def test_a_claim_that_never_reached_the_disk_does_not_block_the_mark(onetl, tmp_path):

@@ -17,8 +17,8 @@ from onetl.db import DBReader, DBWriter
 from onetl.file import FileDFReader, FileDFWriter
 from onetl.file.format import CSV, Parquet
 from onetl.strategy import IncrementalBatchStrategy, IncrementalStrategy, SnapshotBatchStrategy, SnapshotStrategy
-from onetl_shop import Shop
-from onetl_site import connect, facts, fill, ids, needs_jdbc, resource, run
+from onetl_shop import STALLED, Shop
+from onetl_site import connect, facts, fill, ids, needs_jdbc, out_of_time_once, resource, run
 
 import rivers_integration_kit as kit
 from rivers_integration_kit.testing import materialize, wait_until
@@ -238,11 +238,12 @@ def test_a_writer_whose_tasks_report_no_rows_is_counted_too(shop, onetl, tmp_pat
     assert facts(shop.run(IncrementalStrategy(), back))["onetl/rows_written"] == 6
 
 
-def test_a_timeout_cancels_the_job(postgres, tmp_path):
-    shop = Shop(postgres, resource(tmp_path, timeout=2))
+def test_a_timeout_cancels_the_job(postgres, tmp_path, monkeypatch):
+    shop = Shop(postgres, resource(tmp_path, timeout=600))
     shop.sql("CREATE VIEW slow AS SELECT id, sold FROM sales, pg_sleep(600)")
-    assert "its timeout of 2 s" in shop.run(reader=shop.reader(None, source="public.slow")).failed["copy"]
-    shop.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE wait_event = 'PgSleep'")
+    with out_of_time_once(lambda: shop.sql(f"SELECT pid {STALLED}"), monkeypatch):
+        assert "its timeout of 600 s" in shop.run(reader=shop.reader(None, source="public.slow")).failed["copy"]
+    shop.sql(f"SELECT pg_terminate_backend(pid) {STALLED}")
     assert shop.copied() == []
 
 

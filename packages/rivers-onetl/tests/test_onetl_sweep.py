@@ -4,6 +4,7 @@ ONETL_SWEEP_SEEDS, such as "1 2 3", gives other moments.
 """
 
 import dataclasses
+import functools
 import json
 import os
 import random
@@ -13,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import onetl_sweep
 import pytest
+from onetl_shop import STALLED
 from onetl_site import connect, needs_jdbc, resource, started
 from onetl_sweep import CASES, ROWS, transfer
 
@@ -21,7 +23,6 @@ from rivers_onetl import OnetlError
 
 pytestmark = [*needs_jdbc, pytest.mark.slow]
 
-STALLED = "FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()"
 SOURCE = [(str(id), f"2030-05-01 00:{id // 60:02}:{id % 60:02}", f"item {id % 7}") for id in range(1, ROWS + 1)]
 
 
@@ -108,7 +109,8 @@ def test_after_the_source_is_cut_or_the_timeout_stops_the_transfer(postgres, one
             )
             running = thread.submit(transfer, resource(tmp_path, timeout=600), db, tmp_path, case)
             if fault == "stall":
-                late.append(wait_until(lambda: postgres.sql(f"SELECT pid {STALLED}")))
+                own = f"SELECT pid {STALLED} AND query LIKE '%of_{case}%'"  # the last case's may not have woken yet
+                late.append(wait_until(functools.partial(postgres.sql, own), 200))
                 wait_until(lambda: not onetl.spark.sparkContext.statusTracker().getActiveJobsIds())
                 postgres.sql(f"SELECT pg_cancel_backend(pid) {STALLED}")
             with pytest.raises(OnetlError, match="its timeout" if late else "terminating connection|I/O error"):

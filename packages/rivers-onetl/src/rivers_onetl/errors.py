@@ -15,7 +15,7 @@ class CannotTell(Exception):
     """Why the rows that an earlier append left cannot be told from the others."""
 
 
-def reason(error: BaseException) -> str:
+def reason_of(error: BaseException) -> str:
     """What an error and its causes say, without Java's stack frames. onETL's own is often only "is unavailable"."""
     chain = kit.causes(error)
     texts = [str(link) if isinstance(link, kit.ToolError) else f"{type(link).__name__}: {link}" for link in chain]

@@ -14,7 +14,7 @@ from pydantic_settings import SettingsConfigDict
 
 import rivers_integration_kit as kit
 from rivers_onetl.compat import strategies
-from rivers_onetl.errors import OnetlError, reason
+from rivers_onetl.errors import OnetlError, reason_of
 from rivers_onetl.run import secrets, session
 from rivers_onetl.run.run import Run, output_of
 from rivers_onetl.state.marks import MarkStore, mark_name
@@ -44,6 +44,8 @@ class OnetlResource(kit.ToolResource):
         hwm_store_options: obstore's configuration for that store, such as `region` or `allow_http`. obstore also reads
             the cloud's usual variables.
         hwm_lease: Seconds of silence after which a run on another machine loses its claim on a mark.
+        from_start: Reset each transfer's mark before it reads, as the action `reset_mark` does. Set it for one run, in
+            rivers' launch dialog.
         master: Spark's master URL. None is `spark.master` in `config`, or else `local[*]`.
         config: Spark's settings, such as `spark.jars`.
         timeout: Seconds that one transfer may take. None is no limit. Spark's jobs are cancelled, and file operations
@@ -55,6 +57,7 @@ class OnetlResource(kit.ToolResource):
     hwm_store_url: str | None = None
     hwm_store_options: dict[str, Setting] = Field(default_factory=dict)
     hwm_lease: PositiveFloat = 60.0
+    from_start: bool = False
     master: str | None = None
     config: dict[str, Setting] = Field(default_factory=dict)
     # onETL runs inside the step and has no output to watch.
@@ -74,6 +77,11 @@ class OnetlResource(kit.ToolResource):
             name: SecretStr(value) if isinstance(value, str) and kit.is_secret_name(name) else value
             for name, value in settings.items()
         }
+
+    @classmethod
+    def step_actions(cls, resource_key: str) -> list[rs.AssetAction]:
+        """What the kit adds to each of its steps that takes this resource."""
+        return [reset_mark_action(resource_key)]
 
     def setup(self) -> None:
         """rivers calls this before the steps, in which users make connections before they first call the resource."""
@@ -211,13 +219,16 @@ class OnetlResource(kit.ToolResource):
         if not names:
             raise OnetlError(f"No mark was last moved by {output}. To reset one by its name, call reset_mark().")
         for name in names:
-            store.start_again(name, context.run_id or "", context.log)
+            with store.open(name, context.log) as mark:
+                store.start_again(mark, context.run_id or "")
             context.log.info(f"The mark {name} is reset. The next run reads everything, and adds what is missing.")
 
     def _run(self, context: kit.Context, output: str | None, gate: kit.Gate, rolling_target: bool) -> Run:
         secrets.install()
         strategies.install()
-        return Run(context, output_of(context, output), self._store, self.timeout, gate, rolling_target)
+        return Run(
+            context, output_of(context, output), self._store, self.timeout, gate, rolling_target, self.from_start
+        )
 
     def _store(self) -> MarkStore:
         if self.hwm_store_url is None and "KUBERNETES_SERVICE_HOST" in os.environ:
@@ -230,7 +241,7 @@ class OnetlResource(kit.ToolResource):
 
 
 def reset_mark_action(resource_key: str = "onetl") -> rs.AssetAction:
-    """The action `reset_mark`, for an asset's `actions=`. The next run reads everything, and writes no row twice.
+    """The action `reset_mark`, for a plain asset's `actions=`. The next run reads everything, and writes no row twice.
 
     Args:
         resource_key: The name of the `OnetlResource` in the repository.
@@ -258,5 +269,5 @@ def _try(subject: str, check: Callable[[], object]) -> kit.Finding:
     try:
         check()
     except Exception as error:
-        return kit.Finding(secrets.masker.mask(subject), False, secrets.masker.mask(reason(error)))
+        return kit.Finding(secrets.masker.mask(subject), False, secrets.masker.mask(reason_of(error)))
     return kit.Finding(secrets.masker.mask(subject), True, "works")

@@ -12,7 +12,7 @@ from onetl.file import FileDFReader, FileDFWriter
 
 import rivers_integration_kit as kit
 from rivers_onetl.compat import strategies
-from rivers_onetl.errors import CannotTell, OnetlError, reason
+from rivers_onetl.errors import CannotTell, OnetlError, reason_of
 from rivers_onetl.plan.plan import Plan
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def missing_rows(plan: Plan, source: "DataFrame", batch: "DataFrame") -> "DataFr
     except CannotTell:
         raise
     except Exception as error:
-        raise CannotTell(f"the target could not be compared ({reason(error)})") from error
+        raise CannotTell(f"the target could not be compared ({reason_of(error)})") from error
 
 
 def _position_columns(plan: Plan, source: "DataFrame", batch: "DataFrame") -> list[str]:
@@ -146,7 +146,7 @@ def _open(plan: Plan, like: "DataFrame") -> "DataFrame | None":
         with strategies.in_force(None, None):
             frame: DataFrame = reader.run()
     except Exception as error:
-        if _ABSENT.search(reason(error)):
+        if _ABSENT.search(reason_of(error)):
             return None
         raise
     return frame

@@ -18,7 +18,7 @@ import rivers_integration_kit as kit
 from rivers_onetl.compat import strategies
 from rivers_onetl.compat.internals import may_have_begun
 from rivers_onetl.definition.tables import folder_address, is_within
-from rivers_onetl.errors import OnetlError, reason
+from rivers_onetl.errors import OnetlError, reason_of
 from rivers_onetl.results import metadata
 from rivers_onetl.results.metadata import MOST_NAMED
 from rivers_onetl.results.verdicts import Progress
@@ -98,7 +98,7 @@ class FileTransfer:
             finally:
                 run.progress = Progress(changed=(begun := may_have_begun(operation)), bad_data=begun)
             arrived = self._arrived_earlier(result, operation.temp_path) if run.mark else set()
-            failures = {file: reason(file.exception) for file in result.failed if file not in arrived}
+            failures = {file: reason_of(file.exception) for file in result.failed if file not in arrived}
             failures |= dict.fromkeys(result.missing, "it does not exist")
             failures |= dict.fromkeys(self._half_uploaded(result), "the server has only its first part. Delete that")
             # A time cannot say "all but these", so it waits until every file is there.

@@ -9,7 +9,7 @@ from etl_entities.hwm import HWM
 
 import rivers_integration_kit as kit
 from rivers_onetl.compat.internals import without_process
-from rivers_onetl.errors import OnetlError, reason
+from rivers_onetl.errors import OnetlError, reason_of
 from rivers_onetl.results import metadata
 from rivers_onetl.results.verdicts import Progress
 from rivers_onetl.run import secrets
@@ -23,6 +23,7 @@ class Run:
     Attributes:
         store: Opens the store of marks.
         rolling_target: Each run may write another target, and go on from the same mark.
+        from_start: The mark is reset first.
         can_resume: A later attempt may be able to tell which rows of this one have arrived.
         is_repeatable: It can also follow one that has finished.
         refused: No attempt will write until the user has acted.
@@ -34,6 +35,7 @@ class Run:
     timeout: float | None
     gate: kit.Gate
     rolling_target: bool
+    from_start: bool
     progress: Progress = field(default_factory=Progress)
     can_resume: bool = False
     is_repeatable: bool = False
@@ -61,7 +63,7 @@ class Run:
                 if not done.bad_data:
                     self._reopen_gate(ledger)
                 retry = not self.refused and (self.can_resume or not done.unmarked)
-                ledger.failed(self.output, reason(error), bad_data=done.bad_data, retry=retry, changed=done.changed)
+                ledger.failed(self.output, reason_of(error), bad_data=done.bad_data, retry=retry, changed=done.changed)
                 ledger.problem(" ".join([*done.told(target), *self._mark_told()]), error)
         raise AssertionError("the ledger raises on a failure")
 
@@ -88,8 +90,12 @@ class Run:
         if name is None or hwm is None:
             yield None
             return
-        with self.store().open(name, self.context.log) as mark:
+        store = self.store()
+        with store.open(name, self.context.log) as mark:
             mark.check(hwm, owner, rolling_target=self.rolling_target)
+            if self.from_start:
+                store.start_again(mark, self.context.run_id or "", owner)
+                self.context.log.info(f"The mark {name} is reset. This run reads everything, and adds what is missing.")
             self.mark = mark
             yield mark.saved.hwm
 

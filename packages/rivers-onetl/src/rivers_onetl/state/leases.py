@@ -62,6 +62,7 @@ def _wait_until_free(claims: Series, subject: str, log: logging.Logger) -> int:
     seen: tuple[int, int] | None = None
     since = 0.0
     while number := claims.newest():
+        asked = time.monotonic()  # a slow answer, or a pause of this process, is not the holder's silence
         try:
             claim = json.loads(claims.read(number))
         except FileNotFoundError:  # later claims have replaced it
@@ -71,7 +72,7 @@ def _wait_until_free(claims: Series, subject: str, log: logging.Logger) -> int:
         if claim["released"]:
             break
         silent = (number, claim["beat"]) == seen
-        if _has_ended(claim) or (silent and time.monotonic() - since > claim["lease"]):
+        if _has_ended(claim) or (silent and asked - since > claim["lease"]):
             log.warning(f"The last run with {subject} died.")
             break
         if not silent:

@@ -129,14 +129,16 @@ class MarkStore:
             if owner.partition in partitions or not name.endswith(f"@{owner.partition}")
         ]
 
-    def start_again(self, name: str, run: str, log: logging.Logger) -> None:
-        """Reset the mark, with a note that has the next append look for the rows which it covered."""
-        with self.open(name, log) as mark:
-            hwm, owner, notes = mark.saved.hwm, mark.saved.owner, self.append_notes(name)
-            if hwm and owner:
-                unfinished = [note for note in notes.read() if note.read or not note.is_covered_by(hwm)]
-                notes.write([*unfinished, Note(run, "", owner.target, None, "finished", hwm.serialize())])
-                mark.write(None)
+    def start_again(self, mark: "Mark", run: str, owner: Owner | None = None) -> None:
+        """Reset the mark, with a note that has the next append look for the rows which it covered.
+
+        `owner` stands in where the mark has none, as after `set_mark`.
+        """
+        hwm, owner, notes = mark.saved.hwm, mark.saved.owner or owner, self.append_notes(mark.name)
+        if hwm and owner:
+            unfinished = [note for note in notes.read() if note.read or not note.is_covered_by(hwm)]
+            notes.write([*unfinished, Note(run, "", owner.target, None, "finished", hwm.serialize())])
+            mark.write(None)
 
     @contextlib.contextmanager
     def open(self, name: str, log: logging.Logger) -> Iterator["Mark"]:
