@@ -198,6 +198,14 @@ def test_without_the_configuration_api_there_is_less_metadata(server, airbyte, s
     assert outcome.log.count("less detail") == 1
 
 
+def test_an_append_of_everything_is_not_recorded_unchecked_unless_the_user_says_so(server, make_airbyte):
+    server.fail("/api/v1/", 500, times=1000)
+    asset = table_assets(server.add_connection(mode="full_refresh_append"), ["boats"], retry=rs.RetryPolicy(1))
+    assert "did not say whether it took" in materialize([asset], {"airbyte": make_airbyte()}).failed["boats"]
+    assert len(server.jobs) == 1
+    assert materialize([asset], {"airbyte": make_airbyte(configuration_api_url="")}).success
+
+
 def test_rejected_records_fail_their_output_with_no_retry(server, airbyte):
     server.rejected = 2
     asset = table_assets(server.add_connection(), ["boats"], retry=rs.RetryPolicy(max_retries=1))

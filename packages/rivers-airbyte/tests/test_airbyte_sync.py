@@ -38,9 +38,9 @@ def test_sync_and_async_sync_return_the_job_and_share_one_token(server, airbyte,
     assert {record.name for record in caplog.records} == {"rivers.integrations.airbyte"}
 
 
-def test_the_check_against_airbytes_description_covers_every_request_and_can_fail(server, make_airbyte):
+def test_the_check_against_airbytes_description_covers_every_request_and_can_fail(server, make_airbyte, clock):
     key = server.add_connection()
-    airbyte = make_airbyte(poll_interval=0, poll_timeout=1)
+    airbyte = make_airbyte(poll_interval=10, poll_timeout=120)
     airbyte.workspace_assets(WORKSPACE)
     airbyte.check()
     airbyte.get_connection(key)

@@ -17,7 +17,7 @@ from rivers_airbyte.results.events import AirbyteJob
 from rivers_airbyte.run import run
 from rivers_airbyte.run.api import LOG, Api
 from rivers_airbyte.run.server import Settings, server_of
-from rivers_airbyte.run.snapshot import load_connection, load_connections
+from rivers_airbyte.run.snapshots import load_connection, load_connections
 
 
 class AirbyteResource(Settings):
@@ -28,7 +28,7 @@ class AirbyteResource(Settings):
     Attributes:
         api_url: The public API. The default is Airbyte Cloud's; a self-hosted one ends in `/api/public/v1`.
         configuration_api_url: The API that has counts, schemas, logs and failure reasons. Left alone, it follows a
-            self-hosted `api_url`, so that your login never goes to Airbyte Cloud.
+            self-hosted `api_url`, so that your login never goes to Airbyte Cloud. `""` goes without it.
         host: A self-hosted Airbyte's host, in place of the two addresses. An `api_url` on another host or port is
             refused.
         port: Its port.

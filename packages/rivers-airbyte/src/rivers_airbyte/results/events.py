@@ -110,6 +110,7 @@ class SyncReport:
         joined: Someone else started the job.
         link: The job's page.
         previous: The id of the connection's job before this one, if that is known.
+        lacks_details: The resource has a configuration API, which did not give them.
     """
 
     job: AirbyteJob
@@ -117,6 +118,7 @@ class SyncReport:
     joined: bool
     link: str
     previous: int | None = None
+    lacks_details: bool = False
 
     def sent_nothing(self, stream: AirbyteStream) -> bool:
         """Certainly so. A full refresh that sends nothing empties its table, and a failed attempt may not count all."""

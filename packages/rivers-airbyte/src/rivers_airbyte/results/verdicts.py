@@ -34,6 +34,14 @@ class Verdicts:
             if stream.key not in synced:
                 ledger.failed(output, f"Airbyte job {report.job.job_id} did not include the stream {stream.label}.")
                 continue
+            if stream.sync_mode == APPENDS_ALL and report.lacks_details:
+                reason = (
+                    f"Airbyte job {report.job.job_id} succeeded, but the configuration API did not say whether it took "
+                    f"several attempts, each of which would have appended {stream.label}. See {report.link}. To go "
+                    'without that check, give the resource configuration_api_url="".'
+                )
+                ledger.failed(output, reason, retry=False)
+                continue
             kept = (counts[stream.key].records_committed or 0) if stream.key in counts else None
             if stream.sync_mode == APPENDS_ALL and kept is not None and (twice := committed.get(stream.key, 0) - kept):
                 reason = (

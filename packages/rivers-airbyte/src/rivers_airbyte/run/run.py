@@ -88,7 +88,8 @@ class Run:
             if sync.job or sync.unconfirmed:
                 verdicts.failed(sync.details)
             raise
-        report = SyncReport(job, sync.details, sync.joined, link(job.job_id), sync.previous)
+        lacks_details = bool(api.server.configuration_api_url) and not sync.details
+        report = SyncReport(job, sync.details, sync.joined, link(job.job_id), sync.previous, lacks_details)
         yield from verdicts.succeeded(report, fetch_columns(api, connection_id) or {})
 
 
