@@ -149,6 +149,8 @@ def two_days_at_once_a_failed_test_and_the_actions(site):
     refreshing = code.start("all_cups", action="full_refresh")
     assert (refreshing.wait(), refreshing.pods()) == ("Success", []), refreshing.errors()
     assert (list(refreshing.events("Materialization")), site.sql("TABLE marts.all_cups")) == (["all_cups"], [("7",)])
+    again = code.start("all_cups", config={"assets": {"all_cups": {"config": {"full_refresh": True}}}})
+    assert (again.wait(), len(again.pods()), site.sql("TABLE marts.all_cups")) == ("Success", 1, [("7",)])
 
 
 def dlt(site):
