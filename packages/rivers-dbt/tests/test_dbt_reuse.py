@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 import rivers as rs
-from dbt_projects import APPEND, DUCKDB, ONE, TABLE, V2, generic, profiles, project_of, query, with_tests
+from dbt_projects import APPEND, DUCKDB, ONE, TABLE, V2, generic, profiles, project_of, query, settings, with_tests
 from dbt_reuse_shop import ORDERS, RAW, Shop
 from dbt_runs import value
 
@@ -106,7 +106,7 @@ def test_what_could_change_by_itself_is_always_built_unless_its_meta_says_otherw
         "models/hooked.sql": "{{ config(post_hook='select 1') }}" + ONE,
         "models/asks.sql": "{% do run_query('insert into raw.weather values (1)') %}" + ONE,
         "models/refuses.sql": meta(reuse=False) + ONE,
-        "models/vouched.sql": meta(reuse=True) + TABLE + "select now() as id",
+        "models/vouched.sql": meta(reuse="true") + TABLE + "select now() as id",
         "snapshots/history.sql": snapshot + "{% endsnapshot %}",
     }
     shop = Shop(tmp_path, files)
@@ -128,6 +128,55 @@ def test_what_could_change_by_itself_is_always_built_unless_its_meta_says_otherw
     }
     assert shop.query("select count(*) from raw.weather") == [(2 * asked,)]
     assert "the view clock may change by itself" in shop.run(selection=["on_clock"])["on_clock"]
+
+
+@slow
+def test_a_function_of_the_users_counts_in_a_view_that_is_not_selected_and_in_a_test(tmp_path):
+    files = {
+        "models/shimmed.sql": "select initcap('rye') as id",
+        "models/copied.sql": reads("shimmed"),
+        "models/quiet.sql": ONE,
+        "tests/mild.sql": "select * from {{ ref('quiet') }} where initcap('rye') > 1",
+    }
+    shop = Shop(tmp_path, files)
+    shop.query("create table raw.heat as select 1 as id; create macro initcap(a) as (select max(id) from raw.heat)")
+    shop.run()
+    shop.query("update raw.heat set id = 2")
+    why = shop.run(selection=["copied", "quiet"], fails=True)
+    assert why == {"copied": "built: the view shimmed calls initcap(), which may read anything"}
+    assert shop.query("from copied") == [(2,)]
+    assert "mild" in shop.outcome.failed["quiet"]
+
+
+@slow
+@pytest.mark.v1
+def test_what_shapes_a_table_outside_its_sql_counts(tmp_path):
+    create = """{% macro duckdb__create_table_as(temporary, relation, code, language) %}{% do kwargs.clear() %}
+        create table {{ relation }} as select *, 1 as heat from ({{ code }});
+    {% endmacro %}"""
+    files = {
+        "dbt_project.yml": settings(
+            dispatch=[{"macro_namespace": "dbt", "search_order": ["oven", "dbt"]}],
+            **{"on-run-start": 'set global default_order = \'{{ var("order", "asc") }}\''},
+        ),
+        "dbt_packages/oven/dbt_project.yml": {"name": "oven"},
+        "dbt_packages/oven/macros/create.sql": create,
+        "models/first.sql": TABLE + "select range as id from range(3) order by id limit 1",
+    }
+    shop = Shop(tmp_path, files)
+    assert [shop.built(), shop.built()] == [{"first"}, set()]
+    shop.edit({"dbt_packages/oven/macros/create.sql": create.replace("1 as heat", "2 as heat")})
+    assert (shop.built(), shop.query("from first")) == ({"first"}, [(0, 2)])
+    assert (shop.built(resource={"vars": {"order": "desc"}}), shop.query("from first")) == ({"first"}, [(2, 2)])
+
+
+@slow
+def test_a_model_that_appends_only_under_a_runs_vars_is_not_reused(tmp_path):
+    merges = "{{ config(unique_key='id', incremental_strategy=var('strategy', 'delete+insert')) }}"
+    shop = Shop(tmp_path, {"models/log.sql": merges + APPEND + "select 1 as id"})
+    for _ in range(2):
+        shop.run(resource={"vars": {"strategy": "append"}})
+    assert shop.query("select count(*) from log") == [(2,)]
 
 
 @slow
@@ -196,10 +245,12 @@ def test_a_view_is_kept_and_tested_when_its_data_changes_and_created_again_when_
     shop.query("comment on view orders is 'the first'")
     shop.load(2)
     assert shop.run() == {
-        "orders": "reused: the view was kept and its tests ran, since raw.orders has new rows",
+        "orders": "reused: the view was kept, and shows new data, since raw.orders has new rows",
         "sales": "built: raw.orders has new rows",
     }
     assert value(shop.outcome.materialized["orders"], "dbt/tests") == {"unique_orders_id": "pass"}
+    assert value(shop.outcome.materialized["orders"], "reason").startswith("nothing was written")
+    assert "reason" not in shop.outcome.materialized["sales"]
     assert shop.query("select comment from duckdb_views() where view_name = 'orders'") == [("the first",)]
     assert form == "one" or set(shop.outcome.staleness.values()) == {"UpToDate"}
     assert shop.built() == set()

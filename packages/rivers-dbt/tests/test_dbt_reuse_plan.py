@@ -25,6 +25,7 @@ def doubt(sql, dialect="postgres"):
         ("postgres", "select case when due then 'Today' else 'Later' end as label from ORDERS"),
         ("postgres", "select interval '1 day', date_trunc('day', at), at::date, extract(year from at) from ORDERS"),
         ("duckdb", "from ORDERS select * exclude (id), list_value(1), {'a': 1}, [x for x in tags], version"),
+        ("duckdb", "\ufeff\r\nselect * from ORDERS\r\n"),
         ("duckdb", "select * from range(10), (values (1), (2)) as t(i)"),
         ("snowflake", "select f.value:id::int, iff(a, 1, 2) from ORDERS, lateral flatten(input => tags) as f"),
         ("bigquery", "select safe_cast(a as int64), struct(1 as b) from ORDERS as o, unnest(o.tags) as tag"),
@@ -48,12 +49,14 @@ def test_sql_that_reads_only_its_refs_is_steady(dialect, sql):
                 *("clock_timestamp()", "gen_random_uuid()", "nextval('ids')", "localtimestamp", "current_user", "user"),
                 *("'now'::timestamp", "at > 'Yesterday'", "'today 10:00'::timestamp", "age(at)", "util.lower(name)"),
                 *("current_setting('app.tenant')", "case when a then 'now' else at end as b", "current_timestamp(3)"),
+                *("'now()'::timestamp", "'10:00 today'::timestamp", "$$now$$::date", "E'now'::date", "U&'now'::date"),
             )
         ),
         *(("duckdb", each) for each in ("today()", "getenv('HOME')", "getvariable('a')", "uuidv7()", "id.my_macro()")),
         *(("snowflake", each) for each in ("sysdate()", "ids.nextval", "$cutoff", "uniform(1, 9, 3)", "seq4()")),
         *(("bigquery", each) for each in ("current_datetime('UTC')", "generate_uuid()", "@cutoff", "session_user()")),
-        *(("redshift", each) for each in ("sysdate", "getdate()")),
+        *(("redshift", each) for each in ("sysdate", "getdate()", "current_aws_account")),
+        *(("spark", each) for each in ("cast(r'today' as date)", "secret('mill', 'key')")),
         *(("spark", each) for each in ("unix_timestamp()", "rand(1)", "input_file_name()", "shuffle(tags)")),
     ],
 )
@@ -88,6 +91,8 @@ def test_a_value_that_can_change_by_itself_is_a_doubt(dialect, expression):
         ("snowflake", "select $1 from @landing"),
         ("bigquery", "select * from `wh.raw.orders_*`"),
         ("bigquery", "select * from external_query('c', 'select 1')"),
+        ("clickhouse", "select 1 where 1 in raw.refunds"),
+        ("clickhouse", "select 1 where 1 global in (refunds)"),
         (None, "select 1"),
     ],
 )
@@ -99,6 +104,8 @@ def test_any_other_table_and_any_sql_that_cannot_be_read_is_a_doubt(dialect, sql
 def test_a_model_that_reads_itself_is_told_apart_and_no_argument_is_quoted():
     assert read_sql("select max(id) from wh.shop.sales", "postgres", [], '"wh"."shop"."sales"') == Reading("", True)
     assert doubt("select unlock('open sesame')") == "calls unlock(), which may read anything"
+    assert "sesame" not in doubt("from 'https://127.0.0.1/a.csv?token=Sesame'", "duckdb").lower()
+    assert "sesame" not in doubt("with a as (update ORDERS set pin = 'Sesame' returning *) select 1").lower()
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import rivers_integration_kit as kit
+from rivers_dbt.definition.node import meta_in
 from rivers_dbt.definition.project_files import package_dirs, read_yaml
+from rivers_dbt.definition.repeats import is_batched, may_append
 from rivers_dbt.definition.selection import pattern
 
 STORED = ("table", "incremental", "seed", "snapshot", "source")
@@ -27,6 +29,7 @@ _RUNS_SQL = re.compile(
     r"\b(run_query|statement|set_sql_header|adapter\.(execute|add_query|(create|drop|rename|truncate|expand)_\w+))\s*\("
 )
 _READS_BATCH = re.compile(r"""\.batch\b|["']batch["']\s*[\])]|__dbt_internal_microbatch""")
+_VAR = re.compile(r"\bvar\b")
 _ENV_VAR = re.compile(r"""\benv_var\s*\(\s*["'](\w+)""")
 _REF = r"""(ref|source)\([\w\s"',=.-]+\)"""
 _ONLY_A_REF = re.compile(rf"{_REF}|\{{\{{\s*(get_where_subquery\({_REF}\)|{_REF})\s*\}}\}}")
@@ -47,6 +50,7 @@ class Recipe:
         settings: A hash of all that shapes it, but for its compiled SQL.
         obstacle: Why it can never be left alone, if so.
         is_vouched_for: `meta.rivers.reuse` is true.
+        appends: Building it twice could add its rows twice.
         keeps_other_rows: Building one partition leaves the others as they are.
         is_batched: It is a microbatch model.
         file: For a seed, its file.
@@ -64,6 +68,7 @@ class Recipe:
     settings: str
     obstacle: str = ""
     is_vouched_for: bool = False
+    appends: bool = False
     keeps_other_rows: bool = False
     has_contract: bool = False
     is_batched: bool = False
@@ -124,35 +129,36 @@ class _Reader:
     def __init__(self, whole: Mapping[str, Any], project_dir: Path, variables: object, env: Mapping[str, str]) -> None:
         sections = ("nodes", "sources", "unit_tests")
         self.props: dict[str, Any] = {key: props for name in sections for key, props in whole.get(name, {}).items()}
-        project = whole["metadata"]["project_name"]
+        project, self._adapter = whole["metadata"]["project_name"], whole["metadata"]["adapter_type"]
         self._dirs = {**package_dirs(project_dir), project: project_dir}
         self._macros: dict[str, list[str]] = {}  # the project's and its packages', by the name that calls them
         self._macros_with: dict[re.Pattern[str], dict[str, bool]] = {}
-        built_in, own = set[str](), set[str]()
+        config = read_yaml(project_dir / "dbt_project.yml")
+        overriding, built_in, own = {project, *_before_dbt(config, self._dirs)}, set[str](), set[str]()
         for macro in whole["macros"].values():
             name, package = macro["name"].rpartition("__")[2], macro["package_name"]
-            if package in self._dirs:
-                for each in {name, macro["name"]}:
-                    self._macros.setdefault(each, []).append(macro["macro_sql"])
-            if package == project or package not in self._dirs:
-                (own if package == project else built_in).add(name)
+            if package not in self._dirs:
+                built_in.add(name)
+                continue
+            for each in {name, macro["name"]}:
+                self._macros.setdefault(each, []).append(macro["macro_sql"])
+            if package in overriding:
+                own.add(name)
         self._custom = {name for name in own if name.startswith("materialization_")}
         # A macro that replaces one of dbt's shapes tables without showing in their compiled SQL.
-        replaced = [name for name in own & built_in if not _NAMING.fullmatch(name)]
-        self._overrides = sorted(sql for name in self._reached(replaced) for sql in self._macros[name])
-        config = read_yaml(project_dir / "dbt_project.yml")
-        their_inputs = [variables, repr(config.get("vars")), repr(read_yaml(project_dir / "vars.yml"))]
-        their_inputs += [env.get(name) for name in _ENV_VAR.findall("\n".join(self._overrides))]
-        # The project's hooks can create the functions that models call, or change the session's settings.
+        self._overrides = self._code_of(name for name in own & built_in if not _NAMING.fullmatch(name))
+        # So do the project's hooks, which can create the functions that models call, or change the session's settings.
         hooks = [props.get("raw_code") or "" for key, props in sorted(self.props.items()) if "-on-run-start-" in key]
-        hooks += sorted(sql for name in self._reached(self._called("\n".join(hooks))) for sql in self._macros[name])
+        self._starts_with_hook = bool(hooks)
+        unseen = "\n".join([*hooks, *self._code_of(self._called("\n".join(hooks))), *self._overrides])
+        all_vars = repr([variables, config.get("vars"), read_yaml(project_dir / "vars.yml")])
         self._common = kit.code_version(
-            hooks,
+            unseen,
+            all_vars if _VAR.search(unseen) else "",
+            [env.get(name) for name in _ENV_VAR.findall(unseen)],
             whole["metadata"]["dbt_version"],
             repr([config.get("flags"), config.get("dispatch")]),
-            self._overrides and [self._overrides, repr(their_inputs)],
         )
-        self._starts_with_hook = bool(hooks)
 
     def reads(self, props: Mapping[str, Any]) -> tuple[list[str], list[str]]:
         """The tables and sources that a node reads, and the ephemeral models in between."""
@@ -173,14 +179,15 @@ class _Reader:
         declared = [props.get(key) for key in ("columns", "constraints", "description")] if declares else None
         return self._recipe(
             props,
-            [props.get("checksum"), declared, _choice(props)],
+            [props.get("checksum"), declared, meta_in(props).reuse],
             obstacle=self._obstacle(props),
-            is_vouched_for=_choice(props) is True,
+            is_vouched_for=meta_in(props).reuse is True,
+            appends=may_append({**config, "materialized": kind}, self._adapter),
             keeps_other_rows=kind == "incremental"
             and config.get("on_schema_change") in (None, "ignore", "fail")
             and not config.get("full_refresh"),
             has_contract=has_contract,
-            is_batched=kind == "incremental" and config.get("incremental_strategy") == "microbatch",
+            is_batched=is_batched(config),
             file=file if kind == "seed" else None,
             needs_compiling=kind != "seed",
         )
@@ -217,7 +224,7 @@ class _Reader:
         return self._recipe(
             props,
             None,
-            obstacle="its meta.rivers.reuse is false" if _choice(props) is False else "",
+            obstacle="its meta.rivers.reuse is false" if meta_in(props).reuse is False else "",
             # A hook may load it, after the check.
             freshness_query=query if field and has_limits and not self._starts_with_hook else "",
         )
@@ -242,7 +249,7 @@ class _Reader:
     def _obstacle(self, props: Mapping[str, Any]) -> str:
         config, kind = props["config"], _kind(props)
         strategy = config.get("incremental_strategy") if kind == "incremental" else None
-        if _choice(props) is False:
+        if meta_in(props).reuse is False:
             return "its meta.rivers.reuse is false"
         if props["resource_type"] == "snapshot":
             return "it is a snapshot"
@@ -256,9 +263,9 @@ class _Reader:
             return "its Jinja reads the batch, so its SQL is not known beforehand"
         if any(config.get(key) for key in _HOOKS):
             return "it has a hook or a SQL header"
-        if _choice(props) is True:
+        if meta_in(props).reuse is True:
             return ""
-        if refusing := [key for key in self.reads(props)[1] if _choice(self.props[key]) is False]:
+        if refusing := [key for key in self.reads(props)[1] if meta_in(self.props[key]).reuse is False]:
             return f"the meta.rivers.reuse of {self.props[refusing[0]]['name']}, which is a part of it, is false"
         return "its Jinja runs SQL of its own" if self._has(_RUNS_SQL, props) else ""
 
@@ -269,18 +276,27 @@ class _Reader:
         code = "\n".join([props.get("raw_code") or "", str(about.get("kwargs")), *inlined])
         found = self._macros_with.setdefault(jinja, {})
         for name in (called := self._called(code)) - found.keys():
-            found[name] = any(jinja.search(sql) for each in self._reached([name]) for sql in self._macros[each])
+            found[name] = any(map(jinja.search, self._code_of([name])))
         return bool(jinja.search(code)) or any(found[name] for name in called)
 
     def _called(self, code: str) -> set[str]:
         return {called or dispatched for called, dispatched in _CALL.findall(code)} & self._macros.keys()
 
-    def _reached(self, names: Iterable[str]) -> set[str]:
+    def _code_of(self, names: Iterable[str]) -> list[str]:
+        """Of these macros, and of those that they reach."""
         found = set(names)
         for name in (queue := list(found)):
             queue += (fresh := self._called("\n".join(self._macros[name])) - found)
             found |= fresh
-        return found
+        return sorted(sql for name in found for sql in self._macros[name])
+
+
+def _before_dbt(config: Mapping[str, Any], packages: Iterable[str]) -> list[str]:
+    """The packages whose macros the project lets take the place of dbt's own."""
+    if (config.get("flags") or {}).get("require_explicit_package_overrides_for_builtin_materializations") is False:
+        return list(packages)
+    rules = [rule for rule in config.get("dispatch") or () if rule.get("macro_namespace") == "dbt"]
+    return [name for rule in rules for name in rule.get("search_order") or ()]
 
 
 def _kind(props: Mapping[str, Any]) -> str:
@@ -290,10 +306,3 @@ def _kind(props: Mapping[str, Any]) -> str:
 
 def _parents(props: Mapping[str, Any]) -> list[str]:
     return list(dict.fromkeys((props.get("depends_on") or {}).get("nodes") or ()))
-
-
-def _choice(props: Mapping[str, Any]) -> bool | None:
-    """`meta.rivers.reuse`. A value that is no boolean counts as false."""
-    meta = (props.get("source_meta") or {}) | (props.get("meta") or {}) | (props["config"].get("meta") or {})
-    choice = meta["rivers"].get("reuse") if isinstance(meta.get("rivers"), dict) else None
-    return None if choice is None else choice is True

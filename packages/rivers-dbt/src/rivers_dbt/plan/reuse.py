@@ -96,7 +96,7 @@ class Look(NamedTuple):
     """What dbt and the warehouse say of an output now.
 
     Attributes:
-        sql: A hash, as in `Build`.
+        sql: A hash, as in `Build`. So is `test_sql`.
         kinds: `table`, `view` and so on, for each that exists of itself and of what it and its tests read.
         has_its_columns: For a view, that it has the columns which its SQL now gives.
         doubt: Why it must be built whatever the rest says.
@@ -230,7 +230,7 @@ def _for_table(
         return Decision(Action.REUSE, "nothing changed since its last build")
     if look and not look.has_its_columns:
         return Decision(Action.BUILD, f"{new_data}, and the view's columns may have changed")
-    return Decision(Action.RENEW, f"the view was kept and its tests ran, since {new_data}")
+    return Decision(Action.RENEW, f"the view was kept, and shows new data, since {new_data}")
 
 
 def _why_changed(situation: Situation, now: Versions, then: Versions, changing: Container[str]) -> str:
@@ -291,7 +291,7 @@ def _why_test(situation: Situation, case: Case, look: Look | None, changing: Con
     build = case.note.builds[situation.partition]
     if not case.duties:
         return ""
-    if not build.test_sql:
+    if not build.test_sql or (look and not look.test_sql):
         return "one of them can fail by itself"
     changed = _why_changed(situation, case.test_inputs, build.test_inputs, changing)
     if why := changed or _why_unsteady(situation, list(case.test_inputs), look):

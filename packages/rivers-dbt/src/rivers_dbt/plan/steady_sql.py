@@ -1,6 +1,7 @@
 """Tells whether a query must give the same rows again, as long as the tables that it names are the same."""
 
 import functools
+import re
 from collections.abc import Collection
 from itertools import pairwise
 
@@ -14,7 +15,7 @@ from rivers_dbt.plan.reuse import Reading
 # By sqlglot's class names, some of which only its later releases have.
 _UNSTEADY = (
     *("Current", "Localtime", "Utc", "Systimestamp", "SessionUser", "Rand", "Uuid", "NextValueFor", "Seq"),
-    *("Uniform", "Normal", "Zipf", "Shuffle", "ArrayShuffle", "Encrypt", "TableSample"),
+    *("Uniform", "Normal", "Zipf", "Shuffle", "ArrayShuffle", "Encrypt", "Secret", "TableSample"),
     *("Read", "TableFromRows", "Directory", "HistoricalData", "Version", "Changes", "Into"),
     *("AI", "ML", "Generate", "Predict", "FeaturesAtTime", "VectorSearch"),
     *("Parameter", "SessionParameter", "Placeholder", "Command", "Insert", "Update", "Delete", "Merge"),
@@ -22,10 +23,12 @@ _UNSTEADY = (
 _STEADY = ("GenerateSeries", "GenerateDateArray", "GenerateTimestampArray", "Generator", "Normalize")
 # Any other function without an argument can only tell of the time, the session or chance.
 _NEED_NO_ARGUMENT = ("RowNumber", "Rank", "DenseRank", "PercentRank", "CumeDist", "Count", "Pi", "Array", "Struct")
-_MOMENTS = ("now", "today", "yesterday", "tomorrow")
+# PostgreSQL reads `'now()'` and `'10:00 today'` as times too.
+_MOMENT = re.compile(r"(?<![a-z])(now|today|yesterday|tomorrow)(?![a-z])", re.IGNORECASE)
+_TEXTS = (exp.Literal, exp.RawString, exp.ByteString, exp.UnicodeString, exp.National, exp.Heredoc)
 _PSEUDO_COLUMNS = """
-    current_catalog current_date current_role current_schema current_time current_timestamp current_user currval
-    localtime localtimestamp nextval session_user sysdate system_user systimestamp user
+    current_aws_account current_catalog current_date current_role current_schema current_time current_timestamp
+    current_user currval localtime localtimestamp nextval session_user sysdate system_user systimestamp user
 """.split()  # noqa: SIM905
 # Built into the warehouses, and unknown to sqlglot. Any other such function may be a user's, and read anything.
 _PURE = """
@@ -65,7 +68,9 @@ def read_sql(sql: str, dialect: str | None, relations: Collection[str], itself: 
             name = _parts(node)
             reads_itself |= name == own
             if name != own and name not in allowed and not _is_cte(node):
-                return Reading(f"reads {'.'.join(name) or 'a table'}, which is none of its refs and sources")
+                # A URL can hold a token, which the masker would not know in another case.
+                shown = ".".join(name) if name and all(map(str.isidentifier, name)) else "a table or a file"
+                return Reading(f"reads {shown}, which is none of its refs and sources")
         elif doubt := _doubt_about(node, dialect):
             return Reading(doubt)
     return Reading(reads_itself=reads_itself)
@@ -83,6 +88,7 @@ def called_among(names: Collection[str], sql: str, dialect: str | None) -> str:
 
 def _parse(sql: str, dialect: str) -> exp.Expression:
     language = sqlglot.Dialect.get_or_raise(dialect)
+    sql = sql.replace("\ufeff", " ")  # dbt keeps the byte order mark of a file
     tokens = language.tokenize(sql)
     # sqlglot logs the text of a statement that it does not know, and that can hold a secret.
     if tokens[0].token_type not in _STARTS or any(each.token_type is TokenType.SEMICOLON for each in tokens[:-1]):
@@ -119,9 +125,14 @@ def _is_cte(table: exp.Table) -> bool:
 
 
 def _doubt_about(node: object, dialect: str) -> str:
-    if isinstance(node, exp.Literal):
-        word = node.name.strip().lower().partition(" ")[0] if node.is_string else ""
-        return f"has '{word}', which can stand for a time" if word in _MOMENTS and not _is_a_result(node) else ""
+    if isinstance(node, _TEXTS):
+        found = _MOMENT.search(node.name)
+        return f"has '{found[0].lower()}', which can stand for a time" if found and not _is_a_result(node) else ""
+    if isinstance(node, exp.In) and dialect == "clickhouse":
+        values = [node.args.get("field"), *node.expressions]
+        return (
+            "has `in` before a name, which can be a table's" if any(isinstance(v, exp.Column) for v in values) else ""
+        )
     if isinstance(node, exp.Column):
         is_bare = isinstance(node.this, exp.Identifier) and not node.this.quoted
         name = node.name.lower()
@@ -143,7 +154,7 @@ def _doubt_about(node: object, dialect: str) -> str:
     return ""
 
 
-def _is_a_result(literal: exp.Literal) -> bool:
+def _is_a_result(literal: exp.Expression) -> bool:
     """Whether it is only a label, as in `then 'Today'` of a column."""
     node: object = literal
     while isinstance(node, exp.Expression) and node.arg_key in ("true", "default", "ifs"):
@@ -163,5 +174,6 @@ def _is_qualified(function: exp.Func) -> bool:
 
 def _called(node: exp.Expression, dialect: str) -> str:
     """Its name without its arguments, which can be long, or secret."""
-    name, bracket, _ = node.sql(dialect, unsupported_level=sqlglot.ErrorLevel.IGNORE, comments=False).partition("(")
-    return name.strip().lower()[:60] + ("()" if bracket else "")
+    sql = node.sql(dialect, unsupported_level=sqlglot.ErrorLevel.IGNORE, comments=False)
+    found = re.search(r"([\w$@]+)(\(?)", sql)
+    return found[1].lower() + ("()" if found[2] else "") if found else "a parameter"

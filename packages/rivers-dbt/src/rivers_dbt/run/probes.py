@@ -95,7 +95,10 @@ class Probes:
             tested: The unique ids of those whose tests are to be compiled too.
         """
         tests = [key for case in cases if case.recipe.unique_id in tested for key in case.duties]
-        nodes = [*(case.recipe for case in cases), *(recipes.nodes[key] for key in tests)]
+        nodes = [
+            *(each for case in cases for each in _queries_of(recipes, case)),
+            *map(recipes.nodes.__getitem__, tests),
+        ]
         if (compiled := self.compile(nodes)) is None:
             return {case.recipe.unique_id: Look(doubt="dbt could not compile it beforehand") for case in cases}
         keys = {key for case in cases for key in (case.recipe.unique_id, *case.reads, *case.test_inputs)}
@@ -114,13 +117,15 @@ class Probes:
             found = {name: kind.lower() for name, kind in answer.rows}
             kinds |= {each.unique_id: found[each.place[2]] for each in members if each.place[2] in found}
         sound = {key for key, each in checks.items() if _is_sound([next(answers) for _ in each])}
+        names = [name for (name,) in own_functions.rows]
+        calls = {key: name for key, sql in compiled.items() if (name := _own_call(names, sql, recipes.adapter))}
         return {
             case.recipe.unique_id: Look(
                 sql=sql_hash(case.recipe, compiled),
-                test_sql=tests_hash(recipes, case.duties, compiled),
+                test_sql=tests_hash(recipes, case.duties, compiled) if calls.keys().isdisjoint(case.duties) else "",
                 kinds=kinds,
                 has_its_columns=case.recipe.unique_id in sound,
-                doubt=_doubt_about(own_functions, case.recipe, compiled, recipes.adapter),
+                doubt=_doubt_about(own_functions.error, _queries_of(recipes, case), calls),
             )
             for case in cases
         }
@@ -155,16 +160,29 @@ def _view_questions(recipes: Recipes, view: Recipe, sql: str) -> list[str]:
     return questions
 
 
-def _doubt_about(own_functions: Answer, recipe: Recipe, compiled: Mapping[str, str], adapter: str) -> str:
-    if own_functions.error:
-        return f"the warehouse gave no answer beforehand: {own_functions.error}"
-    sql = "" if recipe.is_vouched_for else compiled.get(recipe.unique_id, "").lower()
-    if not (mentioned := [name for (name,) in own_functions.rows if name in sql]):
+def _queries_of(recipes: Recipes, case: Case) -> list[Recipe]:
+    """The output, and then the views whose SQL runs as a part of its own."""
+    read = (recipes.nodes[key] for key in case.reads if key in recipes.nodes)
+    return [case.recipe, *(each for each in read if each.kind == "view" and not each.obstacle)]
+
+
+def _own_call(own_functions: Iterable[str], sql: str, adapter: str) -> str:
+    lowered = sql.lower()
+    if not (mentioned := [name for name in own_functions if name in lowered]):
         return ""
     from rivers_dbt.plan.steady_sql import called_among  # sqlglot is slow to import
 
-    called = called_among(mentioned, sql, dialect_of(adapter))
-    return called and f"its SQL calls {called}(), which may read anything"
+    return called_among(mentioned, lowered, dialect_of(adapter))
+
+
+def _doubt_about(error: str, queries: Sequence[Recipe], calls: Mapping[str, str]) -> str:
+    if error:
+        return f"the warehouse gave no answer beforehand: {error}"
+    for each in queries:
+        if each.unique_id in calls and not each.is_vouched_for:
+            whose = "its SQL" if each is queries[0] else f"the view {each.label}"
+            return f"{whose} calls {calls[each.unique_id]}(), which may read anything"
+    return ""
 
 
 def _is_sound(answers: Sequence[Answer]) -> bool:

@@ -22,6 +22,7 @@ from rivers_dbt.run.probes import Probes, compiled_sql, sql_hash, tests_hash
 from rivers_dbt.run.writers import NOTE, Writers
 
 _KEY = "dbt/reuse"
+_NOT_WRITTEN = "nothing was written: a view holds no rows, and this one now shows those of its new inputs"
 _KEPT_RUNS = 8
 
 
@@ -199,15 +200,16 @@ class Reuse:
     def _keep(self, name: str) -> kit.Result:
         case, decision = self._case(name), self._decisions[name]
         assert case.note
-        seconds = self._run.saved[name] = case.note.builds[self._situation.partition].seconds
-        tests = {self._heard[key].name: self._heard[key].status for key in case.duties if key in self._heard}
+        tests = [self._heard[key] for key in case.duties if key in self._heard]
+        spent = sum(test.execution_time for test in tests)
+        seconds = self._run.saved[name] = max(case.note.builds[self._situation.partition].seconds - spent, 0.0)
         metadata: dict[str, Any] = {
             _KEY: f"reused: {decision.reason}",
             "dbt/time_saved": rs.MetadataValue.duration(seconds),
-            "dbt/tests": tests or None,
+            "dbt/tests": {test.name: test.status for test in tests} or None,
         }
-        if decision.action is Action.RENEW:
-            result = self._ledger.written(name, metadata)
+        if decision.action is Action.RENEW:  # only a materialization tells rivers which inputs it now shows
+            result = self._ledger.written(name, {"reason": _NOT_WRITTEN, **metadata})
         else:
             result = self._ledger.untouched(name, metadata[_KEY], metadata)
         self._run.versions[name] = result.data_version
@@ -279,7 +281,7 @@ class Reuse:
         recipe = case.recipe
         if recipe.obstacle or recipe.is_vouched_for or recipe.kind == "seed":
             return recipe.obstacle
-        appends = self.step.definition.outputs[case.name].appends
+        appends = recipe.appends or self.step.definition.outputs[case.name].appends  # a run's vars can change that
         return reuse.why_unsettled(case, self._read(recipe), self._to_note[case.name], appends=appends)
 
     def _read(self, recipe: Recipe) -> Reading:
