@@ -5,9 +5,10 @@ from datetime import datetime
 import pytest
 import rivers as rs
 from dbt_projects import TABLE, outputs, project_of, query, step
-from dbt_runs import deps, errors, publisher, run
+from dbt_runs import deps, errors, publisher, run, value
 from rivers.testing import memory_storage
 
+import rivers_integration_kit as kit
 from rivers_dbt import DbtNode
 from rivers_integration_kit.testing import wait_until
 
@@ -86,6 +87,8 @@ def test_names_and_groups_come_from_dagsters_meta_when_ours_has_none(project):
         ({"automation": "daily"}, "automation: .*`eager`, or a cron line"),
         ({"partitions": "daily"}, r"Write partitions as \{type: daily"),
         ({"partitions": {"type": "daily"}}, "partitions.start: Field required"),
+        ({"partitions": {"type": "yearly", "start": 2024}}, "partitions.start: .*not a number"),
+        ({"partitions": {"type": "daily", "start": "2024-03-01", "end": "20240401"}}, "partitions.end: .*not a number"),
     ],
 )
 def test_wrong_yaml_is_named(meta, said):
@@ -97,6 +100,9 @@ def test_wrong_yaml_is_named(meta, said):
 @pytest.mark.slow
 def test_an_exposure_is_downstream_of_its_tables_and_fails_on_their_bad_data(project):
     assets, storage = [*everything(project), *project.exposure_assets()], memory_storage()
+    alone = run(project, assets, selection=["board"], storage=storage)
+    assert value(alone.materialized["board"], "reason").startswith("nothing was written or refreshed")
+    assert alone.staleness["board"] == "Stale"  # its table was never built
     outcome = run(project, assets, selection=["prices", "board"], storage=storage)
     assert set(outcome.materialized) == {"prices", "board"}, errors(outcome)
     assert outcome.staleness["board"] == "UpToDate"
@@ -122,4 +128,5 @@ def test_a_cron_line_builds_a_model_whose_seed_is_never_loaded_again_and_eager_f
         wait_until(lambda: storage.get_latest_materialization("toast"), seconds=120)
     finally:
         daemon.stop()
-    assert query(project, "from toast") == [(1,)]
+    with kit.locked(duckdb_files=[tmp_path / "wh.duckdb"]):  # the next tick's run may be under way
+        assert query(project, "from toast") == [(1,)]

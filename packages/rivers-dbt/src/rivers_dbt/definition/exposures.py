@@ -44,6 +44,6 @@ def _read(unique_ids: list[str], manifest: Manifest) -> Iterator[str]:
 
 
 def confirm_inputs(context: kit.Context) -> Iterator[rs.Materialization]:
-    """The step only gets this far when the gate finds no bad data. After an observation, it would be stale for ever."""
-    note = "dbt builds nothing for an exposure. What it reads holds no data that is known to be bad."
-    yield rs.Materialization(output_name=context.output_selection[0], metadata={"dbt/message": note})
+    """Only a materialization tells rivers which inputs an asset has. An observation leaves it stale for ever."""
+    reason = "nothing was written or refreshed: this only notes which data the exposure's inputs hold now"
+    yield rs.Materialization(output_name=context.output_selection[0], metadata={"reason": reason})

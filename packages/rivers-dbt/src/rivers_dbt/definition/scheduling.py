@@ -19,6 +19,14 @@ class Partitions(BaseModel):
     start: datetime
     end: datetime | None = None
 
+    @field_validator("start", "end", mode="before")
+    @classmethod
+    def _is_no_number(cls, given: object) -> object:
+        """pydantic would take `2024` or `20240301` for seconds since 1970."""
+        if str(given).replace(".", "", 1).isdigit():
+            raise ValueError("give a date, not a number")
+        return given
+
     @field_validator("start", "end")
     @classmethod
     def _naive(cls, moment: datetime | None) -> datetime | None:
