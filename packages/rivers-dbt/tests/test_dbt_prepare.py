@@ -5,9 +5,11 @@ import subprocess
 import sys
 
 import pytest
-from dbt_projects import DUCKDB, outputs, profiles, project_of, settings, step, unparsed, write
+from dbt_projects import DUCKDB, outputs, profiles, project_of, query, settings, step, unparsed, write
+from dbt_runs import run
 
-from rivers_dbt import DbtError, DbtProject
+from rivers_dbt import DbtError, DbtInvocation, DbtProject, DbtResource
+from rivers_dbt.definition.project_files import parsed_files
 
 ONE = "select 1 as id"
 
@@ -78,6 +80,70 @@ def test_many_processes_can_prepare_at_once_and_missing_packages_are_installed(t
     project.prepare()
     assert parses(project)
     assert set(outputs(step(project))) == {"flour", "rye"}
+
+
+@pytest.mark.parametrize(
+    ("paths", "found"),
+    [({"source-paths": ["sql"]}, ["rye.sql"]), ({"model-paths": "./sql"}, []), ({"model-paths": 5}, [])],
+)
+def test_the_files_that_count_are_those_in_the_folders_that_dbt_reads(tmp_path, paths, found):
+    write(tmp_path, {"dbt_project.yml": settings(**paths), "sql/rye.sql": ONE})
+    assert [os.path.basename(file) for file in parsed_files(tmp_path)] == ["dbt_project.yml", *found]
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.slow
+@pytest.mark.v1
+@pytest.mark.parametrize("files_replaced", [1, 2])
+def test_a_parse_that_is_killed_between_its_files_leaves_none_for_another_target(tmp_path, monkeypatch, files_replaced):
+    def replace(source, target, plain=os.replace):
+        if len(replaced) == files_replaced:
+            raise Killed
+        replaced.append(plain(source, target))
+
+    project, replaced = project_of(tmp_path, {"models/rye.sql": "{{ config(alias='for_' ~ target.name) }} " + ONE}), []
+    write(tmp_path, {"profiles.yml": {"bakery": {"target": "night", "outputs": {"night": DUCKDB}}}})
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(os, "replace", replace)
+        project.prepare(if_stale=True)
+    write(tmp_path, {"profiles.yml": profiles()})
+    monkeypatch.setattr("rivers_dbt.run.parse_cache._picked_targets", {})  # as in a new process
+    project.prepare(if_stale=True)
+    DbtResource(project).cli(["run"]).wait()
+    assert query(project, "show tables") == [("for_dev",)]
+
+
+@pytest.mark.slow
+def test_packages_are_installed_again_after_an_install_that_was_killed(tmp_path, monkeypatch):
+    def half_way(invocation):
+        write(tmp_path, {"bakery/dbt_packages/mill/dbt_project.yml": {"name": "mill"}})
+        raise Killed
+
+    write(tmp_path / "mill", {"dbt_project.yml": {"name": "mill"}, "models/flour.sql": ONE})
+    project = unparsed(tmp_path / "bakery", {"packages.yml": {"packages": [{"local": "../mill"}]}})
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(DbtInvocation, "wait", half_way)
+        project.prepare(if_stale=True)
+    project.prepare(if_stale=True)
+    assert set(outputs(step(project))) == {"flour"}
+    assert not parses(project)
+
+
+@pytest.mark.slow
+def test_an_edit_during_the_parse_is_not_recorded_as_the_parsed_code(tmp_path, monkeypatch):
+    def edit_meanwhile(invocation, plain=DbtInvocation.wait):
+        plain(invocation)
+        write(tmp_path, {"models/rye.sql": "select 2 as id"})
+        next(tmp_path.glob("target/rivers-parse-*/manifest.json")).touch()
+
+    project = project_of(tmp_path, {"models/rye.sql": ONE})
+    with monkeypatch.context() as patch:
+        patch.setattr(DbtInvocation, "wait", edit_meanwhile)
+        project.prepare()
+    assert set(run(project, step(project)).observed) == {"rye"}
 
 
 def test_files_saved_on_windows_give_the_same_outputs(tmp_path):

@@ -22,6 +22,7 @@ _FOLDERS = {
     "function-paths": "functions",
     "docs-paths": "docs",
 }
+_OLD_KEYS = {"model-paths": "source-paths", "seed-paths": "data-paths"}
 _PARSED = (".sql", ".py", ".csv", ".yml", ".yaml", ".md", ".js", ".jinja", ".jinja2", ".j2")
 _SETTINGS = ("dbt_project.yml", "selectors.yml", "vars.yml", "catalogs.yml", ".dbtignore", ".env")
 _ONLY_ENV_VAR = re.compile(
@@ -104,7 +105,8 @@ def _paths(project_dir: Path) -> Iterator[str]:
     for root in (project_dir, *package_dirs(project_dir).values()):
         yield from (str(root / name) for name in _SETTINGS)
         settings = read_yaml(root / "dbt_project.yml")
-        listed = [name for key, default in _FOLDERS.items() for name in settings.get(key) or [default]]
+        lists = (settings.get(key) or settings.get(_OLD_KEYS.get(key, key)) or [name] for key, name in _FOLDERS.items())
+        listed = [str(name) for each in lists if isinstance(each, list) for name in each]  # dbt refuses anything else
         for folder in filter(None, render(listed, os.environ, {})):
             for parent, folders, names in os.walk(root / folder):
                 folders.sort()

@@ -1,6 +1,8 @@
 """Writes a project's manifest, and knows whether it is still true."""
 
+import functools
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +19,7 @@ from rivers_dbt.run.stamp import STAMP, Stamp, read_stamp, stamp_of
 from rivers_dbt.run.transcript import LOG
 
 _MANIFEST = "manifest.json"
+_INSTALLING = "rivers-installing-packages"
 # These name schemas by dbt's own rule.
 _MOVABLE = ("bigquery", "clickhouse", "databricks", "duckdb", "postgres", "redshift", "snowflake", "spark", "trino")
 
@@ -33,8 +36,8 @@ def prepare(settings: Settings, *, if_stale: bool) -> Prepared:
     with kit.mutex(os.path.realpath(target_dir / _MANIFEST), log=LOG):
         earlier = read_stamp(target_dir)
         installed = earlier.packages
-        if if_stale and _needs_packages(settings.project_dir, installed):
-            DbtInvocation(settings, ["deps"]).wait()
+        if if_stale:
+            _install_packages(settings, installed)
         if if_stale or not installed:  # a plain parse must not hide that the list has changed
             installed = _packages(settings.project_dir)
         # Taken before the parse, so that an edit during it is seen next time.
@@ -59,11 +62,18 @@ def prepare(settings: Settings, *, if_stale: bool) -> Prepared:
 
 def _parse(settings: Settings, folder: Path, stamp: Stamp, *, afresh: bool) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="rivers-parse-", dir=folder) as name:
+    with (
+        tempfile.TemporaryDirectory(prefix="rivers-parse-", dir=folder) as name,
+        kit.if_orphaned(functools.partial(shutil.rmtree, name, ignore_errors=True), last=True),
+    ):
         scratch, flags = Path(name), ["--no-partial-parse"] if afresh else []
+        began = scratch.stat().st_mtime_ns
         DbtInvocation(settings, ["parse", "--write-json", *flags], target_path=scratch).wait()
         stamp.write(scratch / _MANIFEST, scratch / PARTIAL_PARSE)
-        for file in (scratch / PARTIAL_PARSE, scratch / _MANIFEST, scratch / STAMP):
+        os.utime(scratch / _MANIFEST, ns=(began, began))  # so that a file edited during the parse is newer
+        # After a kill, a manifest without its stamp is parsed again. A partial parse without its own would be used.
+        (folder / PARTIAL_PARSE).unlink(missing_ok=True)
+        for file in (scratch / _MANIFEST, scratch / STAMP, scratch / PARTIAL_PARSE):
             if file.exists():
                 os.replace(file, folder / file.name)
 
@@ -77,6 +87,16 @@ def fingerprint_if_parsed(settings: Settings) -> str:
     args = settings.args(["parse"])
     now = stamp_of(settings, args, target_of(args, settings.project_dir))
     return files.fingerprint if read_stamp(settings.target_dir).vouches_for(manifest, now) else ""
+
+
+def _install_packages(settings: Settings, earlier: str | None) -> None:
+    """`dbt deps` unpacks in place, so what it leaves when it is killed can look whole."""
+    unfinished = cache_dir(settings.target_dir) / _INSTALLING
+    if unfinished.exists() or _needs_packages(settings.project_dir, earlier):
+        unfinished.parent.mkdir(parents=True, exist_ok=True)
+        unfinished.touch()
+        DbtInvocation(settings, ["deps"]).wait()
+        unfinished.unlink(missing_ok=True)
 
 
 def _needs_packages(project_dir: Path, earlier: str | None) -> bool:
