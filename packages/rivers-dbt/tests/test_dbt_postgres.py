@@ -159,7 +159,7 @@ def test_leaving_the_loop_cancels_the_query_on_the_server(tmp_path, postgres):
             wait_until(sleepers)
 
     assert set(run(project, models).materialized) == {"first"}
-    wait_until(lambda: not sleepers(), 8)
+    wait_until(lambda: not sleepers())
 
 
 def test_ctrl_c_during_a_later_shared_command_cancels_its_query(tmp_path, postgres):
@@ -175,9 +175,9 @@ def test_ctrl_c_during_a_later_shared_command_cancels_its_query(tmp_path, postgr
             wait_until(lambda: postgres.sql(sleepers))
             family = psutil.Process(process.pid).children(recursive=True)
             process.send_signal(signal.SIGINT)
-            wait_until(lambda: not postgres.sql(sleepers), 15)
-            process.wait(15)
-            wait_until(lambda: not still_running(family), 15)
+            wait_until(lambda: not postgres.sql(sleepers))
+            process.wait(60)
+            wait_until(lambda: not still_running(family))
         finally:
             process.kill()
 

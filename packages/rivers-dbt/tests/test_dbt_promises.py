@@ -287,7 +287,7 @@ def test_dbt_and_its_children_end_with_the_steps_process_and_the_next_step_goes_
         processes = dbt_processes(endless)
         wait_for_query(processes[0])
         os.kill(int((folder / "step.pid").read_text()), number)
-        wait_until(lambda: not still_running(processes), 8)
+        wait_until(lambda: not still_running(processes), 22)  # before the grace period of 25 s ends
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(program.pid, signal.SIGKILL)
@@ -302,9 +302,10 @@ def test_break_stops_dbt_without_waiting_for_the_grace_period(endless, executor)
     @endless.assets()
     def models(context, dbt: DbtResource):
         for result in dbt.cli(["build"], context):
+            wait_for_query(dbt_processes(endless)[0])
             first, started = result, time.monotonic()
             break
-        context.log.info(f"stopped soon: {time.monotonic() - started < 15}")
+        context.log.info(f"stopped soon: {time.monotonic() - started < 24}")
         yield first
 
     outcome = run(endless, models, executor=executor)

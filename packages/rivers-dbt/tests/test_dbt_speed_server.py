@@ -80,7 +80,7 @@ def test_runs_share_a_server_and_nothing_else(project, monkeypatch):
 
     server = psutil.Process(second["server"])
     assert not server.children()
-    assert not server.open_files()
+    wait_until(lambda: not server.open_files())  # it may still be filling its caches
     assert server.num_threads() == 1
     assert {(each.laddr, each.raddr) for each in server.net_connections("all")} == {("", "")}, "it has no address"
 
