@@ -120,6 +120,30 @@ def test_doctor_tests_the_definitions_connections_and_lists_sources_without_a_lo
     assert postgres.password not in said
 
 
+@pytest.mark.slow
+def test_doctor_also_tests_airbyte_and_dlt_and_leaves_other_resources_alone(shell):
+    program = """
+import dlt, os, rivers as rs
+from rivers_airbyte import AirbyteResource
+from rivers_dlt import DltSourceAssets
+
+class Cheques(rs.Resource):
+    def check(self):
+        raise AssertionError
+
+closed = os.environ["HTTP_PROXY"]
+warehouse = dlt.destinations.postgres(closed.replace("http://", "postgresql://a:b@") + "/c")
+pipeline = dlt.pipeline("mill", destination=warehouse)
+sacks = DltSourceAssets(dlt.resource([{"id": 1}], name="sacks"), pipeline=pipeline).resource_assets()
+airbyte = AirbyteResource(api_url=f"{closed}/api/public/v1", request_max_retries=0)
+repo = rs.CodeRepository(sacks, resources={"airbyte": airbyte, "cheques": Cheques()})
+"""
+    shell.write({"definitions.py": program})
+    code, said = shell("rivers-integrations", "doctor", "dlt", "--definitions", "definitions", "--json")
+    failed = {each["integration"] for each in json.loads(said) if not (each["ok"] or each["optional"])}
+    assert (code, failed) == (1, {"airbyte", "dlt"})
+
+
 def test_doctor_says_why_the_definitions_do_not_load(shell):
     shell.write({"broken.py": "raise OSError('cannot open postgresql://miller:rye-4711@127.0.0.1/a')"})
     code, said = shell("rivers-integrations", "doctor", "sling", "--definitions", "broken.py")

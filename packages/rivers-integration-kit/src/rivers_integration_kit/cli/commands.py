@@ -47,6 +47,7 @@ def init(
         raise typer.Exit(1)
     print(f"\nWrote {', '.join(dict.fromkeys(path.parts[0] for path in written))}.")
     first = "" if all(finding.ok for _, finding in findings) else "Mend what is marked TODO. "
+    print("`rivers dev` forgets its runs, and which tables are bad, when it stops. --surreal-endpoint keeps them.")
     print(f"{first}To start rivers, run:\n\n    rivers dev {MODULE}")
 
 

@@ -36,10 +36,14 @@ def check_definitions(module: str) -> Iterator[tuple[str, Finding]]:
         output.name or "": output.metadata or {} for step in assets for output in getattr(step, "output_defs", [step])
     }
     yield module, Finding("import", True, f"{len(outputs)} assets")
+    plugins = [plugin for plugin in installed_plugins() if not plugin.disabled and plugin.module in sys.modules]
     for key, resource in resources.items():
-        if isinstance(resource, ToolResource) and (check := getattr(resource, "check", None)):
+        # The `check` of a resource that is not a plugin's could do anything.
+        packages = {kind.__module__.partition(".")[0] for kind in type(resource).__mro__}
+        is_ours = isinstance(resource, ToolResource) or any(plugin.module in packages for plugin in plugins)
+        if is_ours and (check := getattr(resource, "check", None)):
             yield from ((key, finding) for finding in check())
-    for plugin in (plugin for plugin in installed_plugins() if not plugin.disabled and plugin.module in sys.modules):
+    for plugin in plugins:
         if check := getattr(plugin.load(), "doctor_definitions", None):
             yield from ((plugin.name, finding) for finding in check(outputs, resources))
     yield from ((module, finding) for finding in _without_loader(outputs))
