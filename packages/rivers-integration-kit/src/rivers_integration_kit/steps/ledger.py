@@ -226,6 +226,7 @@ class Ledger:
         retry: bool = True,
         changed: bool = True,
         edited: bool = False,
+        columns: Sequence[Column] = (),
     ) -> None:
         """This output failed. It can be said more than once, and of an output of an earlier run in the same step.
 
@@ -236,7 +237,12 @@ class Ledger:
             retry: False when running the output again could write its rows twice. The step is then not retried.
             changed: False when the tool certainly changed no row.
             edited: As for `written`.
+            columns: The source's, when the load failed because the table cannot take them. A change then raises its
+                alert, and can be accepted, before the load is tried again.
         """
+        if columns:
+            change, _, refusal = self._compare(output, columns)
+            reason = "\n".join(filter(None, [reason, refusal or (change and schemas.warning(change))]))
         self._failures.setdefault(output, []).append(reason)
         if changed:
             self._maybe_changed.add(output)
