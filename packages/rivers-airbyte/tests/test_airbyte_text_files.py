@@ -1,6 +1,8 @@
 """The real file connector sends a CSV file's values as they are."""
 
+import contextlib
 import json
+import re
 
 import pytest
 from airbyte_connector_installs import installed
@@ -55,3 +57,32 @@ def test_a_number_is_read_only_if_it_loses_nothing(text, value):
     else:
         file.restore(row)
         assert (row["n"], type(row["n"])) == (value, type(value))
+
+
+@pytest.mark.slow
+def test_rows_that_are_longer_than_the_header_are_not_shifted_or_cut(site):
+    with pytest.raises(PipelineStepFailed, match="Length of header or names does not match"):
+        load(site, "name,tons\nBrest,1,5\nOban,2,25\n")
+    load(site, "port,tons\nBrest,1,\nOban,2,\n", sep=",")
+    assert site.sql("SELECT port, tons FROM raw.ports ORDER BY 1") == [("Brest", 1), ("Oban", 2)]
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "fix"),
+    [
+        (["id;name"], {}, '{"sep": ";"}'),
+        (["id\tname"], {}, '{"sep": "\\t"}'),
+        (["sep=;"], {"sep": ";"}, '{"sep": ";", "skiprows": 1}'),
+        (["sep=", "Unnamed: 1"], {}, '{"sep": ",", "skiprows": 1}'),
+        (["Report", "Unnamed: 1"], {}, '{"skiprows": N}'),
+        (["Report", "Unnamed: 1"], {"header": 0}, None),
+        (["Unnamed: 0", "name"], {}, None),
+        (["a;b"], {"sep": ","}, None),
+    ],
+)
+def test_a_first_line_that_is_no_header_of_this_kind_is_refused_with_the_fix(names, options, fix):
+    file = TextFile([kit.Column(name, "text") for name in names])
+    with pytest.raises(AirbyteError, match=re.escape(fix)) if fix else contextlib.nullcontext():
+        file.configure({"format": "csv", "reader_options": json.dumps(options)})
+        file.restore(row := dict.fromkeys(names, "x"))
+        assert row == dict.fromkeys(names, "x")

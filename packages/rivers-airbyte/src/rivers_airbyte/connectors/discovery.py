@@ -13,6 +13,7 @@ import rivers_integration_kit as kit
 from rivers_airbyte.connectors.config import Config, GivenConfig, Json, secret_keys
 from rivers_airbyte.connectors.protocol import Call, Connector
 from rivers_airbyte.connectors.streams import choose
+from rivers_airbyte.connectors.text_files import SPEC_TITLE, without_index
 from rivers_airbyte.definition.connection import AirbyteStream, snake_case
 from rivers_airbyte.definition.outputs import listed
 from rivers_airbyte.errors import INSTALL_DLT
@@ -82,7 +83,8 @@ def _discover(connector: Connector) -> Json:
     # The spec comes first, since it says which values must be masked in whatever `discover` prints.
     spec = _answer(Call(connector, "spec"), "spec")
     keys, title = sorted(set(secret_keys(spec))), spec.get("connectionSpecification", {}).get("title")
-    catalog = _answer(Call(dataclasses.replace(connector, secret_keys=keys), "discover"), "catalog")
+    adapt = without_index if title == SPEC_TITLE else dict
+    catalog = _answer(Call(dataclasses.replace(connector, secret_keys=keys), "discover", adapt=adapt), "catalog")
     return {"secret_keys": keys, "title": title, "streams": catalog["streams"]}
 
 

@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rivers_airbyte.connectors.config import Json
 from rivers_airbyte.connectors.deduplication import Deduplicator
 from rivers_airbyte.connectors.protocol import Call, Connector
 from rivers_airbyte.connectors.repeats import Repeats
 from rivers_airbyte.connectors.streams import Chosen
-from rivers_airbyte.connectors.text_files import SPEC_TITLE, TextFile
+from rivers_airbyte.connectors.text_files import SPEC_TITLE, STRICT_ENV, TextFile
 from rivers_airbyte.definition.connection import StreamKey
 from rivers_airbyte.errors import AirbyteError
 
@@ -50,6 +50,8 @@ def read(
         raise _cannot_split(left_out)
     files = {"catalog": {"streams": [each.configured() for each in selected]}}
     text_file = TextFile(selected[0].columns) if connector.title == SPEC_TITLE else None
+    if text_file:
+        connector = replace(connector, env={**STRICT_ENV, **connector.env})
     call = Call(
         connector, "read", files | _state_file(resuming, saved), adapt=text_file.configure if text_file else dict
     )

@@ -15,6 +15,8 @@ from rivers_airbyte.connectors.numbers import rounds
 from rivers_airbyte.errors import AirbyteError
 
 SPEC_TITLE = "File Source Spec"
+# pandas only warns when it drops the fields that a row has beyond the header's.
+STRICT_ENV = {"PYTHONWARNINGS": "error:Length of header or names does not match"}
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _CODE = re.compile(r"[+-]?0\d|\+\d+$")
@@ -23,18 +25,30 @@ _MISSING = ["", "NA", "N/A", "n/a", "#NA", "#N/A", "#N/A N/A", "<NA>", "NULL", "
 _MISSING += ["-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"]
 
 
+def without_index(config: Json) -> Json:
+    """If rows are longer than the header, pandas takes their first fields for an index, which the connector drops."""
+    if config.get("format") != "csv":
+        return config
+    options = json.loads(config.get("reader_options") or "{}")
+    return config | {"reader_options": json.dumps({"index_col": False} | options)}
+
+
 class TextFile:
     """For one read. `columns` are as the connector has typed them. The user's own `reader_options` win."""
 
     def __init__(self, columns: Sequence[kit.Column]) -> None:
         self._types = {column.name: column.type for column in columns}
         self._numbers: list[str] = []
+        self._unnamed: list[str] = []
         self._options: Json = {}
 
     def configure(self, config: Json) -> Json:
         if config.get("format") not in ("csv", "fwf"):
             return config
+        config = without_index(config)
         options = self._options = json.loads(config.get("reader_options") or "{}")
+        if config["format"] == "csv":
+            self._check_header()
         if options.get("header", 0) is None and "names" not in options:
             if options.keys() & {"dtype", "usecols", "parse_dates"}:  # those name the columns by number
                 return config
@@ -49,7 +63,25 @@ class TextFile:
             options |= {"keep_default_na": False, "na_values": missing}
         return config | {"reader_options": json.dumps(options)}
 
+    def _check_header(self) -> None:
+        first, *others = self._types or [""]
+        found = re.match(r"sep=(.?)$", first) or (None if others else re.search(r"([;\t|])", first))
+        if found and (first.startswith("sep=") or not self._options.keys() & {"sep", "delimiter"}):
+            fix = {"sep": found[1] or ","} | ({"skiprows": 1} if first.startswith("sep=") else {})
+            raise AirbyteError(
+                f"The file's first line was read as the column {first!r}. Put {json.dumps(fix)} into the config's "
+                'reader_options. If that is its only column, put {"sep": ","}.'
+            )
+        if not self._options.keys() & {"header", "skiprows", "names"}:  # pandas itself writes a first one with no name
+            self._unnamed = [name for name in others if re.fullmatch(r"Unnamed: \d+", name)]
+
     def restore(self, row: Json) -> None:
+        if name := next((name for name in self._unnamed if row.get(name) is not None), None):
+            raise AirbyteError(
+                f"The column {name!r} has values, but no name in the file's first line, which may be a title. Put "
+                '{"skiprows": N} into the config\'s reader_options, for the N lines above the header. If the first '
+                'line is the header, put {"header": 0}.'
+            )
         for name in self._numbers:
             if isinstance(text := row.get(name), str):
                 row[name] = self._number(name, text)
