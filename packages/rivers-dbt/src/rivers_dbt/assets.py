@@ -19,15 +19,16 @@ from rivers_dbt.definition.outputs import Outputs
 from rivers_dbt.definition.partition_mappings import mapped_deps
 from rivers_dbt.definition.scheduling import condition_of, the_same
 from rivers_dbt.definition.selection import Selection, source_pattern
-from rivers_dbt.definition.sources import Loaders, SourceAssetFn, external_name
+from rivers_dbt.definition.sources import Loaders, SourceAssetFn, external_fields, external_name, has_limits
 from rivers_dbt.definition.step import Definition, Origin
 from rivers_dbt.definition.tables import table_metadata
-from rivers_dbt.errors import REFRESH_MANIFEST, DbtError
+from rivers_dbt.errors import DbtError
 from rivers_dbt.plan import actions, plan
 from rivers_dbt.plan.args import Args, words_of
 from rivers_dbt.resource import IS_DBT_STEP, DbtResource, bind, settings_of
 from rivers_dbt.run.destination import target_of
 from rivers_dbt.run.listing import selected_ids
+from rivers_dbt.run.observation import observation
 from rivers_dbt.run.prepare import Prepared, fingerprint_if_parsed, prepare
 from rivers_dbt.run.settings import ProjectFields, Settings, absolute, absolute_profiles_dir, absolute_program
 
@@ -374,39 +375,14 @@ def _run_steps(
 def _external_asset(
     source: DbtNode, name: str, where: Mapping[str, str], resource: DbtResource, options: Mapping[str, Any]
 ) -> rs.ExternalAsset:
-    default = source.output_def()
-    fields: dict[str, Any] = {"io_handler": rs.InMemoryIOHandler(), "kinds": ["dbt"], "tags": default.tags}
-    fields |= {"group": default.group, **options, "name": name}
-    meta = meta_of(source)
-    given = {"partitions_def": meta.partitions and meta.partitions.definition(), "automation_condition": meta.condition}
-    fields |= {key: value for key, value in given.items() if value}
-    fields["metadata"] = {**(default.metadata or {}), **where, **options.get("metadata", {})}
-    limits = source.props.get("freshness") or source.props["config"].get("freshness") or {}
-    if not any((limits.get(key) or {}).get("count") is not None for key in ("warn_after", "error_after")):
+    fields = external_fields(source, name, where, options)
+    if not has_limits(source.props):
         return rs.Asset.external(**fields)
 
     unique_id, selector = source.unique_id, source_pattern(source.props["fqn"])
 
     # rivers cannot take an Observation from a worker process. An async observer stays in the main one.
     async def observe(context: rs.AssetExecutionContext) -> rs.Observation:  # type: ignore[type-arg]
-        return await _observe(resource, unique_id, selector, context)
+        return await observation(resource.cli(["source", "freshness", "--select", selector], context), unique_id)
 
     return rs.Asset.external(observe, **fields)
-
-
-async def _observe(resource: DbtResource, unique_id: str, selector: str, context: kit.Context) -> rs.Observation:
-    invocation = resource.cli(["source", "freshness", "--select", selector], context)
-    try:
-        await invocation.async_wait()
-    except DbtError:
-        if not any(result.max_loaded_at for result in invocation.results):
-            raise
-    for result in invocation.results:
-        if result.unique_id == unique_id and result.max_loaded_at:
-            metadata: dict[str, Any] = {
-                "dbt/freshness": result.status,
-                "dbt/max_loaded_at": result.max_loaded_at.isoformat(),
-                "dbt/age": rs.MetadataValue.duration(result.age or 0.0),
-            }
-            return rs.Observation(metadata=metadata, data_version=result.max_loaded_at.isoformat())
-    raise DbtError(f"dbt source freshness said nothing about {unique_id}. {REFRESH_MANIFEST}")

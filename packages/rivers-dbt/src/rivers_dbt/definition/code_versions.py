@@ -1,6 +1,5 @@
 """A model's code version: dbt's checksum, which covers only its own file, plus whatever else shapes its table."""
 
-import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import rivers_integration_kit as kit
 from rivers_dbt.definition.manifest import Manifest
-from rivers_dbt.definition.project_files import package_dirs, read_yaml
+from rivers_dbt.definition.project_files import ENV_VAR, file_hash, package_dirs, read_yaml
 from rivers_dbt.definition.step import Inputs
 
 # These adapters also lend their macros to others, as dbt_postgres does to Redshift.
@@ -17,7 +16,6 @@ _LABELS = frozenset({"access", "docs", "enabled", "freshness", "group", "meta", 
 # For these, dbt adds what the YAML says to what the file says. For any other key the file wins.
 _MERGED = frozenset({"pre-hook", "post-hook", "column_types", "contract", "grants", "packages", "quoting"})
 _VAR = re.compile(r"""\bvar\s*\(\s*(?:["']([\w.-]+)["']\s*[,)])?""")
-_ENV_VAR = re.compile(r"""\benv_var\s*\(\s*["'](\w+)""")
 _CONFIG_CALL = re.compile(r"\{\{[-+]?\s*config\s*\(.*?\)\s*[-+]?\}\}|\bdbt\.config\s*\(.*", re.DOTALL)
 _CONFIG_KEY = re.compile(r"""([\w-]+)(?:\s*=|["']\s*:)""")
 _READS_META = re.compile(r"""\.meta(_get|_require)?\b|["']meta["']\s*[,)\]]""")
@@ -57,7 +55,7 @@ class CodeVersions:
             "inlined": [self._inlined(key) for key in props["depends_on"].get("nodes", ()) if self._is_inlined(key)],
             "seed": self._large_seed(props),
             "signature": _signature(props),
-            "env": {name: self._env[name] for name in {*_ENV_VAR.findall(code), *macro_env} & self._env.keys()},
+            "env": {name: self._env[name] for name in {*ENV_VAR.findall(code), *macro_env} & self._env.keys()},
         }
         checksum: str = props["checksum"]["checksum"]
         extras = {key: value for key, value in extras.items() if value}
@@ -73,7 +71,7 @@ class CodeVersions:
                     stack += self._manifest.macros[key].calls
             sql = "\n".join(self._own[key].sql for key in sorted(reached) if key in self._own).replace("\r\n", "\n")
             digest = sql and kit.code_version(sql)
-            names, variables = frozenset(_VAR.findall(sql)), frozenset(_ENV_VAR.findall(sql))
+            names, variables = frozenset(_VAR.findall(sql)), frozenset(ENV_VAR.findall(sql))
             self._by_calls[calls] = (digest, names, variables, bool(_READS_META.search(sql)))
         return self._by_calls[calls]
 
@@ -102,11 +100,7 @@ class CodeVersions:
         """For a seed over 1 MB, dbt's checksum is only its path."""
         if props["checksum"]["name"] != "path":
             return None
-        path = self._dirs.get(props["package_name"], Path()) / props["original_file_path"]
-        if not path.is_file():
-            return None
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_hash(self._dirs.get(props["package_name"], Path()) / props["original_file_path"])
 
 
 def _yaml_config(props: Mapping[str, Any]) -> dict[str, Any]:

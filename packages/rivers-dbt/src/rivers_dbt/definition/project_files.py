@@ -1,6 +1,7 @@
 """The files of a dbt project."""
 
 import contextlib
+import hashlib
 import os
 import re
 import stat
@@ -29,6 +30,7 @@ _ONLY_ENV_VAR = re.compile(
     r"""\{\{ *env_var\((['"])(?P<name>\w+)\1(?:, *(?:(['"])(?P<text>[^'"\\\n]*)\3|(?P<number>[1-9]\d*)))?\)"""
     r"(?: *\| *as_(?:bool|native|number|text))? *\}\}"
 )
+ENV_VAR = re.compile(r"""\benv_var\s*\(\s*["'](\w+)""")
 PACKAGE_LISTS = ("packages.yml", "dependencies.yml", "package-lock.yml")
 
 
@@ -39,6 +41,15 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, yaml.YAMLError):
         return {}
     return content if isinstance(content, dict) else {}
+
+
+def file_hash(path: Path) -> str:
+    """Empty when it cannot be read."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return ""
 
 
 def render(value: Any, env: Mapping[str, str], variables: Mapping[str, Any]) -> Any:

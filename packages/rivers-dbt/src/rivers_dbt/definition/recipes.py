@@ -9,9 +9,10 @@ from typing import Any
 
 import rivers_integration_kit as kit
 from rivers_dbt.definition.node import meta_in
-from rivers_dbt.definition.project_files import package_dirs, read_yaml
+from rivers_dbt.definition.project_files import ENV_VAR, package_dirs, read_yaml
 from rivers_dbt.definition.repeats import is_batched, may_append
 from rivers_dbt.definition.selection import pattern
+from rivers_dbt.definition.sources import has_limits
 
 STORED = ("table", "incremental", "seed", "snapshot", "source")
 
@@ -30,7 +31,6 @@ _RUNS_SQL = re.compile(
 )
 _READS_BATCH = re.compile(r"""\.batch\b|["']batch["']\s*[\])]|__dbt_internal_microbatch""")
 _VAR = re.compile(r"\bvar\b")
-_ENV_VAR = re.compile(r"""\benv_var\s*\(\s*["'](\w+)""")
 _REF = r"""(ref|source)\([\w\s"',=.-]+\)"""
 _ONLY_A_REF = re.compile(rf"{_REF}|\{{\{{\s*(get_where_subquery\({_REF}\)|{_REF})\s*\}}\}}")
 _MAY_BE_JINJA = re.compile(r"\{[{%#]|\b(var|env_var|doc|ref|source)\s*\(")
@@ -155,7 +155,7 @@ class _Reader:
         self._common = kit.code_version(
             unseen,
             all_vars if _VAR.search(unseen) else "",
-            [env.get(name) for name in _ENV_VAR.findall(unseen)],
+            [env.get(name) for name in ENV_VAR.findall(unseen)],
             whole["metadata"]["dbt_version"],
             repr([config.get("flags"), config.get("dispatch")]),
         )
@@ -217,8 +217,7 @@ class _Reader:
         return [file.read_bytes() for file in files if file.is_file()]
 
     def source(self, props: Mapping[str, Any]) -> Recipe:
-        limits, field = props.get("freshness") or {}, props.get("loaded_at_field")
-        has_limits = any((limits.get(key) or {}).get("count") is not None for key in ("warn_after", "error_after"))
+        field = props.get("loaded_at_field")
         # The count also shows rows that were deleted, or came late. The limits' `filter` would hide some.
         query = f"select max({field}) as newest, count(*) as how_many from {props.get('relation_name')}"
         return self._recipe(
@@ -226,7 +225,7 @@ class _Reader:
             None,
             obstacle="its meta.rivers.reuse is false" if meta_in(props).reuse is False else "",
             # A hook may load it, after the check.
-            freshness_query=query if field and has_limits and not self._starts_with_hook else "",
+            freshness_query=query if field and has_limits(props) and not self._starts_with_hook else "",
         )
 
     def _recipe(self, props: Mapping[str, Any], more: object, **fields: Any) -> Recipe:

@@ -3,7 +3,7 @@
 import fnmatch
 import glob
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import rivers as rs
 
@@ -117,3 +117,25 @@ def external_name(source: DbtNode, taken: Container[str]) -> str:
     """`taken` holds the names of the project's models, such as `raw_pots` beside the source `raw.pots`."""
     name = kit.asset_name(f"{source.props['source_name']}_{source.name}")
     return meta_of(source).name or (f"{name}_source" if name in taken else name)
+
+
+def external_fields(source: DbtNode, name: str, where: Mapping[str, str], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `rivers.Asset.external`. What the source's YAML says wins over `options`."""
+    default, meta = source.output_def(), meta_of(source)
+    own = {"partitions_def": meta.partitions and meta.partitions.definition(), "automation_condition": meta.condition}
+    return {
+        "io_handler": rs.InMemoryIOHandler(),
+        "kinds": ["dbt"],
+        "tags": default.tags,
+        "group": default.group,
+        **options,
+        **{key: value for key, value in own.items() if value},
+        "name": name,
+        "metadata": {**(default.metadata or {}), **where, **options.get("metadata", {})},
+    }
+
+
+def has_limits(props: Mapping[str, Any]) -> bool:
+    """Whether `dbt source freshness` measures this source."""
+    limits = props.get("freshness") or props["config"].get("freshness") or {}
+    return any((limits.get(key) or {}).get("count") is not None for key in ("warn_after", "error_after"))

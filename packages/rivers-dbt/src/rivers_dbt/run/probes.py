@@ -1,12 +1,12 @@
 """Asks dbt and the warehouse what reuse needs to know, with commands that both engines have. None writes a table."""
 
-import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import rivers_integration_kit as kit
 from rivers_dbt.compat.report_options import ReportOptions
 from rivers_dbt.definition.dialects import dialect_of
+from rivers_dbt.definition.project_files import file_hash
 from rivers_dbt.definition.recipes import Recipe, Recipes, read_recipes
 from rivers_dbt.errors import DbtError
 from rivers_dbt.plan import plan
@@ -51,11 +51,7 @@ def sql_hash(recipe: Recipe, compiled: Mapping[str, str]) -> str:
     """Empty if it is not known. dbt's own checksum of a seed ignores white space, and all of a large file."""
     if not recipe.file:
         return kit.code_version(compiled[recipe.unique_id]) if recipe.unique_id in compiled else ""
-    try:
-        with recipe.file.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    except OSError:
-        return ""
+    return file_hash(recipe.file)[:16]
 
 
 def tests_hash(recipes: Recipes, tests: Iterable[str], compiled: Mapping[str, str]) -> str:

@@ -7,18 +7,18 @@ from typing import Any
 import rivers as rs
 
 import rivers_integration_kit as kit
-from rivers_dbt.definition.dialects import dialect_of
 from rivers_dbt.definition.project_files import survey
 from rivers_dbt.definition.recipes import Recipe
 from rivers_dbt.definition.step import Output
 from rivers_dbt.errors import DbtError
 from rivers_dbt.plan import plan, reuse
-from rivers_dbt.plan.reuse import Action, Build, Case, Decision, Look, Note, Reading, Situation
+from rivers_dbt.plan.reuse import Action, Case, Decision, Look, Note, Situation
 from rivers_dbt.results.events import DbtResult
 from rivers_dbt.run.cases import Cases, Parse
 from rivers_dbt.run.command import Command
 from rivers_dbt.run.execution import Execution, Step
-from rivers_dbt.run.probes import Probes, compiled_sql, sql_hash, tests_hash
+from rivers_dbt.run.probes import Probes, compiled_sql
+from rivers_dbt.run.reuse_notes import Heard
 from rivers_dbt.run.writers import NOTE, Writers
 
 _KEY = "dbt/reuse"
@@ -68,8 +68,7 @@ class Reuse:
         self._why_off = reuse.why_off(command.args)
         self._is_narrowed = False
         self._decisions: dict[str, Decision] = {}  # by name
-        self._compiled: dict[str, str] = {}
-        self._heard: dict[str, DbtResult] = {}
+        self._heard = Heard()
         self._succeeded: set[str] = set()
         self._to_note: dict[str, str] = {}  # data versions, by name
 
@@ -110,9 +109,9 @@ class Reuse:
                 if name in self._decisions and result.data_version:
                     self._to_note[name] = result.data_version
             yield result
-        self._heard |= execution.verdicts.results
+        self._heard.results |= execution.verdicts.results
         if self._decisions:
-            self._compiled |= compiled_sql(self._command.target_path, execution.verdicts.invocation_id)
+            self._heard.sql |= compiled_sql(self._command.target_path, execution.verdicts.invocation_id)
 
     def end(self) -> Iterator[kit.Result]:
         """Yield the results of the outputs that were only tested, and write the notes."""
@@ -133,7 +132,7 @@ class Reuse:
         # What a microbatch model ran is only its last batch. A look compiles it without one.
         batched = [recipe for name in self._to_note if (recipe := self._case(name).recipe).is_batched]
         if self._command.partition:
-            self._compiled |= self._probes.compile(recipe for recipe in batched if not recipe.obstacle) or {}
+            self._heard.sql |= self._probes.compile(recipe for recipe in batched if not recipe.obstacle) or {}
         # After an edit, nothing says which of the two versions of a file dbt has read.
         if self._to_note and survey(self._command.project_dir).fingerprint == self._files:
             self._write_notes()
@@ -200,7 +199,7 @@ class Reuse:
     def _keep(self, name: str) -> kit.Result:
         case, decision = self._case(name), self._decisions[name]
         assert case.note
-        tests = [self._heard[key] for key in case.duties if key in self._heard]
+        tests = self._heard.tests_of(case)
         spent = sum(test.execution_time for test in tests)
         seconds = self._run.saved[name] = max(case.note.builds[self._situation.partition].seconds - spent, 0.0)
         metadata: dict[str, Any] = {
@@ -228,16 +227,13 @@ class Reuse:
         return self._situation.cases[self.step.definition.outputs[name].unique_id]
 
     def _why_held_up(self, case: Case) -> str:
-        cases, nodes = self._situation.cases, self._situation.recipes.nodes
-        if failed := [key for key in case.duties if key in self._heard and self._heard[key].failed]:
-            return f"the test {nodes[failed[0]].label} failed: {self._heard[failed[0]].message}"
+        cases = self._situation.cases
+        if failed := [test for test in self._heard.tests_of(case) if test.failed]:
+            return f"the test {failed[0].name} failed: {failed[0].message}"
         parents = (cases[key].name for key in case.reads if key in cases)
-        if not self._has_passed(case) or not all(name in self._succeeded for name in parents):
+        if not self._heard.has_passed(case) or not all(name in self._succeeded for name in parents):
             return "skipped: something upstream of it failed"
         return ""
-
-    def _has_passed(self, case: Case) -> bool:
-        return all(key in self._heard and self._heard[key].status in ("pass", "warn") for key in case.duties)
 
     def _write_notes(self) -> None:
         cases = [self._case(name) for name in self._to_note]
@@ -254,45 +250,14 @@ class Reuse:
             journal.write(case.name, NOTE, reuse.noted(case, self._decisions[case.name], note).as_json())
 
     def _note(self, case: Case, inputs: reuse.Versions, test_inputs: reuse.Versions) -> Note:
-        recipes, partition, recipe = self._situation.recipes, self._situation.partition, case.recipe
+        situation, version = self._situation, self._to_note[case.name]
         if case.note and self._decisions[case.name].action is not Action.BUILD:
-            earlier, doubt = case.note.builds[partition], case.note.doubt
-            sql, seconds = earlier.sql, earlier.seconds
-        else:
-            sql, doubt = sql_hash(recipe, self._compiled), self._doubt(case)
-            seconds = sum(
-                self._heard[key].execution_time for key in (recipe.unique_id, *case.duties) if key in self._heard
-            )
-        has_passed = self._has_passed(case)
-        tests = (recipes.nodes[key] for key in case.duties if recipes.nodes[key].kind == "test")
-        are_steady = has_passed and not any(test.obstacle or self._read(test).doubt for test in tests)
-        build = Build(
-            settings=case.settings,
-            sql=sql,
-            tests=case.tests if has_passed else "",
-            test_sql=tests_hash(recipes, case.duties, self._compiled) if are_steady else "",
-            test_inputs=test_inputs,
-            seconds=round(seconds, 3),
-        )
-        doubt = self._ledger.masker.mask(doubt)
-        return Note(self._to_note[case.name], case.code, recipe.parents, inputs, doubt, {partition: build})
-
-    def _doubt(self, case: Case) -> str:
-        recipe = case.recipe
-        if recipe.obstacle or recipe.is_vouched_for or recipe.kind == "seed":
-            return recipe.obstacle
-        appends = recipe.appends or self.step.definition.outputs[case.name].appends  # a run's vars can change that
-        return reuse.why_unsettled(case, self._read(recipe), self._to_note[case.name], appends=appends)
-
-    def _read(self, recipe: Recipe) -> Reading:
-        from rivers_dbt.plan.steady_sql import read_sql  # sqlglot is slow to import
-
-        recipes = self._situation.recipes
-        if recipe.unique_id not in self._compiled:
-            return Reading("is not known, since dbt broke off after its last build")
-        relations = [recipes.nodes[key].relation for key in recipe.parents if key in recipes.nodes]
-        itself = recipe.relation if recipe.kind == "incremental" else ""
-        return read_sql(self._compiled[recipe.unique_id], dialect_of(recipes.adapter), relations, itself)
+            kept, doubt = case.note.builds[situation.partition], case.note.doubt
+        else:  # a run's vars can make a model append
+            appends = case.recipe.appends or self.step.definition.outputs[case.name].appends
+            kept, doubt = None, self._heard.doubt(situation.recipes, case, version, appends=appends)
+        builds = {situation.partition: self._heard.build(situation, case, test_inputs, kept)}
+        return Note(version, case.code, case.recipe.parents, inputs, self._ledger.masker.mask(doubt), builds)
 
 
 def _unseen(situation: Situation, parse: Parse) -> dict[str, Decision]:
