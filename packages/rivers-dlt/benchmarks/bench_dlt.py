@@ -157,7 +157,7 @@ def memos():
     times = of_many(on=("ours", "one"), off=("ours", "no memos"))
     saved = 1 - times["on"] / times["off"]
     cells = f"{times['on']:.2f} s", f"without {times['off']:.2f} s", f"{saved:.0%} saved", "5%"
-    yield "dlt: 100 resources, with two functions of dlt remembering their answers", *cells, saved >= 0.05
+    yield "dlt: 100 resources, with pure functions of dlt remembering their answers", *cells, saved >= 0.05
 
 
 def memory():

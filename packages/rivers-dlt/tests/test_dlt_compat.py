@@ -5,6 +5,8 @@ import sys
 
 import dlt
 import pytest
+from dlt.common.configuration import resolve
+from dlt.common.configuration.specs import AwsCredentials, GcpOAuthCredentials
 from dlt.common.runtime.collector import NULL_COLLECTOR
 from dlt.extract.extract import Extract
 from dlt.extract.incremental import Incremental, IncrementalResourceWrapper
@@ -54,6 +56,7 @@ def test_a_hook_that_dlt_does_not_call_fails_the_step_before_anything_is_loaded(
 
 def test_on_an_untested_version_the_speed_ups_are_off_and_the_rows_are_right(site, monkeypatch):
     monkeypatch.setattr(dlt, "__version__", "9.0.0")
+    monkeypatch.setattr("rivers_dlt.run.formats.WORTH_PARQUET", 0)
     monkeypatch.setattr("importlib_metadata.version", lambda name: "9.0.0")
     sizes, extract_source = [], dlt.Pipeline._extract_source
     monkeypatch.setattr(dlt.Pipeline, "_extract_source", lambda *a, **k: sizes.append(1) or extract_source(*a, **k))
@@ -85,3 +88,13 @@ assert len(before) > 1000
 assert [key for key, value in before.items() if after[key] is not value] == [(id(dlt.Pipeline), "__init__")]
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_speed_ups_give_dlts_own_answers(site):
+    site.load(dlt.resource(rows(1), name="eggs"))
+    pipeline = site.pipeline()
+    [output] = next(iter(pipeline.run(rows(2), table_name="eggs").metrics.values()))[0]["outputs"]
+    assert output["schemas"] == [{"name": "farm", "version_hash": pipeline.default_schema.version_hash}]
+    for kinds in ((GcpOAuthCredentials, AwsCredentials), (AwsCredentials, GcpOAuthCredentials)):
+        assert resolve.extract_inner_hint(kinds[0] | kinds[1]) is kinds[0]
+        assert len(kinds[0]()) == sum(1 for _ in kinds[0]()) > 3

@@ -180,7 +180,7 @@ def test_a_key_with_a_quote_and_a_database_that_may_not_read_files_are_loaded(si
 
 
 def test_only_large_loads_go_as_parquet_and_the_choice_is_not_stored(site):
-    site.load(dlt.resource(rows(*range(5000)), name="eggs"))
+    site.load(dlt.resource(rows(*range(5000), laid_by="a hen of the upper field"), name="eggs"))
     assert site.formats("eggs") == {"parquet"}
     assert "parquet" not in site.sql("SELECT schema FROM raw._dlt_version")[0][0]
     site.load(dlt.resource(rows(5000), name="eggs"))

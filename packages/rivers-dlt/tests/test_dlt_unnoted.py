@@ -1,14 +1,17 @@
 """Loads that the destination has no note of: into a function of the user's, and by plain dlt."""
 
 import re
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 
 import dlt
+import pyarrow as pa
 import pytest
 import rivers as rs
 from dlt.common.storages import PackageStorage
 from dlt.load import Load
 from dlt.sources import incremental
-from dlt_site import DAILY, LakeSite, Site, SQLiteSite, killed_before, rows
+from dlt_site import DAILY, LakeSite, Site, SQLiteSite, killed_before, rows, with_table_formats
 
 from rivers_dlt import DltError, DltSourceAssets
 
@@ -113,3 +116,86 @@ def test_a_load_that_plain_dlt_left_broken_in_a_lost_folder_is_found_and_refused
         site.sql(f"DELETE FROM raw.orders WHERE _dlt_load_id = '{load_id}'")
     site.load(orders(1, 2, 3))
     assert site.column("orders") == [1, 2, 3]
+
+
+def weights(*ids, table_format=None):
+    """Arrow data, newest first, with a transformer whose table lacks the cursor."""
+    first = datetime(2025, 3, 1, tzinfo=UTC)
+    table = {
+        "id": ids[::-1],
+        "at": [first + timedelta(seconds=number) for number in ids[::-1]],
+        "kg": pa.array([number / 10 for number in ids[::-1]], pa.float32()),
+        "price": [Decimal("1.10")] * len(ids),
+        "day": [date(2025, 3, 1)] * len(ids),
+        "sold": [True] * len(ids),
+        "note": ["it's 5%s"] * len(ids),
+        "none": pa.nulls(len(ids), pa.string()),
+    }
+    parent = dlt.resource([pa.table(table)], name="weights", table_format=table_format)
+    parent.apply_hints(incremental=incremental("at", range_start="open"))
+    child = dlt.transformer(lambda page: page.select(["id"]), name="tags", data_from=parent, table_format=table_format)
+    return dlt.source(lambda: [parent, child], name="farm")()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["duckdb", "postgres", "sqlite", "delta", "iceberg"])
+def test_arrow_rows_that_plain_dlt_left_without_a_load_id_are_found_and_refused(tmp_path, kind, request, monkeypatch):
+    table_format = kind if kind in ("delta", "iceberg") else None
+    if table_format:
+        with_table_formats()
+        site = LakeSite.at(tmp_path)
+    elif kind == "postgres":
+        site = Site(tmp_path, destination=dlt.destinations.postgres(request.getfixturevalue("postgres").url))
+    else:
+        site = SQLiteSite.at(tmp_path) if kind == "sqlite" else Site(tmp_path)
+    site.pipeline().run(weights(1, table_format=table_format))
+    site.lose_folder()
+    assert site.load(weights(1, 2, table_format=table_format))["farm_weights"]["table/rows_written"] == 1
+    with killed_before(Load, "complete_package"):
+        site.pipeline().run(weights(1, 2, 3, table_format=table_format))
+    site.lose_folder()
+    newest = range(1, 100)
+    for table, allowed in (("weights", "tags"), ("tags", "weights")):
+        monkeypatch.setenv("LOAD__RESEND", allowed)
+        failure = site.on(table).run(weights(*newest, table_format=table_format)).failed["farm_weights"]
+        assert f"{table} already has rows of this reading" in failure
+    monkeypatch.setenv("LOAD__RESEND", "weights,tags")
+    assert site.load(weights(*newest, table_format=table_format))["farm_weights"]["table/rows_written"] == 97
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("table_format", [None, "delta"])
+def test_a_broken_load_is_also_found_after_another_resource_has_run_in_the_new_folder(tmp_path, table_format):
+    if table_format:
+        with_table_formats()
+    site = LakeSite.at(tmp_path) if table_format else Site(tmp_path)
+    with killed_before(Load, "complete_package"):
+        site.pipeline().run(orders(1, table_format=table_format))
+    site.lose_folder()
+    site.load(dlt.resource(rows(1), name="other"))
+    assert "which never finished" in site.run(orders(1, 2, table_format=table_format)).failed["orders"]
+
+
+@pytest.mark.slow
+def test_files_that_show_no_load_id_are_taken_over_only_when_that_is_allowed(tmp_path, monkeypatch):
+    def lake(name):
+        files = dlt.destinations.filesystem(str(tmp_path / name / "lake"), layout="{table_name}/{file_id}.{ext}")
+        return Site(tmp_path / name, destination=files)
+
+    ours, theirs, storage = lake("ours"), lake("theirs"), rs.Storage.memory()
+    for newest in (1, 2):
+        ours.on(f"pod {newest}").load(orders(1, newest), storage=storage)
+    theirs.pipeline().run(orders(1))
+    theirs.lose_folder()
+    assert "LOAD__RESEND=orders," in theirs.run(orders(1, 2)).failed["orders"]
+    monkeypatch.setenv("LOAD__RESEND", "orders")
+    assert theirs.load(orders(1, 2))["orders"]["table/rows_written"] == 1
+
+
+@pytest.mark.slow
+def test_a_function_gets_a_partition_once_also_when_only_the_folder_lasts(sink):
+    for _ in range(2):
+        sink.site.load(
+            dlt.resource(lambda: dlt.current.interval() and [rows(1)], name="orders"), partition="2025-03-01"
+        )
+    assert sink.received == [1]

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Unpack
 
 import rivers as rs
@@ -21,6 +22,8 @@ from rivers_dlt.run import probes
 
 _HOW_TO_SPLIT = "Use resource_assets(), or split the source with with_resources() and give each part a DltSourceAssets."
 _PLACE = "dlt/place"
+# For `doctor`. dlt has no resource through which it could find the connections.
+_PIPELINES: "weakref.WeakKeyDictionary[DltSourceAssets, Pipeline]" = weakref.WeakKeyDictionary()
 
 
 class DltSourceAssets(pickling.Portable):
@@ -67,6 +70,8 @@ class DltSourceAssets(pickling.Portable):
         self.output_defs = list(outputs.values())
         self._outputs = {name: output.name or "" for name, output in outputs.items()}
         self._place = target.place if pipeline else None
+        if pipeline:
+            _PIPELINES[self] = pipeline
 
     @functools.cached_property
     def source(self) -> DltSource:
@@ -88,6 +93,7 @@ class DltSourceAssets(pickling.Portable):
         def decorate(body: Callable[..., Any]) -> rs.MultiAsset:
             outputs, memory = self.output_defs, {}
             if self._pipeline is None and (pipeline := _pipeline_of(body)):
+                _PIPELINES[self] = pipeline
                 target = Target.declared(pipeline, self._schema)
                 outputs, memory = list(define(self.source, self._asset_def_fn, target).values()), {_PLACE: target.place}
             step = pickling.portable(body)
@@ -173,6 +179,12 @@ class DltSourceAssets(pickling.Portable):
             raise ValueError("check() needs the pipeline. Pass it here, or to DltSourceAssets as pipeline=.")
         _check_is_pipeline(pipeline)
         return probes.check(self._given, pipeline, self._schema, self._secrets)
+
+
+def doctor_definitions(outputs: Mapping[str, Mapping[str, str]], resources: Mapping[str, Any]) -> Iterator[kit.Finding]:
+    """For `doctor --definitions`: `check()` each `DltSourceAssets` whose pipeline is known."""
+    for assets, pipeline in list(_PIPELINES.items()):
+        yield from assets.check(pipeline)
 
 
 def _check_is_pipeline(pipeline: object) -> None:

@@ -12,7 +12,7 @@ from dlt.common.schema.typing import TAnySchemaColumns, TSchemaContract, TTableF
 from dlt.common.typing import TColumnNames, TLoaderFileFormat, TRefreshMode
 
 import rivers_integration_kit as kit
-from rivers_dlt.compat import folder_locks, idle_wait, internals, memos, secrets
+from rivers_dlt.compat import folder_locks, internals, memos, secrets, shortcuts
 from rivers_dlt.compat.cursor_bounds import Window
 from rivers_dlt.definition import sources
 from rivers_dlt.definition.tables import Place, Target
@@ -114,7 +114,7 @@ class Load:
     def _prepared(self, ledger: kit.Ledger) -> Iterator[Progress]:
         pipeline = self.pipeline
         memos.install()
-        idle_wait.install()
+        shortcuts.install()
         with (
             secrets.masked(ledger.masker),
             folder_locks.running(pipeline.working_dir, ledger.log),

@@ -41,9 +41,12 @@ def install() -> None:
         if given["dev_mode"]:  # it asks for an empty folder, so it has to wait
             with running(folder), making(folder):
                 return plain(pipeline, *arguments, **keywords)
-        with making(folder), kit.mutex_if_free(_name(folder)) as is_idle:
-            with contextlib.nullcontext() if is_idle else _read_only(pipeline):
-                return plain(pipeline, *arguments, **keywords)
+        with (
+            making(folder),
+            kit.mutex_if_free(_name(folder)) as is_idle,
+            contextlib.nullcontext() if is_idle else _read_only(pipeline),
+        ):
+            return plain(pipeline, *arguments, **keywords)
 
     Pipeline.__init__ = make  # type: ignore[method-assign, assignment]
 

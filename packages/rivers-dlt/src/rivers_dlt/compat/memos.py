@@ -1,35 +1,61 @@
-"""Makes two pure functions of dlt remember their answers. They take a third of the time for a small resource."""
+"""Makes pure functions of dlt remember their answers. They take almost half of the time for a small resource."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from dlt.common import jsonpath
-from dlt.common.configuration.providers import environ
+from dlt.common import jsonpath, validation
+from dlt.common.configuration import container, resolve
+from dlt.common.configuration.providers import context, environ
+from dlt.common.configuration.specs import base_configuration
+from dlt.common.storages.load_package import ParsedLoadJobFileName
 
 from rivers_dlt.compat.versions import is_tested
 
-_REMEMBERED = (
+_MOST = 4096
+_OF_TEXTS = (
     (jsonpath, "_parse"),  # builds a whole parser, four times for each cursor
-    (environ, "is_secret_hint"),  # takes a type apart, for each section in which a setting is looked up
+    (ParsedLoadJobFileName, "parse"),  # for all of a package's files, once for each table
+)
+# dlt resolves its settings some thirty times for each resource, and each time takes their types apart.
+_OF_TYPES = (
+    (environ, "is_secret_hint"),
+    (resolve, "extract_inner_hint"),
+    (resolve, "is_base_configuration_inner_hint"),
+    (resolve, "is_context_inner_hint"),
+    (resolve, "is_optional_type"),
+    (resolve, "is_union_type"),
+    (container, "is_subclass"),
+    (context, "is_subclass"),
+    (validation, "get_type_hints"),
 )
 
 
 @functools.cache
 def install() -> None:
     """Once, and for the whole process, since runs overlap in threads."""
-    for module, name in _REMEMBERED if is_tested() else ():
-        if plain := vars(module).get(name):
-            setattr(module, name, _remembering(plain))
+    if not is_tested():
+        return
+    for owner, name in (*_OF_TEXTS, *_OF_TYPES):
+        if plain := getattr(owner, name, None):
+            function = functools.lru_cache(_MOST)(plain) if (owner, name) in _OF_TEXTS else _by_identity(plain)
+            setattr(owner, name, staticmethod(function) if isinstance(owner, type) else function)
+    # It counts the fields of the class, whenever a configuration is tested for truth.
+    configuration: Any = base_configuration.BaseConfiguration
+    count = _by_identity(lambda fields: sum(map(base_configuration.is_valid_configspec_field, fields.values())))
+    configuration.__len__ = lambda self: count(self.__dataclass_fields__)
 
 
-def _remembering(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    remembered = functools.lru_cache(maxsize=1024, typed=True)(plain)
+def _by_identity(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """Not by equality: a type may have no hash, and `A | B` equals `B | A`, of which dlt picks the first."""
+    known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
-    def function(argument: Any) -> Any:
-        try:
-            return remembered(argument)
-        except TypeError:  # a type whose annotation cannot be hashed
-            return plain(argument)
+    def function(*arguments: Any, **keywords: Any) -> Any:
+        key = (*map(id, arguments), *keywords, *map(id, keywords.values()))
+        if (found := known.get(key)) is None:
+            if len(known) >= _MOST:
+                known.clear()
+            found = known[key] = plain(*arguments, **keywords), arguments, keywords  # kept, so that no id is reused
+        return found[0]
 
     return function

@@ -17,6 +17,15 @@ class Change(TypedDict):
     after: NotRequired[Any]
 
 
+def copy_of(value: Any) -> Any:
+    """`deepcopy`, but quicker on a state's plain parts. The whole state is copied for each family."""
+    if type(value) is dict:
+        return {key: copy_of(item) for key, item in value.items()}
+    if type(value) is list:
+        return [copy_of(item) for item in value]
+    return value if value is None or type(value) in (str, int, float, bool) else copy.deepcopy(value)
+
+
 def between(before: State, after: State) -> list[Change]:
     return [change for change in _between(before, after, []) if change["path"] != ["rivers", "version"]]
 

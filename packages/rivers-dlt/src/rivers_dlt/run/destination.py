@@ -1,8 +1,12 @@
 """Asks a destination what has arrived, and takes rows back."""
 
 import contextlib
+import functools
+import importlib
+import json
+import operator
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dlt import Pipeline, Schema
@@ -17,9 +21,11 @@ import rivers_integration_kit as kit
 from rivers_dlt.compat import internals
 from rivers_dlt.errors import Refused
 from rivers_dlt.run.notes import FileNotes, KeyedNotes, Notes, SchemaNotes, TableNotes, remove_files, rows_of
+from rivers_dlt.run.witnesses import Witness
 
 NOTES, RECEIPTS = "_dlt_rivers_notes", "_dlt_rivers_partitions"
 _OPEN_FORMATS = ("delta", "iceberg")
+_MOST_VALUES = 2000  # of one statement, in SQL Server
 
 
 class Destination:
@@ -38,6 +44,10 @@ class Destination:
         self.finds_overlaps = self._notes not in (Notes, SchemaNotes)
         self.notes, self.receipts = self._notes(client, pipeline, NOTES), self._notes(client, pipeline, RECEIPTS)
 
+    def shows_rows(self, table: str) -> bool:
+        """Whether `last_load` or `has_any` can see the rows of a root table."""
+        return False
+
     def has_load(self, load_id: str) -> bool:
         """Whether dlt has completed that package."""
         return False
@@ -45,6 +55,10 @@ class Destination:
     def last_load(self, table: str) -> str | None:
         """The id of the newest load that has rows in a root table, if that can be told."""
         return None
+
+    def has_any(self, table: str, witnesses: Sequence[Witness]) -> bool:
+        """Whether a root table has one of these rows."""
+        return False
 
     def finds_rows(self, chain: Sequence[Any], has_load_id: bool) -> bool:
         """Whether `remove_rows` works on these tables. `has_load_id`: the new rows hold it."""
@@ -87,11 +101,22 @@ class _Store(Destination):
             return False
         return stored is not None and internals.load_of(stored) == load_id
 
+    def holds(self, table: str, load_id: str | None, rows: int) -> bool | None:
+        """dlt stores a table's schema before its first row."""
+        try:
+            stored = self.client.get_stored_schema(self.client.schema.name)
+        except DestinationUndefinedEntity:
+            return False
+        return None if stored and table in json.loads(stored.schema)["tables"] else False
+
 
 class _Warehouse(Destination):
     """Any SQL destination. Its rows are never deleted, since that has been tried only on the kinds below."""
 
     _notes: type[Notes] = TableNotes
+
+    def shows_rows(self, table: str) -> bool:
+        return True
 
     def has_load(self, load_id: str) -> bool:
         return bool(self._sql(f"SELECT 1 FROM {self._loads()}", load_id))
@@ -101,6 +126,18 @@ class _Warehouse(Destination):
             return None
         [(load_id,)] = self._sql(f"SELECT max({self._load_id}) FROM {self._table(table)}")
         return str(load_id) if load_id else None
+
+    def has_any(self, table: str, witnesses: Sequence[Witness]) -> bool:
+        [(_, stored)] = self.client.get_storage_tables([table])
+        rows = _within(witnesses, stored)
+        step = max(1, _MOST_VALUES // (2 * len(stored) or 1))
+        for start in range(0, len(rows), step):
+            some = rows[start : start + step]
+            tests = (" AND ".join(f"{self._column(name)} BETWEEN %s AND %s" for name in row) for row in some)
+            values = [value for row in some for ends in row.values() for value in ends]
+            if self._count(f"{self._table(table)} WHERE ({') OR ('.join(tests)})", *values):
+                return True
+        return False
 
     def holds(self, table: str, load_id: str | None, rows: int) -> bool | None:
         if load_id is None:
@@ -234,8 +271,42 @@ class _Files(Destination):
         return any(self._files(table, load_id) for table in (schema.state_table_name, schema.loads_table_name))
 
     def last_load(self, table: str) -> str | None:
+        if self._is_open_table(table):
+            ids = (load_id for rows in self._scan(table, ["_dlt_load_id"]) for load_id in rows[0].unique().to_pylist())
+            return max(filter(None, ids), default=None)
         files = self._files(table, "") if self.finds_rows([{"name": table}], has_load_id=False) else []
         return max((found for file in files for found in re.findall(r"(?<!\d)\d{10}\.\d+", file)[-1:]), default=None)
+
+    def shows_rows(self, table: str) -> bool:
+        return self._is_open_table(table) or "{load_id}" in self.client.config.layout
+
+    def has_any(self, table: str, witnesses: Sequence[Witness]) -> bool:
+        if not self._is_open_table(table):
+            return False
+        dataset = importlib.import_module("pyarrow.dataset")
+        field = dataset.field
+        for rows in self._scan(table, [name for witness in witnesses for name in witness]):
+            for row in _within(witnesses, rows.schema.names):
+                tests = ((field(name) >= low) & (field(name) <= high) for name, (low, high) in row.items())
+                if dataset.dataset(rows).count_rows(functools.reduce(operator.and_, tests)):
+                    return True
+        return False
+
+    def _scan(self, table: str, columns: Sequence[str]) -> Iterator[Any]:
+        """A Delta or Iceberg table in parts, with those of the columns that it has."""
+        from dlt.common.libs.pyarrow import pyarrow  # type: ignore[attr-defined]
+
+        table_format = self.client.schema.tables[table]["table_format"]
+        try:
+            opened = self.client.load_open_table(table_format, table)
+        except DestinationUndefinedEntity:
+            return
+        if names := [field.name for field in opened.schema().fields if field.name in columns]:
+            is_delta = table_format == "delta"
+            parts = (
+                opened.scan(columns=names) if is_delta else opened.scan(selected_fields=names).to_arrow_batch_reader()
+            )
+            yield from (pyarrow.table(pyarrow.record_batch(part)) for part in parts)
 
     def finds_rows(self, chain: Sequence[Any], has_load_id: bool) -> bool:
         if self._is_open_table(chain[0]["name"]):
@@ -269,6 +340,13 @@ class _Files(Destination):
             return [file for file in self.client.list_table_files(table) if load_id in file]
         except DestinationUndefinedEntity:
             return []
+
+
+def _within(witnesses: Sequence[Witness], columns: Iterable[str]) -> list[Witness]:
+    """Without the columns that the table has yet to get."""
+    known = set(map(str.casefold, columns))
+    rows = ([item for item in witness.items() if item[0].casefold() in known] for witness in witnesses)
+    return [dict(row) for row in rows if row]
 
 
 _KINDS = {"duckdb": _DuckDB, "postgres": _Postgres, "filesystem": _Files}

@@ -148,7 +148,7 @@ class Extraction:
     def _read(self, package: "_Package", schema: Schema, state: State) -> Iterator[None]:
         reading, source, turn = self.reading, package.source, package.packing.reading
         names = [name for family in turn for name in family]
-        before = package.state_at_start if reading.refresh else copy.deepcopy(state)
+        before = package.state_at_start if reading.refresh else changes.copy_of(state)
         for name in names:
             spent_iterators.check_unread(reading.resources[name])
             reading.overwrites.check_hints(name, [*names, *package.packing_names()])

@@ -27,7 +27,7 @@ from rivers_dlt.definition.tables import is_duckdb
 from rivers_dlt.errors import OutOfTime, is_interrupt
 
 # Below this many bytes of JSON, the text is loaded in less time than pyarrow takes to import.
-WORTH_PARQUET = 40_000
+WORTH_PARQUET = 150_000
 # DuckDB's time and memory for one INSERT grow faster than its length.
 _LONGEST_STATEMENT = 100_000
 _NEEDS_TEXT = (

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-import dlt
 from dlt import Pipeline
+from dlt.common.configuration import configspec, resolve_configuration
+from dlt.common.configuration.specs import BaseConfiguration
 from dlt.common.destination.exceptions import DestinationUndefinedEntity
 from dlt.common.schema.typing import PIPELINE_STATE_TABLE_NAME
 from dlt.common.schema.utils import get_root_table
@@ -209,9 +210,16 @@ class Packages:
         return [self.pipeline.get_load_package_info(load_id) for load_id in load_ids]
 
 
+@configspec
+class _Settings(BaseConfiguration):
+    """Not read by `dlt.config.get`, whose answer cannot be told from a secret, and would be masked."""
+
+    resend: str = ""
+
+
 def may_resend(load_id: str) -> bool:
-    """The setting names a load, so it does no harm when it is left in place."""
-    return load_id in (dlt.config.get("load.resend", str) or "").replace(",", " ").split()
+    """The setting names a load, or a table that is checked only once, so it does no harm when it is left in place."""
+    return load_id in resolve_configuration(_Settings(), sections=("load",)).resend.replace(",", " ").split()
 
 
 def how_to_resend(load_id: str) -> str:

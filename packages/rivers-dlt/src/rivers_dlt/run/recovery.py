@@ -22,8 +22,9 @@ def announce(destination: Destination, store: BatchStore, batches: Sequence[Batc
     stays = not destination.keeps_notes
     for batch in batches:
         batch.stamped, batch.counted = [], {}
-        batch.checksums |= {root: store.checksum(batch, root) for root in repeats.at_risk(destination, batch)}
-        for root in repeats.appending(destination, batch) if destination.keeps_notes else ():
+        appending = repeats.appending(destination, batch)
+        batch.checksums |= {root: store.checksum(batch, root) for root in repeats.at_risk(batch, appending)}
+        for root in appending if destination.keeps_notes else ():
             if destination.finds_rows(batch.chain(root), _has_load_id(store, batch, root)):
                 batch.stamped.append(root)
                 batch.marks |= {table["name"]: destination.mark(table["name"]) for table in batch.chain(root)[1:]}

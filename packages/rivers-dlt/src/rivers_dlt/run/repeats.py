@@ -17,9 +17,9 @@ def appending(destination: Destination, batch: Batch) -> list[str]:
     return [root for root in roots if table_appends(prepared(root))]
 
 
-def at_risk(destination: Destination, batch: Batch) -> list[str]:
+def at_risk(batch: Batch, appending: Sequence[str]) -> list[str]:
     """Those of them that would get the same rows from another reading."""
-    roots = [root for root in appending(destination, batch) if batch.has_rows(root)]
+    roots = [root for root in appending if batch.has_rows(root)]
     return [root for root in roots if batch.window or set(batch.writers(root)) & set(batch.unmoved)]
 
 
@@ -49,7 +49,7 @@ def repeated(destination: Destination, store: BatchStore, batch: Batch, earlier:
         batch: One that has been extracted.
         earlier: What earlier runs had left, and this step has loaded.
     """
-    roots = [] if batch.is_refresh else at_risk(destination, batch)
+    roots = [] if batch.is_refresh else at_risk(batch, appending(destination, batch))
     if batch.partition is None:
         known = {each for other in earlier for each in other.checksums.items()}
         return [root for root in roots if known and (root, store.checksum(batch, root)) in known]

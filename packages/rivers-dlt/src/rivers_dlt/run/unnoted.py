@@ -1,38 +1,64 @@
 """Refuses to append after a load that the destination has no note of, and whose rows may have arrived.
 
-That is any load into a function of the user's, which can be asked nothing, so rivers' journal keeps what it was sent.
+That is any load into a function of the user's, which can be asked nothing, so we keep what it was sent.
 And it is one that plain dlt left broken, in a folder that is gone.
 """
 
+import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import rivers_integration_kit as kit
 from rivers_dlt.errors import Refused
-from rivers_dlt.plan.batches import Batch
+from rivers_dlt.plan.batches import Batch, format_of
 from rivers_dlt.run import recovery, repeats
 from rivers_dlt.run.batch_store import BatchStore
 from rivers_dlt.run.destination import Destination
 from rivers_dlt.run.packages import Packages, how_to_resend, may_resend
+from rivers_dlt.run.witnesses import witnesses_in
 
 _VERSION = 1
 _CHECKED = "dlt/checked"
+
+
+class _Journal:
+    """rivers' journal, with a copy in the pipeline's folder. A script's storage may end with its process."""
+
+    def __init__(self, journal: kit.Journal, folder: Path) -> None:
+        self._journal, self._folder = journal, folder
+
+    def read(self, output: str, name: str) -> Any:
+        file = self._file(output, name)
+        return self._journal.read(output, name) or (json.loads(file.read_bytes()) if file.exists() else None)
+
+    def write(self, output: str, name: str, value: Any) -> None:
+        with kit.replacing(self._file(output, name)) as draft:
+            draft.write_text(json.dumps(value))
+        self._journal.write(output, name, value)
+
+    def _file(self, output: str, name: str) -> Path:
+        return self._folder / f"{kit.code_version(output, name)}.json"
 
 
 class Unnoted:
     """`outputs` has the name of each output, by the name of its resource."""
 
     def __init__(self, journal: kit.Journal, outputs: Mapping[str, str], packages: Packages, store: BatchStore) -> None:
-        self._journal, self._outputs, self._packages, self._store = journal, outputs, packages, store
-        self._is_new_folder = False
+        folder = Path(packages.pipeline.working_dir)
+        self._journal, self._outputs = _Journal(journal, folder / "journal"), outputs
+        self._packages, self._store = packages, store
+        # It stays, for the resources that this step has not selected.
+        self._came_late = folder / "newer-than-dataset"
 
     def may_exist(self, destination: Destination) -> bool:
         """Before the step loads anything. A folder that has seen a load would also hold a broken one's package."""
         if not destination.keeps_notes:
             return True
         has_loaded = bool(self._packages.pipeline.list_completed_load_packages())
-        self._is_new_folder = not has_loaded and destination.client.is_storage_initialized()
-        return self._is_new_folder
+        if not has_loaded and destination.client.is_storage_initialized():
+            self._came_late.touch()
+        return self._came_late.exists()
 
     def repeated(self, destination: Destination, batch: Batch) -> list[str]:
         """The root tables that already have the batch's rows. Raises if they may have some."""
@@ -41,15 +67,21 @@ class Unnoted:
         writers = self._writers(destination, batch)
         if not destination.keeps_notes:
             return list({root for name in writers for root in self._sent_before(batch, name, writers[name])})
-        for name, roots in writers.items() if self._is_new_folder else ():
+        for name, roots in writers.items() if self._came_late.exists() else ():
             if not self._journal.read(self._outputs[name], _CHECKED):  # it takes a scan of the table
                 for root in roots:
                     _check_last_load(destination, root)
+                    if batch.partition is None and name not in batch.unmoved and not may_resend(root):
+                        self._check_rows(destination, batch, root)
                 self._journal.write(self._outputs[name], _CHECKED, True)
         return []
 
     def sending(self, destination: Destination, batches: Sequence[Batch]) -> None:
         """Before their first row."""
+        for batch in batches if destination.keeps_notes else ():
+            if not all(map(destination.shows_rows, batch.roots)):  # another machine would take them for plain dlt's
+                for name in self._writers(destination, batch):
+                    self._journal.write(self._outputs[name], _CHECKED, True)
         for batch in batches if not destination.keeps_notes else ():
             for name in self._writers(destination, batch):
                 sent = {
@@ -67,6 +99,23 @@ class Unnoted:
             for name in batch.rows.keys() & self._outputs.keys():
                 if (sent := self._last_sent(batch, name)) and sent["load_id"] in batch.load_ids:
                     self._journal.write(self._outputs[name], _entry(batch), sent | {"is_whole": True})
+
+    def _check_rows(self, destination: Destination, batch: Batch, root: str) -> None:
+        """For rows without a load id. They are past the stored cursor, so no finished load has brought them."""
+        files = [self._store.folder_of(batch) / file for file in batch.files_of(root) if format_of(file) == "parquet"]
+        if not destination.shows_rows(root) and destination.holds(root, None, 0) is not False:
+            reason = (
+                f"{root} may have been loaded by another program, and this destination cannot tell whether its last "
+                "load finished. If it did not, its rows would come again. Check that once"
+            )
+        elif files and destination.has_any(root, [row for file in files for row in witnesses_in(file)]):
+            reason = (
+                f"{root} already has rows of this reading, as after a load that never finished, so they would come "
+                "again. Delete the rows that are past the stored cursor"
+            )
+        else:
+            return
+        raise Refused(f'{reason}, or load anew with refresh="drop_data". {how_to_resend(root)}')
 
     def _writers(self, destination: Destination, batch: Batch) -> dict[str, list[str]]:
         """The resources that append rows, each with its root tables."""
