@@ -206,6 +206,20 @@ def test_an_append_of_everything_is_not_recorded_unchecked_unless_the_user_says_
     assert materialize([asset], {"airbyte": make_airbyte(configuration_api_url="")}).success
 
 
+@pytest.mark.parametrize("destination", ["hubspot", "unreadable"])
+def test_what_an_application_may_have_rejected_is_not_recorded_unchecked(server, make_airbyte, destination):
+    server.fail("/api/v1/", 500, times=1000)
+    if destination == "unreadable":
+        server.fail("destinations/", 403, times=1000)
+    else:
+        server.warehouse = server.add_destination(destination)
+    asset = table_assets(server.add_connection(), ["boats"], retry=rs.RetryPolicy(1))
+    failure = materialize([asset], {"airbyte": make_airbyte()}).failed["boats"]
+    assert "did not say whether the destination rejected records of boats" in failure
+    assert len(server.jobs) == 1
+    assert materialize([asset], {"airbyte": make_airbyte(configuration_api_url="")}).success
+
+
 def test_rejected_records_fail_their_output_with_no_retry(server, airbyte):
     server.rejected = 2
     asset = table_assets(server.add_connection(), ["boats"], retry=rs.RetryPolicy(max_retries=1))

@@ -10,7 +10,7 @@ from dlt.pipeline.exceptions import PipelineStepFailed
 
 import rivers_integration_kit as kit
 from rivers_airbyte import AirbyteError, connector_source
-from rivers_airbyte.connectors.text_files import TextFile
+from rivers_airbyte.connectors.text_files import TextFile, without_index
 
 
 def load(site, text, **options):
@@ -86,3 +86,9 @@ def test_a_first_line_that_is_no_header_of_this_kind_is_refused_with_the_fix(nam
         file.configure({"format": "csv", "reader_options": json.dumps(options)})
         file.restore(row := dict.fromkeys(names, "x"))
         assert row == dict.fromkeys(names, "x")
+
+
+@pytest.mark.parametrize("options", [{"sep": ";"}, "{'sep': ';'}", "[]"])
+def test_reader_options_that_are_not_the_text_of_an_object_are_named(options):
+    with pytest.raises(AirbyteError, match="reader_options must be the text of a JSON object"):
+        without_index({"format": "csv", "reader_options": options})

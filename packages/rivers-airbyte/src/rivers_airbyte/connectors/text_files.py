@@ -4,6 +4,7 @@ It reads with pandas, which makes 1234 of `01234` and a null of `NA`, and leaves
 the file's own text, and the numbers are read here.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Sequence
@@ -29,8 +30,14 @@ def without_index(config: Json) -> Json:
     """If rows are longer than the header, pandas takes their first fields for an index, which the connector drops."""
     if config.get("format") != "csv":
         return config
-    options = json.loads(config.get("reader_options") or "{}")
-    return config | {"reader_options": json.dumps({"index_col": False} | options)}
+    return config | {"reader_options": json.dumps({"index_col": False} | _options_of(config))}
+
+
+def _options_of(config: Json) -> Json:
+    with contextlib.suppress(TypeError, ValueError):
+        if isinstance(options := json.loads(config.get("reader_options") or "{}"), dict):
+            return options
+    raise AirbyteError("""The config's reader_options must be the text of a JSON object, such as '{"sep": ";"}'.""")
 
 
 class TextFile:
@@ -46,7 +53,7 @@ class TextFile:
         if config.get("format") not in ("csv", "fwf"):
             return config
         config = without_index(config)
-        options = self._options = json.loads(config.get("reader_options") or "{}")
+        options = self._options = _options_of(config)
         if config["format"] == "csv":
             self._check_header()
         if options.get("header", 0) is None and "names" not in options:

@@ -44,6 +44,11 @@ _LONGEST_NAME = {"postgres": 63, "mysql": 64, "redshift": 127}
 _NEVER_CUT = 20
 
 
+def is_database(destination: AirbyteDestination) -> bool:
+    """Certainly so. Any other may be an application, such as HubSpot."""
+    return destination.destination_type in _TABLE_RULES
+
+
 def table_of(connection: AirbyteConnection, stream: AirbyteStream, derived: str | None = None) -> kit.TableAddress:
     """Where the stream's table is, or a table derived from it, which keeps its given name."""
     destination = connection.destination or AirbyteDestination()

@@ -111,6 +111,7 @@ class SyncReport:
         link: The job's page.
         previous: The id of the connection's job before this one, if that is known.
         lacks_details: The resource has a configuration API, which did not give them.
+        may_have_rejected: They are lacking, and the destination may be of a kind that rejects records.
     """
 
     job: AirbyteJob
@@ -119,6 +120,7 @@ class SyncReport:
     link: str
     previous: int | None = None
     lacks_details: bool = False
+    may_have_rejected: bool = False
 
     def sent_nothing(self, stream: AirbyteStream) -> bool:
         """Certainly so. A full refresh that sends nothing empties its table, and a failed attempt may not count all."""

@@ -34,11 +34,11 @@ class Verdicts:
             if stream.key not in synced:
                 ledger.failed(output, f"Airbyte job {report.job.job_id} did not include the stream {stream.label}.")
                 continue
-            if stream.sync_mode == APPENDS_ALL and report.lacks_details:
+            if doubt := _doubt(report, stream):
                 reason = (
-                    f"Airbyte job {report.job.job_id} succeeded, but the configuration API did not say whether it took "
-                    f"several attempts, each of which would have appended {stream.label}. See {report.link}. To go "
-                    'without that check, give the resource configuration_api_url="".'
+                    f"Airbyte job {report.job.job_id} succeeded, but the configuration API did not say whether "
+                    f"{doubt}. See {report.link}. To go without that check, give the resource "
+                    'configuration_api_url="".'
                 )
                 ledger.failed(output, reason, retry=False)
                 continue
@@ -75,6 +75,13 @@ class Verdicts:
         for output, stream in self.plan.streams.items():
             reason = f"the job may have appended rows of {labels(appended)}."
             self.ledger.failed(output, reason, bad_data=stream in appended and stream.key in known, retry=False)
+
+
+def _doubt(report: SyncReport, stream: AirbyteStream) -> str | None:
+    """What may have gone wrong in a job that succeeded, and could not be checked."""
+    if stream.sync_mode == APPENDS_ALL and report.lacks_details:
+        return f"it took several attempts, each of which would have appended {stream.label}"
+    return f"the destination rejected records of {stream.label}" if report.may_have_rejected else None
 
 
 def half_appended(connection: AirbyteConnection, details: JobDetails | None) -> list[AirbyteStream]:

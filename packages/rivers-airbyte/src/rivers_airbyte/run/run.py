@@ -6,9 +6,10 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 import rivers_integration_kit as kit
-from rivers_airbyte.definition.connection import AirbyteConnection, labels
+from rivers_airbyte.definition.connection import AirbyteConnection, AirbyteDestination, labels
 from rivers_airbyte.definition.outputs import Definition
 from rivers_airbyte.definition.step import CLEAR
+from rivers_airbyte.definition.tables import is_database
 from rivers_airbyte.errors import AirbyteError, RequestFailed
 from rivers_airbyte.plan import RELOAD, plan
 from rivers_airbyte.results.events import AirbyteJob, JobDetails, SyncReport
@@ -89,8 +90,21 @@ class Run:
                 verdicts.failed(sync.details)
             raise
         lacks_details = bool(api.server.configuration_api_url) and not sync.details
-        report = SyncReport(job, sync.details, sync.joined, link(job.job_id), sync.previous, lacks_details)
+        may_have_rejected = lacks_details and _may_reject(api, live)
+        report = SyncReport(
+            job, sync.details, sync.joined, link(job.job_id), sync.previous, lacks_details, may_have_rejected
+        )
         yield from verdicts.succeeded(report, fetch_columns(api, connection_id) or {})
+
+
+def _may_reject(api: Api, live: AirbyteConnection) -> bool:
+    """Only a destination that is an application leaves records out of a job that succeeds."""
+    try:
+        return not is_database(
+            api.call("GET", f"destinations/{segment(live.destination_id or '')}", AirbyteDestination)
+        )
+    except RequestFailed:
+        return True
 
 
 def _clear(clear: Clear, ledger: kit.Ledger, output: str, connection_id: str, link: Callable[[int], str]) -> kit.Result:
