@@ -4,6 +4,7 @@ import pytest
 from dbt_projects import V2, project_of
 
 from rivers_dbt import DbtProject
+from rivers_dbt.run import levels
 
 
 def pytest_configure(config):
@@ -15,6 +16,13 @@ def pytest_collection_modifyitems(config, items):
     other = "v1" if V2 else "v2"
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other)])
     items[:] = [item for item in items if not item.get_closest_marker(other)]
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_dbt():
+    """A v2 that was started for a level which never came would wait on, among the next tests' processes."""
+    yield
+    levels._drop_all()
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,10 @@
 """Runs a project's assets, and reads what the run left."""
 
+import contextlib
 import json
+import os
 
+import psutil
 import pyarrow
 import pytest
 import rivers as rs
@@ -23,6 +26,16 @@ def run(project, assets, resource=None, **options):
 
 def tables(project, file="wh.duckdb"):
     return {name for (name,) in query(project, "select table_name from information_schema.tables", file)}
+
+
+def v2_processes(project, parent=None):
+    """The command line of each dbt v2 that is running in this project."""
+    found = {}
+    for each in psutil.Process(parent).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # it can end meanwhile
+            if each.name() == "dbt" and each.cwd() == os.path.realpath(project.project_dir):
+                found[each] = each.cmdline()
+    return {each: words for each, words in found.items() if words}
 
 
 def deps(outcome):

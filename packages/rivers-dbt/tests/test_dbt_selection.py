@@ -1,5 +1,6 @@
 """A run builds exactly what it selected."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -28,7 +29,6 @@ from hypothesis import strategies as st
 from rivers_dbt import DbtProject, DbtResource
 from rivers_dbt.definition.selection import pattern
 from rivers_dbt.plan.args import Args
-from rivers_integration_kit.testing import still_running
 
 pytestmark = pytest.mark.slow
 
@@ -165,13 +165,10 @@ def test_nearly_all_of_many_outputs_are_selected_off_the_command_line(tmp_path):
     @project.assets()
     def models(context, dbt: DbtResource):
         for result in dbt.cli(["run"], context):
-            command_lines.extend(
-                " ".join(child.cmdline()) for child in alive(psutil.Process().children(recursive=True))
-            )
+            for child in [] if command_lines else psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    command_lines.append(" ".join(child.cmdline()))
             yield result
-
-    def alive(processes):
-        return [] if command_lines else still_running(processes)
 
     outcome = run(project, models, DbtResource(project, column_schema=False, compiled_sql=False), selection=names[1:])
     assert set(outcome.materialized) == tables(project) == set(names[1:])

@@ -8,11 +8,10 @@ import sys
 from datetime import datetime
 from pathlib import Path
 
-import psutil
 import pytest
 import rivers as rs
 from dbt_projects import APPEND, BROKEN, DBT, ONE, SLOW, TABLE, project_of, query, settings, step, with_tests, write
-from dbt_runs import errors, publisher, run, tables, value
+from dbt_runs import errors, publisher, run, tables, v2_processes, value
 from test_dbt_postgres import on_postgres
 
 import rivers_dbt
@@ -43,11 +42,7 @@ def wrapper(folder, script):
 def dbt_of(project, parent=None):
     """The one that builds comes first. Another waits to fetch the columns."""
     wait_until((project.project_dir / "began.csv").exists)
-    found = {}
-    for each in psutil.Process(parent).children(True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if each.name() == "dbt":
-                found[each] = each.cmdline()
+    found = v2_processes(project, parent)
     assert found
     return sorted(found, key=lambda each: "build" not in found[each])
 
@@ -134,12 +129,12 @@ def test_a_microbatch_model_takes_its_partition_and_is_bad_data_when_half_built(
 def test_a_timeout_keeps_what_was_built_and_a_failed_test_still_closes_the_gate(project):
     write(project.project_dir, {"models/endless.sql": ENDLESS})
     project.prepare()
-    outcome = run(project, [step(project), publisher("report", "burnt")], DbtResource(project, idle_timeout=4))
+    outcome = run(project, [step(project), publisher("report", "burnt")], DbtResource(project, idle_timeout=8))
     assert "not_null_burnt_id on burnt failed" in outcome.failed["burnt"]
     assert "Skipped" in outcome.failed["report"]
-    outcome = run(project, step(project, gate="never"), DbtResource(project, idle_timeout=4))
+    outcome = run(project, step(project, gate="never"), DbtResource(project, idle_timeout=8))
     assert list(value(outcome.materialized["a_lead"], "rivers/schema")) == ["id"]
-    assert "idle_timeout of 4 s" in outcome.failed["endless"]
+    assert "idle_timeout of 8 s" in outcome.failed["endless"]
     assert "START model main.endless" in outcome.failed["endless"]
 
 

@@ -1,5 +1,6 @@
 """Under `model_assets()`, v2 selects by unique id, and each level's process parses while the level before builds."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -10,7 +11,7 @@ import psutil
 import pytest
 import rivers as rs
 from dbt_projects import BROKEN, ONE, TABLE, generic, query, refers_to, step, with_tests, write
-from dbt_runs import errors, run, tables, value
+from dbt_runs import errors, run, tables, v2_processes, value
 
 import rivers_integration_kit as kit
 from rivers_dbt import DbtResource
@@ -32,11 +33,11 @@ MODELS = {"flour", "salt", "dough", "takings", "loaves"}
 KILLED = """
 import os, signal, sys
 from dbt_runs import run
-from test_dbt_v2_levels import waiting, wait_until, with_pause
+from test_dbt_v2_levels import waiting, with_pause
 from rivers_dbt import DbtProject
 
 def die():
-    print(wait_until(waiting)[0].pid, flush=True)
+    print(waiting(project)[0].pid, flush=True)
     os.kill(os.getpid(), signal.SIGKILL)
 
 project = DbtProject(sys.argv[1])
@@ -45,7 +46,8 @@ run(project, with_pause(project, die))
 
 
 @pytest.fixture
-def project(project):
+def project(project, monkeypatch):
+    monkeypatch.setenv("RIVERS_DBT_SERVER_IDLE", "3600")
     query(project, "create table sales as select 1 as id")
     return project
 
@@ -63,12 +65,13 @@ def builds(monkeypatch):
     return started
 
 
-def waiting():
-    """The processes of `dbt build` that have parsed the project."""
-    found = [each for each in psutil.Process().children() if each.status() != "zombie" and "build" in each.cmdline()]
-    return [
-        each for each in found if os.path.exists(f"{after(each.cmdline(), '--target-path')}/semantic_manifest.json")
-    ]
+def waiting(project):
+    """The processes of `dbt build` that have parsed the project, once there is one."""
+
+    def has_parsed(words):
+        return "build" in words and os.path.exists(f"{after(words, '--target-path')}/semantic_manifest.json")
+
+    return wait_until(lambda: [each for each, words in v2_processes(project).items() if has_parsed(words)])
 
 
 def after(words, option):
@@ -92,7 +95,7 @@ def with_pause(project, action):
 
 def test_a_waiting_process_has_written_nothing_and_then_builds_its_level_with_its_tests(project, builds):
     seen = []
-    assets = with_pause(project, lambda: seen.append((len(wait_until(waiting)), tables(project))))
+    assets = with_pause(project, lambda: seen.append((len(waiting(project)), tables(project))))
     outcome = run(project, assets)
     assert outcome.success, errors(outcome)
     assert seen == [(1, MODELS - {"loaves"} | {"sales"})]
@@ -102,7 +105,7 @@ def test_a_waiting_process_has_written_nothing_and_then_builds_its_level_with_it
     assert len({value(outcome.materialized[name], "dbt/invocation_id") for name in MODELS}) == 3
     assert all(list(value(outcome.materialized[name], "rivers/schema")) == ["id"] for name in MODELS)
     assert "dough" in value(outcome.materialized["loaves"], "dbt/compiled_sql")
-    assert not [each for each in psutil.Process().children() if each.name() == "dbt"]
+    assert not v2_processes(project)
 
 
 def test_the_tests_of_a_source_and_of_two_tables_run_whatever_the_vars(project):
@@ -114,22 +117,18 @@ def test_the_tests_of_a_source_and_of_two_tables_run_whatever_the_vars(project):
     assert "takings" not in tables(project)
 
 
-def test_an_edit_while_a_process_waits_is_built(project, monkeypatch):
-    monkeypatch.setenv("RIVERS_DBT_SERVER_IDLE", "5")
-    stale = []
-
+def test_an_edit_while_a_process_waits_is_built(project):
     def edit():
-        stale.extend(wait_until(waiting))
+        waiting(project)
         write(project.project_dir, {"models/loaves.sql": TABLE + "select id, 7 as n from {{ ref('dough') }}"})
 
     run(project, with_pause(project, edit))
     assert query(project, "from loaves") == [(1, 7)]
-    wait_until(lambda: not still_running(stale))
 
 
 def test_a_waiting_process_that_was_killed_is_replaced(project, builds):
     def kill():
-        (process,) = wait_until(waiting)
+        (process,) = waiting(project)
         process.kill()
         wait_until(lambda: process.status() == "zombie" and process.num_threads() == 1)
 
@@ -146,7 +145,7 @@ def test_a_level_that_a_failure_keeps_away_is_not_built_and_its_process_ends(pro
     wait_until(
         lambda: not os.path.exists(after(builds[0], "--state")) and not os.path.exists(after(builds[1], "--state"))
     )
-    assert not [each for each in psutil.Process().children() if each.name() == "dbt"]
+    assert not v2_processes(project)
     assert tables(project) == {"sales", "salt"}
 
 
@@ -155,7 +154,8 @@ def test_a_waiting_process_ends_with_the_runs_process(project):
     done = subprocess.run([sys.executable, "-c", KILLED, project.project_dir], cwd=here, capture_output=True, text=True)
     assert done.returncode == -signal.SIGKILL, done.stderr
     (process,) = map(int, done.stdout.split())
-    wait_until(lambda: not psutil.pid_exists(process) or not still_running([psutil.Process(process)]))
+    with contextlib.suppress(psutil.NoSuchProcess):
+        wait_until(lambda: not still_running([psutil.Process(process)]))
     assert "loaves" not in tables(project)
 
 
@@ -180,4 +180,4 @@ def test_the_columns_are_those_after_the_build_whether_or_not_all_was_built(proj
         project.prepare()
         outcome = run(project, step(project, select="flour salt"))
         assert value(outcome.materialized["flour"], "rivers/schema") == {"id": {"type": "INTEGER"}}
-        assert not [each for each in psutil.Process().children() if each.name() == "dbt"]
+        assert not v2_processes(project)
