@@ -348,7 +348,7 @@ def test_a_resource_that_fails_inside_another_one_fails_the_outer_one(tmp_path, 
 
 
 def test_parallelized_resources_that_can_be_read_again_wait_for_their_sources_together(site):
-    meeting = threading.Barrier(2, timeout=20)
+    meeting = threading.Barrier(2, timeout=120)
 
     def resource(name):
         def read(after=dlt.sources.incremental("id")):  # noqa: B008

@@ -163,6 +163,18 @@ def test_arrow_rows_that_plain_dlt_left_without_a_load_id_are_found_and_refused(
     assert site.load(weights(*newest, table_format=table_format))["farm_weights"]["table/rows_written"] == 97
 
 
+def test_arrow_rows_that_repeat_in_a_table_of_our_own_are_not_taken_for_plain_dlts(site):
+    storage = rs.Storage.memory()
+
+    def deliveries(*days):
+        files = dlt.resource(rows(*days), name="files").apply_hints(incremental=incremental("id"))
+        return files | dlt.transformer(lambda _: pa.table({"id": [7]}), name="readings")
+
+    site.on("pod 1").load(deliveries(1), storage=storage)
+    site.on("pod 2").load(deliveries(1, 2), storage=storage)
+    assert site.column("readings") == [7, 7]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("table_format", [None, "delta"])
 def test_a_broken_load_is_also_found_after_another_resource_has_run_in_the_new_folder(tmp_path, table_format):

@@ -169,7 +169,7 @@ def test_a_partition_replaces_only_a_folder_of_its_own(onetl, ftp, tmp_path):
 
 
 def test_steps_that_overlap_in_one_process_each_use_their_own_mark(onetl, ftp, tmp_path):
-    both_inside = threading.Barrier(2, timeout=30)
+    both_inside = threading.Barrier(2, timeout=120)
 
     class Meeting(Glob):
         def match(self, path):

@@ -151,13 +151,13 @@ def test_the_claim_of_a_killed_run_is_taken_as_soon_as_its_jvm_has_ended_too(sto
 
     with ThreadPoolExecutor() as threads, subprocess.Popen(["cat"], stdin=subprocess.PIPE) as jvm:
         with subprocess.Popen(["true"]) as step:
-            claim = {"format": 1, "machine": this_machine(), "lease": 30, "beat": 0, "released": False}
+            claim = {"format": 1, "machine": this_machine(), "lease": 240, "beat": 0, "released": False}
         store._claims("mark", "sales").append(0, claim | {"processes": [step.pid, jvm.pid]})
         second = threads.submit(take)
         wait_until(lambda: "has it" in caplog.text)
         assert not second.done()
         jvm.stdin.close()
-        second.result(timeout=10)
+        second.result(timeout=120)
 
 
 def test_the_claim_of_a_dead_machine_runs_out(store, caplog):

@@ -79,9 +79,11 @@ class Unnoted:
     def sending(self, destination: Destination, batches: Sequence[Batch]) -> None:
         """Before their first row."""
         for batch in batches if destination.keeps_notes else ():
-            if not all(map(destination.shows_rows, batch.roots)):  # another machine would take them for plain dlt's
+            # Without a load id to go by, another machine would take these rows for plain dlt's.
+            if not all(destination.shows_rows(root) and batch.is_of_dicts(root) for root in batch.roots):
                 for name in self._writers(destination, batch):
-                    self._journal.write(self._outputs[name], _CHECKED, True)
+                    if not self._journal.read(self._outputs[name], _CHECKED):
+                        self._journal.write(self._outputs[name], _CHECKED, True)
         for batch in batches if not destination.keeps_notes else ():
             for name in self._writers(destination, batch):
                 sent = {
