@@ -10,8 +10,9 @@ from dlt.common.storages import FileStorage
 from dlt_estate import forking
 from dlt_site import Site, rows
 
+from rivers_dlt import DltSourceAssets
 from rivers_dlt.compat import folder_locks
-from rivers_integration_kit.testing import wait_until
+from rivers_integration_kit.testing import materialize, wait_until
 
 ROUNDS = int(os.environ.get("START_ROUNDS", "10"))
 
@@ -64,6 +65,28 @@ def test_a_start_during_a_run_neither_waits_nor_writes(site, monkeypatch, has_st
 
     site.load(eggs)
     assert (site.column("eggs"), made[0].dataset_name) == ([1], "other")
+
+
+@pytest.mark.parametrize("case", ["lost before its start", "lost after its start", "left by dev_mode"])
+def test_a_load_makes_the_folder_that_the_start_of_its_pipeline_could_not(site, case):
+    """The lock of a killed run lasts a moment longer than its process, so the next start may find it taken."""
+
+    def eggs(*ids):
+        return dlt.resource(rows(*ids), name="eggs").apply_hints(incremental=dlt.sources.incremental("id"))
+
+    site.load(eggs(1))
+    if case == "left by dev_mode":
+        trial = site.pipeline(dev_mode=True)
+        for newest in (7, 8, 9):
+            trial.run(eggs(newest))
+    elif case == "lost before its start":
+        site.lose_folder()
+    with folder_locks.running(str(site.folder / "here/farm")):
+        pipeline = site.pipeline()
+    if case == "lost after its start":
+        site.lose_folder()
+    assert materialize(DltSourceAssets(eggs(1, 2), pipeline=pipeline).resource_assets()).failed == {}
+    assert site.column("eggs") == [1, 2]
 
 
 def test_a_start_in_dev_mode_empties_the_folder_only_after_the_run(site, caplog):

@@ -117,7 +117,7 @@ class Load:
         shortcuts.install()
         with (
             secrets.masked(ledger.masker),
-            folder_locks.running(pipeline.working_dir, ledger.log),
+            folder_locks.for_a_load(pipeline, ledger.log),
             internals.in_step_with_its_folder(pipeline),
         ):
             internals.point(pipeline, self.options)

@@ -28,6 +28,17 @@ def making(folder: str) -> contextlib.AbstractContextManager[None]:
     return kit.mutex(f"the folder of {_name(folder)}")
 
 
+@contextlib.contextmanager
+def for_a_load(pipeline: Pipeline, log: logging.Logger) -> Iterator[None]:
+    """Hold the folder, and make it anew where `dlt.pipeline()` would now. That call may have had to leave it alone."""
+    with running(pipeline.working_dir, log):
+        found, paths = pipeline.state, pipeline._schema_storage_config
+        if "pipeline_name" not in found or (found["_local"].get("_dev_mode") and not pipeline.dev_mode):
+            with making(pipeline.working_dir), pipeline.managed_state() as state:
+                pipeline._configure(paths.import_schema_path, paths.export_schema_path, False, managed_state=state)
+        yield
+
+
 @functools.cache
 def install() -> None:
     """Once, and for the whole process, since the user's own code makes the call."""
@@ -53,7 +64,7 @@ def install() -> None:
 
 @contextlib.contextmanager
 def _read_only(pipeline: Pipeline) -> Iterator[None]:
-    """Nothing is lost by that: a load reads the folder again, and brings its own dataset's name."""
+    """Nothing is lost by that: a load finishes the start, reads the folder again, and brings its dataset's name."""
     with (
         patched(pipeline, "_create_pipeline", lambda: setattr(pipeline, "first_run", True)),
         patched(pipeline, "_save_state", lambda _: None),
