@@ -176,6 +176,10 @@ def duckdb_truncate():
     yield from twenty_tables("truncate", 3, mode="truncate")
 
 
+def read_files(load, source, _):
+    return source_files.contents(load, source_files.files_of(load, source))
+
+
 def extra_reads():
     """What the look at a source's values adds to a load into PostgreSQL, which is timed as a whole process."""
     rows = [
@@ -190,8 +194,8 @@ def extra_reads():
     files, sqlite = {"type": "file"}, {"type": "sqlite", "instance": str(folder() / "a.db")}
     command, own = Command(folder(), kit.Masker(), SlingResource(), {}, {}), {"source_options": {"flatten": True}}
     sources = {
-        "CSV": (f"file://{folder()}/a.csv", files, source_files.contents, 0),
-        "JSON lines": (f"file://{folder()}/a.jsonl", files, source_files.contents, 0),
+        "CSV": (f"file://{folder()}/a.csv", files, read_files, None),
+        "JSON lines": (f"file://{folder()}/a.jsonl", files, read_files, None),
         "SQLite": ("main.a", sqlite, source_sqlite.columns_of, command),
     }
     for kind, (stream, properties, read, last) in sources.items():

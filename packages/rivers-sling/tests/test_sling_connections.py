@@ -188,9 +188,10 @@ def test_a_missing_sqlite_source_is_named_and_not_created(site):
 
 def test_a_secret_in_the_query_of_a_url_in_the_replication_is_masked(site, refused_port):
     url = f"postgresql://127.0.0.1:{refused_port}/d?user=me&password=hush-hush"
-    everything = site.run(replication("main.books", url)).everything
-    assert "password=***" in everything
-    assert "hush" not in everything
+    refused = site.run(replication("main.books", url)).everything
+    shown = site.run(replication("main.books", source=f"sqlite://{site.library}?password=hush-hush")).everything
+    assert ("connection refused" in refused, "password=***" in shown) == (True, True)
+    assert "hush" not in refused + shown
 
 
 def test_settings_come_from_the_environment_except_slings_own_timeout(monkeypatch):

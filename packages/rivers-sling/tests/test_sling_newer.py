@@ -75,6 +75,7 @@ def test_the_race_in_duckdb_is_known_by_its_new_words():
 )
 def test_streams_that_sling_orders_itself_go_to_one_process_as_they_are(site, saying, config):
     runs = saying(*SUCCEEDED)
+    site.change("".join(f"create table {name} (id integer);" for name in "zam"))
     resource = site.resource(None, SlingConnection(name="WEB", type="api", spec="web.yaml"))
     steps = SlingReplication(config).stream_assets()
     assert materialize(steps, {"sling": resource}, executor=rs.Executor.parallel(2)).success

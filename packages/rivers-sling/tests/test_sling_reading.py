@@ -156,6 +156,7 @@ def test_description_and_tags_reach_the_output():
     streams = {"main.books": {"description": "Every title.", "tags": ["core", 2024]}, "main.loans": None}
     found = outputs(replication(streams, defaults={"tags": ["nightly"]}))
     assert (found["main.books"].metadata["description"], found["main.books"].tags) == ("Every title.", ["core", "2024"])
+    assert found["main.books"].metadata["table/description"] == "Every title."
     assert found["main.loans"].tags == ["nightly"]
 
 

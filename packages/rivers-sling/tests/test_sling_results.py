@@ -51,7 +51,7 @@ def test_a_run_records_each_stream_and_a_failure_spares_the_others(site, executo
     error = outcome.failed["main.absent"]
     assert set(outcome.failed) == {"main.absent", "main.old__"}
     assert error.startswith("SlingError")
-    assert "did not find any columns" in error
+    assert "no such table: main.absent" in error
     assert "main.old_*: it matches no table" in error
     assert "\x1b" not in error
     assert "inserted 3 rows" in outcome.log

@@ -23,7 +23,7 @@ def test_steps_share_one_process_and_each_keeps_its_own_result_log_and_error(sit
     steps = SlingReplication(replication(streams)).stream_assets()
     outcome = materialize(steps, {"sling": site.resource(timeout=None)}, executor=PARALLEL)
     assert (processes(outcome), rows_written(outcome)) == (1, {"main.books": 3, "main.loans": 2})
-    assert ["did not find any columns" in outcome.failed[name] for name in ("main.absent", "main.log_north")] == [1, 0]
+    assert ["no such table" in outcome.failed[name] for name in ("main.absent", "main.log_north")] == [1, 0]
     assert "the run has no partition" in outcome.failed["main.log_north"]
     [run] = outcome.repo.storage.get_runs()
     logs = {row.step_key: row.logs for row in outcome.repo.storage.get_run_logs(run.run_id)}

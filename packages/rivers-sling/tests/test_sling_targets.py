@@ -33,6 +33,21 @@ def test_a_full_refresh_goes_under_a_view_and_names_the_view_that_it_cannot_keep
     ]
 
 
+def test_a_rename_that_a_view_refuses_is_told_in_plain_words_and_can_be_accepted_at_once(site, postgres):
+    postgres.sql("create table goods as select 1 as id, 5 as price")
+    steps = SlingReplication(replication("public.goods", "PG", "PG")).stream_assets(on_schema_change="fail")
+    storage, resources = memory_storage(), {"sling": site.resource(postgres)}
+    assert materialize(steps, resources, storage=storage).success
+    postgres.sql("create view prices as select price from raw.goods; alter table goods rename price to cents")
+    outcome = materialize(steps, resources, storage=storage)
+    assert "public.goods: The column price of raw.goods is gone" in outcome.failed["public.goods"]
+    assert "added cents (int4); removed price (int4)" in outcome.failed["public.goods"]
+    assert ("regclass" in outcome.log, postgres.sql("table prices")) == (False, [("5",)])
+    assert materialize(steps, resources, storage=storage, action="accept_schema", selection=["public.goods"]).success
+    postgres.sql("drop view prices")
+    assert materialize(steps, resources, storage=storage).failed == {}
+
+
 def test_a_full_refresh_with_sql_of_its_own_goes_under_a_view_while_its_columns_stay(site, postgres):
     own = {
         "main.books": {"target_options": {"pre_sql": "insert into audit values ('{object_table}')"}},

@@ -4,6 +4,7 @@ import pytest
 from sling_site import replication, rows_written
 
 from rivers_sling import SlingConnection
+from rivers_sling.plan import catalogs, columns
 
 ROWS = "select * from {} where {{incremental_where_cond}}"
 KEYED = {"primary_key": "id"}
@@ -143,7 +144,8 @@ def test_a_late_tie_in_a_file_arrives_once_or_is_refused(request, target):
     assert run("1,9,a", "2,10,b", "3,10,c") == {"log": 3, "stock": 3}
     later = ("1,9,old", "2,10,b", "3,10,c", "4,10,d", "5,11,e")
     if target == "COPY":
-        assert all("would skip a late one in a file" in error for error in run(*later).values())
+        assert run("1,9,a", "2,10,b", "3,10,c", "5,11,e") == {"log": 1, "stock": 1}
+        assert all("The source has late rows" in error for error in run("5,11,e", "6,11,f").values())
         return
     assert [run(*later), run(*later)] == [{"log": 2, "stock": 2}, {"log": 0, "stock": 0}]
     assert route.rows("log") == route.rows("stock") == ["1 a", "2 b", "3 c", "4 d", "5 e"]
@@ -168,7 +170,7 @@ def test_in_other_targets_a_late_tie_is_merged_or_refused(request, source, targe
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("maker", "broken"),
-    [("ties.boundary_query", "select * from gone"), ("columns.counting", {"sql": "select * from gone"})],
+    [("ties.boundary_query", "select * from gone"), ("columns.rows_where", {"sql": "select * from gone"})],
 )
 def test_a_load_is_refused_when_the_check_for_late_rows_fails(request, monkeypatch, maker, broken):
     route = Route(request, "LIBRARY", "COPY")
@@ -187,3 +189,65 @@ def test_an_empty_table_passes_the_check_for_late_rows(request):
     route.change("create table log (id integer, at integer, note text); insert into log values (1, 5, 'a')")
     route.ask("create table log (id integer, at integer, note text)")
     assert route.run({"log": {}}) == {"log": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["PG_TO", "DUCK", "COPY"])
+def test_a_row_whose_null_key_gets_a_value_is_there_once(request, target):
+    route = Route(request, "LIBRARY", target)
+    route.change("""create table log (id integer, at integer, note text, unused text);
+        insert into log (id, at, note) values (1, 5, 'a'), (2, null, 'b'), (2, null, 'b'), (3, null, 'gone')""")
+    assert route.run({"log": {}}) == {"log": 4}
+    route.change("update log set at = 6 where rowid = 2; delete from log where id = 3")
+    written = route.run({"log": {}})
+    if target == "COPY":
+        assert "was NULL now has one" in written["log"]
+        return
+    assert written == {"log": 1}
+    assert route.rows("log", 'id, coalesce("at", 0)') == ["1 5", "2 0", "2 6", "3 0"]
+
+
+@pytest.mark.slow
+def test_in_other_targets_the_rows_at_the_highest_key_are_compared_by_their_values(request):
+    route = Route(request, "PG_FROM", "MY_TO")
+    ((database,),) = route.change("select current_database()")
+    route.change(f"""alter database {database} set timezone = 'Asia/Kolkata';
+        create table same as select n as id, date '2024-03-01' as at, 'é ' as note, 1.50::numeric(9, 2) as cost,
+            0.1::real as part, n = 1 as flag, timestamptz '2024-03-01 01:02:03.5+02' as seen, time '12:00' as clock,
+            '{{"b": 1.0, "a": [2]}}'::jsonb as more, array[n] as list from generate_series(1, 2) n;
+        create table swapped as table same; create table edited as select id, id as at, note from same""")
+    streams = {"same": {}, "swapped": {}, "edited": {}}
+    assert route.run(streams) == {"same": 2, "swapped": 2, "edited": 2}
+    route.change("update swapped set cost = 1.51 where id = 2; update edited set note = 'b'")
+    written = route.run(streams)
+    assert "cannot be told from the old" in written.pop("swapped")
+    assert written == {"same": 0, "edited": 0}
+
+
+@pytest.mark.slow
+def test_a_table_is_missing_only_when_the_target_says_so(request, monkeypatch):
+    monkeypatch.setattr(catalogs, "LIST_COLUMNS", ())  # SQLite stands in for the targets that cannot run here
+    route = Route(request, "LIBRARY", "COPY")
+    route.change("create table log (id integer, at integer, note text); insert into log values (1, 5, 'a')")
+    assert route.run({"log": {}}) == {"log": 1}
+    route.ask("create view broken as select unknown(1) as id")
+    assert "Its table could not be read" in route.run({"log": {"object": "main.broken"}})["broken"]
+
+
+@pytest.mark.slow
+def test_a_postgres_target_that_does_not_answer_for_its_catalog_loads_nothing(request, monkeypatch):
+    monkeypatch.setattr(catalogs, "facts_query", lambda _: "select 1 / 0")
+    route = Route(request, "LIBRARY", "PG_TO")
+    assert "The target could not be read" in route.run({"books": {"update_key": "id"}})["books"]
+
+
+@pytest.mark.slow
+def test_a_source_without_sql_is_read_whole_and_its_late_tie_arrives_once(request, monkeypatch):
+    monkeypatch.setattr(columns, "WITHOUT_SQL", ("sqlite",))  # it stands in for MongoDB
+    route = Route(request, "LIBRARY", "PG_TO")
+    route.change(
+        "create table log (id integer, at integer, note text); insert into log values (1, 4, 'a'), (2, 5, 'b')"
+    )
+    assert route.run({"log": {}}) == {"log": 2}
+    route.change("insert into log values (3, 5, 'c')")
+    assert (route.run({"log": {}}), route.rows("log")) == ({"log": 1}, ["1 a", "2 b", "3 c"])

@@ -626,20 +626,22 @@ def test_only_new_files_are_read_again_and_one_that_sling_would_skip_fails_until
 
 
 @pytest.mark.parametrize("suffix", ["csv", "json"])
-def test_reading_a_file_takes_the_same_memory_whatever_its_size(tmp_path, suffix):
+def test_reading_a_file_takes_the_same_memory_whatever_its_size(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(source_files, "_CHUNK", 1 << 14)  # so that both files have many
+
     def peak(rows):
         path = tmp_path / f"{rows}.{suffix}"
         records = [{"id": n, "price": n / 4} for n in range(rows)]
         path.write_text(json.dumps(records) if suffix == "json" else "".join(f"{n},{n / 4}\n" for n in range(rows)))
         tracemalloc.start()
         load = Load("", f"file://{path}", {"source_options": {"flatten": True}})
-        files = Endpoint("", {"type": "file"})
-        assert source_files.contents(load, files, 0).profiles
+        assert source_files.contents(load, source_files.files_of(load, Endpoint("", {"type": "file"}))).profiles
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most
 
-    assert peak(60_000) < 1.3 * peak(20_000)
+    small = peak(20_000)  # first, since it pays for imports
+    assert peak(60_000) < 1.3 * small
 
 
 def test_files_go_into_s3_and_come_back_with_their_odd_values(site, bucket, monkeypatch):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Unpack
@@ -17,6 +18,8 @@ from rivers_sling.errors import SlingError
 from rivers_sling.resource import FULL_REFRESH, SlingResource
 
 _HOW_TO_SPLIT = "Use stream_assets(), which gives each stream a step of its own."
+# For `doctor`, since no output's metadata may hold a URL.
+DEFINED: "weakref.WeakSet[SlingReplication]" = weakref.WeakSet()
 _log = logging.getLogger("rivers_sling")
 
 
@@ -49,6 +52,7 @@ class SlingReplication(Outputs):
     ) -> None:
         super().__init__(load(config), asset_def_fn)
         self._asset_def_fn = asset_def_fn
+        DEFINED.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_asset_def_fn": None}  # it may be a lambda, and a worker has no use for it

@@ -13,7 +13,7 @@ from rivers_sling.definition.outputs import Outputs
 from rivers_sling.errors import SlingError
 from rivers_sling.run import probes
 from rivers_sling.run.command import Command
-from rivers_sling.run.destination import holding_files
+from rivers_sling.run.locks import holding_files
 from rivers_sling.run.prepare import environment, prepare
 from rivers_sling.run.run import Run
 from rivers_sling.run.secrets import mask_connection

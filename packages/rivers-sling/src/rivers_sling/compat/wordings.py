@@ -25,12 +25,18 @@ NOTHING_WRITTEN = {
     re.compile(r"skipping stream"): "a hook skipped the stream",
     re.compile(r"\d+ items pushed to queue"): "the endpoint only feeds other endpoints",
 }
+# It then goes on without the feature, and reports success.
+UNLICENSED = re.compile(r"(?:invalid or missing token.* to enable|use the official release.* to use) (.*)")
 SUMMARY = re.compile(r"Sling Replication Completed .*\| (\d+) Failures")
 
 # The closing report, which is plain text.
 REPORT, REPORT_TITLE = "fatal:", "~ failure running replication"
 SECTION = re.compile(r"^-{27} (.*?) -{27}$", re.MULTILINE | re.DOTALL)
 LOST_RACE = re.compile(r"create (schema|database) .*\n.*(exists|duplicate key|already an object)|database is locked")
+NO_TABLE = re.compile(
+    r"(does not|doesn't) exist|no such table|invalid object name|not.found|unknown.(table|database)|ORA-00942",
+    re.IGNORECASE,
+)
 STAGING_WAS_EMPTY = re.compile(r"temp table but table count \(0\)|mismatch on the temp table .*: target count \(0\)")
 NO_ROW_CHANGED = re.compile(
     r"For query =>\s*(insert into|drop table)|in temp table but|mismatch on the temp table"
@@ -51,3 +57,12 @@ COLUMN = re.compile(
 
 # Sling's own name for a DuckDB table's staging table, which users' `pre_sql` and `post_sql` may read.
 DUCKDB_STAGING = "{}_sling_duckdb_tmp"
+
+# How Sling tells a query that it must not put in a subquery.
+PROCEDURE = re.compile(r"sling-procedural-sql|^(?:(?!select).)*declare(?:(?!select).)*cursor.*select", re.I | re.S)
+
+# What Sling puts for `{stream_scanner}` in a query of CSV files, and DuckDB's options to take types from every row.
+CSV_SCANNER = (
+    "read_csv([{uris}], delim='{delimiter}', header={header}, max_line_size=2000000, parallel=true, quote='{quote}', "
+    "escape='{escape}', nullstr='{null_if}'{filename_expr}, sample_size=-1, union_by_name=true)"
+)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import parse_qsl, unquote
 
 from pydantic import BaseModel, ConfigDict, SecretStr, field_validator, model_validator
@@ -26,6 +26,7 @@ _RESERVED = re.compile(
 )
 _SLINGS_SECRETS = ("key_body", "conn_str", "secrets", "sas_svc_url", "catalog_conn")
 _URL = re.compile(r"(?P<scheme>[\w+]+)://(?P<rest>[^?]*)\??(?P<query>.*)", re.DOTALL)
+_ENV_VAR = re.compile(r"""\{\{ *env_var\(['"]([\w-]+)['"]\) *\}\}""")
 _TYPE_OF_SCHEME = {"postgresql": "postgres", "mongodb+srv": "mongodb", "local": "file", "https": "http"}
 _FILE_TYPES = ("file", "s3", "r2", "gs", "gdrive", "azure", "abfs", "hdfs", "ftp", "sftp", "http")
 _EMBEDDED = ("duckdb", "sqlite")
@@ -51,6 +52,18 @@ class SlingConnection(BaseModel):
     type: str | None = None
     url: SecretStr | None = None
     password: SecretStr | None = None
+
+    if TYPE_CHECKING:  # from the fields alone, a type checker would refuse plain text and Sling's properties
+
+        def __init__(
+            self,
+            *,
+            name: str,
+            type: str | None = None,
+            url: str | SecretStr | None = None,
+            password: str | SecretStr | None = None,
+            **properties: Any,
+        ) -> None: ...
 
     @field_validator("name")
     @classmethod
@@ -213,7 +226,18 @@ def found_by_sling(name: str, env: Mapping[str, str], in_file: Mapping[str, Any]
             properties = value if isinstance(value, dict) else _mapping(os.fsencode(str(value)))
             if properties.keys() & {"type", "url"}:
                 return properties
-    return {"type": "file"} if name.upper() == "LOCAL" else {}
+    return {"type": "file"} if name.upper() == "LOCAL" else _dbt_target(name, env)
+
+
+def _dbt_target(name: str, env: Mapping[str, str]) -> dict[str, Any]:
+    """Sling knows each target in dbt's profiles as PROFILE_TARGET. Without its type, no check of ours would run."""
+    path = Path(env.get("DBT_PROFILES_DIR") or Path.home() / ".dbt") / "profiles.yml"
+    for profile, content in _mapping(path.read_bytes() if os.path.isfile(path) else b"").items():
+        outputs = content.get("outputs") if isinstance(content, dict) else None
+        for target, properties in outputs.items() if isinstance(outputs, dict) else ():
+            if f"{profile}_{target}".upper() == name.upper().replace("/", "_") and isinstance(properties, dict):
+                return dict(map_text(properties, lambda text: _ENV_VAR.sub(lambda one: env.get(one[1], one[0]), text)))
+    return {}
 
 
 def _mapping(data: bytes) -> dict[str, Any]:

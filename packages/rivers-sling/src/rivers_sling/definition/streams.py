@@ -36,7 +36,7 @@ class SlingStream(BaseModel):
         """The default output, with these fields of `rivers.AssetDef` replaced."""
         metadata = {"sling/stream": self.name, **(self._table or {})}
         if description := self.config.get("description"):
-            metadata["description"] = str(description)
+            metadata["description"] = metadata["table/description"] = str(description)
         tags = [str(tag) for tag in self.config.get("tags", self._default_tags) or ()]
         default = {"name": self.asset_name, "kinds": "sling", "tags": tags or None, "metadata": metadata}
         return rs.AssetDef(**default | fields)

@@ -1,6 +1,7 @@
 """Works out which table or file a stream writes, by Sling's rules."""
 
 import re
+import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -71,3 +72,9 @@ def stream_variables(stream: str) -> dict[str, str]:
         for variable, part in (("stream_schema", table.schema or ""), ("stream_table", table.name)):
             values |= {variable: part, f"{variable}_lower": part.lower(), f"{variable}_upper": part.upper()}
     return values
+
+
+def with_date(text: str) -> str:
+    """The text with Sling's variables for the date filled in, as Sling would do it now."""
+    codes = {"YYYY": "%Y", "YY": "%y", "MMM": "%b", "MM": "%m", "DD": "%d", "HH": "%H", "hh": "%I"}
+    return re.sub(r"\{(\w+)\}", lambda found: time.strftime(codes[found[1]]) if found[1] in codes else found[0], text)

@@ -33,10 +33,12 @@ select {} as stream, ordinal_position as place, convert(column_name, char) as co
     cast(numeric_scale as signed) as scale
 from information_schema.columns where table_schema = {} and table_name = {} and extra not like '%INVISIBLE%'"""
 _STORED_COLUMNS = """
-select table_schema as schema_name, table_name as table_name, column_name as column_name, lower(data_type) as type_name
+select table_schema as schema_name, table_name as table_name, column_name as column_name, lower(data_type) as type_name,
+    coalesce(numeric_scale, datetime_precision) as scale
 from {} as listed where {}"""
 _SQLITE_COLUMNS = """(
-select 'main' as table_schema, t.name as table_name, c.name as column_name, c.type as data_type
+select 'main' as table_schema, t.name as table_name, c.name as column_name, c.type as data_type,
+    null as numeric_scale, null as datetime_precision
 from sqlite_master t join pragma_table_info(t.name) c where t.type = 'table')"""
 _FOREIGN_KEYS = """
 select distinct 'foreign key' as fact, table_schema as schema_name, table_name as table_name
@@ -87,9 +89,16 @@ def columns_in(rows: Rows, loads: Sequence[Load]) -> dict[str, list[SourceColumn
 
 
 class StoredColumn(NamedTuple):
+    """A column of the target. `scale` is how many decimals it keeps of a number or a time, where it has a limit."""
+
     table: Table
     name: str
-    is_text: bool
+    type: str
+    scale: int | None = None
+
+    @property
+    def is_text(self) -> bool:
+        return bool(re.search("char|text$|^string$", self.type))
 
 
 def stored_columns_query(tables: Iterable[Table], target: Endpoint) -> str:
@@ -100,7 +109,7 @@ def stored_columns_query(tables: Iterable[Table], target: Endpoint) -> str:
     return _STORED_COLUMNS.format(source, wanted if len(patterns) <= _MOST_PARTS else "1 = 1")
 
 
-def stored_columns_in(rows: Rows, table: Table) -> dict[str, StoredColumn]:
+def stored_columns_in(rows: Rows, table: Table, kind: str) -> dict[str, StoredColumn]:
     """Those of this table, by `column_key`. With a variable such as `{YYYY}`, of every table that it could be."""
     parts = VARIABLE.split(f"{table.schema or '{any}'}.{table.name}".lower())[::2]
     pattern = re.compile(".*".join(map(re.escape, parts)))
@@ -108,12 +117,20 @@ def stored_columns_in(rows: Rows, table: Table) -> dict[str, StoredColumn]:
         StoredColumn(
             Table(table.database, row["schema_name"] and str(row["schema_name"]), str(row["table_name"])),
             str(row["column_name"]),
-            bool(re.search("char|text$|^string$", str(row["type_name"]).lower())),
+            str(row["type_name"]).lower(),
+            _scale(row, kind),
         )
         for row in rows
         if pattern.fullmatch(f"{row['schema_name']}.{row['table_name']}".lower())
     )
     return {column_key(column.name): column for column in columns}
+
+
+def _scale(row: Mapping[str, Any], kind: str) -> int | None:
+    if row["scale"] not in (None, ""):
+        return int(row["scale"])
+    is_whole = re.fullmatch(r"(big|small)int|integer", str(row["type_name"]))
+    return 0 if is_whole and kind != "sqlite" else None  # SQLite keeps 19.99 in a column of integers
 
 
 def spelled(column: StoredColumn, kind: str) -> tuple[str, str]:

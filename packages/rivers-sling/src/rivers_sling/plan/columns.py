@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rivers_sling.compat import wordings
 from rivers_sling.definition.connections import Endpoint
 from rivers_sling.definition.tables import table_of
 from rivers_sling.plan import sql, ties
@@ -14,7 +15,9 @@ from rivers_sling.plan.readings import DUCKS, READERS, Reading, SourceColumn, by
 
 WITH_CATALOG = ("postgres", "mysql", "mariadb")
 WITHOUT_LIMIT = ("sqlserver", "azuresql", "azuredwh", "oracle")
-WITHOUT_SQL = ("mongodb", "elasticsearch", "bigtable", "prometheus", "iceberg", "azuretable", "proton")
+DOCUMENT_STORES = ("mongodb", "elasticsearch", "azuretable")
+WITHOUT_SQL = (*DOCUMENT_STORES, "bigtable", "prometheus", "iceberg", "proton")
+EVERY_ROW = "1 = 1"
 
 
 def query_of(load: Load) -> str | None:
@@ -23,15 +26,9 @@ def query_of(load: Load) -> str | None:
     return query.replace("{update_key}", str(load.settings.get("update_key"))) or None
 
 
-def is_select(query: str, kind: str) -> bool:
-    """Whether this can stand in a subquery."""
-    if ";" not in query and query.lstrip()[:6].lower() == "select":
-        return True
-    try:
-        statements = sql.statements(query, kind)
-    except ValueError:
-        return False
-    return len(statements) == 1 and statements[0].lower().startswith(("select", "with", "values", "table", "("))
+def is_procedure(load: Load) -> bool:
+    """Whether Sling runs its query as it is. Any other it puts in a subquery, so two statements fail there."""
+    return bool(wordings.PROCEDURE.search(query_of(load) or ""))
 
 
 def without_rows(load: Load, source: Endpoint) -> dict[str, Any]:
@@ -47,6 +44,11 @@ def without_rows(load: Load, source: Endpoint) -> dict[str, Any]:
         **own,
         "sql": f"{subquery(query, source.type)} {'limit 0' if source.type in WITH_CATALOG else 'where 1 = 0'}",
     }
+
+
+def first_row(load: Load) -> dict[str, Any]:
+    """The same, for a query that cannot stand in a subquery of ours."""
+    return {"sql": query_of(load), "where": load.settings.get("where"), "source_options": {"limit": 1}}
 
 
 def table_path(load: Load, source: Endpoint) -> str:
@@ -66,19 +68,43 @@ def subquery(query: str, kind: str, fields: str = "*", names: str = "") -> str:
 
 
 def _one_statement(query: str, kind: str) -> str:
-    return sql.statements(query, kind)[0] if ";" in query else query
+    """Without its last semicolon. Several statements stay as they are, for the database to refuse."""
+    first, *others = (sql.statements(query, kind) if ";" in query else None) or [query]
+    return query if others else first
 
 
 def key_column(load: Load, columns: Sequence[SourceColumn]) -> SourceColumn | None:
     return next((column for column in columns if column.name.lower() == load.update_key.lower()), None)
 
 
-def counting(load: Load, columns: Sequence[SourceColumn], route: Route, condition: str) -> dict[str, Any]:
-    """The keys of a stream that counts the load's rows for which this holds, in place of Sling's own condition."""
-    kind, own = route.source.type, query_of(load)
-    query = _one_statement(own, kind) if own else _table_query(load.having(mode="truncate"), ["*"], columns, route)
-    query = ties.without_limit(query, kind).replace(ties.CONDITION, condition)
-    return {"sql": subquery(query, kind, "count(*) as found"), "where": load.settings.get("where", "") if own else ""}
+def rows_where(load: Load, columns: Sequence[SourceColumn], route: Route, condition: str) -> dict[str, Any]:
+    """The keys of a stream that gives the load's rows for which this holds, in place of Sling's own condition."""
+
+    def narrowed(query: str) -> str:
+        whole = query if condition == EVERY_ROW else ties.without_limit(query, route.source.type)
+        return whole.replace(ties.CONDITION, condition)
+
+    plain = load.having(mode="truncate", source_options={**load.source_options, "limit": None, "offset": None})
+    return reading_keys(keeping_values(plain, columns, route, restores=False, widen=narrowed))
+
+
+def reading_keys(load: Load) -> dict[str, Any]:
+    """Those of its keys that say what it reads."""
+    keys = ("sql", "where", "select", "files", "columns", "transforms", "source_options")
+    return {key: load.settings[key] for key in keys if load.settings.get(key)}
+
+
+def as_it_is(load: Load, columns: Sequence[SourceColumn], route: Route) -> tuple[Load, dict[str, bool]]:
+    """For a load whose query must stay: the load with its types, and the columns that would need SQL of ours.
+
+    For each of those it tells whether that SQL `only_guards`. Otherwise Sling changes any value of the column.
+    """
+    read, types, needs = READERS.get(route.source.type, by_kind), dict[str, str](), dict[str, bool]()
+    for column, name in (chosen := selected(load, columns)):
+        if column and not load.type_of(name) and (reading := read(column._replace(name=name), "c", load, route, False)):
+            types |= {name.replace(".", "_"): reading.sling_type} if reading.sling_type else {}
+            needs |= {name: reading.only_guards} if reading.sql != "c" else {}
+    return load.with_types(types, len(chosen)), needs
 
 
 def keeping_values(

@@ -155,7 +155,7 @@ class Transfer:
     def questions(self) -> dict[str, str]:
         """A query for each column whose values may not fit. Its answer goes to `statements`."""
         found = {}
-        for column, kind in self.rows.columns.items():
+        for column, kind in ties.of_source(self.rows.columns).items():
             name, source = sql.name(column), f"{self.scratch}.{self.rows.path}"
             old = self._kept_type(column) or ""
             if changes := _changed_by_cast(self._value(column), kind, old):
@@ -235,7 +235,7 @@ class Transfer:
     def _finding_repeats(self, types: Mapping[str, str]) -> Iterator[str]:
         assert self.target
         assert self.load.comparison
-        given, ignored, drops_older = self.load.comparison
+        given, ignored, drops_older, has_null_keys = self.load.comparison
         merges, path, key = self.load.merges, self.target.path, self._named(given)
         values = {column: f"{self._value(column)}::{kind}" for column, kind in types.items()}
         if not merges and not self.target.type_of(key):
@@ -249,19 +249,23 @@ class Transfer:
             name: one for name, one in ties.of_source(values).items() if name not in left_out
         }
         parts = [
-            ties.column_parts(str(place), value, sql.name(name), str(name in primary_key), merges=merges)
+            ties.column_parts(
+                str(place), value, sql.name(name), str(name in primary_key), str(name == key), merges=merges
+            )
             for place, (name, value) in enumerate(compared.items())
         ]
         rows = f"{self.scratch}.{self.rows.path}"
         is_older = f"{values[key]} < (select max({sql.name(key)}) from {path})" if drops_older else "false"
-        paired = ties.pairing(
-            staged=f"(select rowid as rivers_id, * from {rows} where ({is_older}) is not true)",
-            row_id="rivers_id",
-            target=path,
-            new_key=values[key],
-            old_key=sql.name(key),
+        places = {
+            "staged": f"(select rowid as rivers_id, * from {rows} where ({is_older}) is not true)",
+            "target": path,
+            "new_key": values[key],
+            "old_key": sql.name(key),
             **{part: ", ".join(one[part] for one in parts) for part in parts[0]},
-        )
+        }
+        if has_null_keys:
+            yield f"delete from {path} where rowid in ({ties.settled(old_id='rowid', **places)})"
+        paired = ties.pairing(row_id="rivers_id", **places)
         yield (
             f"create or replace temp table {_REPEATS} as select id, is_unclear from ({paired}) "
             f"where is_repeat or is_unclear union all select rowid, false from {rows} where {is_older}"
@@ -344,6 +348,8 @@ def _changed_by_cast(value: str, kind: str, old: str) -> str | None:
     """The condition for a value that a column of the type `old` would change, where that is not an exact number."""
     if old == "DATE" and kind.startswith("TIMESTAMP"):
         return f"{value} <> {value}::date"
+    if old in ("TIMESTAMP_S", "TIMESTAMP_MS") and kind == "TIMESTAMP":
+        return f"{value} <> {value}::{old}"
     if old == "TIMESTAMP" and kind == "TIMESTAMP WITH TIME ZONE":
         return f"{value} is not null"
     if old == "BOOLEAN" and (_is_exact(kind) or kind in _FLOATS):

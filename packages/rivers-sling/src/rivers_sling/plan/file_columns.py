@@ -22,6 +22,11 @@ _TOO_FINE = re.compile(r"\.\d{6}0*[1-9]")  # a time keeps six decimals
 _BEYOND_BIGINT = 1 << 63
 _ISO_TIMES = {"date", "datetime", "utc", "offset"}
 _TIMES = {*_ISO_TIMES, "other_time"}
+_DAY = (
+    r"(?:[1-9][0-9]{3}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
+    r"|(?:[1-9][0-9](?:0[48]|[2468][048]|[13579][26])|2000)-02-29)"
+)
+_ENDS = {"datetime": "", "utc": "Z", "offset": "[-+][0-9]{2}(?::?[0-9]{2})?"}
 
 
 @dataclass
@@ -79,6 +84,20 @@ class Profile:
             numbers = (int(value) for value in distinct if value.strip())
             if self.digits > 19 or any(abs(number) >= _BEYOND_BIGINT for number in numbers):
                 self.kinds.add("huge")
+
+    def known(self, *, most_digits: int = 21) -> list[str]:
+        """Patterns for numbers, truth values and times that `add` would learn nothing from."""
+        found, digits = [], min(self.digits, 18, most_digits)
+        whole, scale = f"-?(?:0|[1-9][0-9]{{0,{digits - 1}}})", min(self.scale, most_digits - digits)
+        if digits and "integer" in self.kinds:
+            found.append(whole)
+        if digits and scale and "decimal" in self.kinds and len(self.separators) == self.decimal_comma:
+            found.append(f"{whole}[{min(self.separators, default='.')}][0-9]{{1,{scale}}}")
+        found += ["true|false|True|False|TRUE|FALSE"] if "bool" in self.kinds else []
+        found += [_DAY] if "date" in self.kinds else []
+        if ends := [end for kind, end in _ENDS.items() if kind in self.kinds]:
+            found.append(_DAY + r"[T ][0-9]{2}:[0-9]{2}(?::[0-9]{2}(?:\.[0-9]{1,6})?)?" + f"(?:{'|'.join(ends)})")
+        return found
 
     @property
     def has_times(self) -> bool:

@@ -2,19 +2,24 @@
 
 import collections
 import csv
+import io
 import itertools
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
+
+from rivers_sling.plan import known_rows
+from rivers_sling.plan.file_columns import Profile
 
 SAMPLE = 1 << 16
 
 Columns = Iterator[tuple[str, Sequence[str]]]  # a column's name, with its next values
 
 _BATCH = 500  # more rows would live long enough to make work for the garbage collector
+_LIKE = 20  # records whose keys the next ones are expected to have
 _LONGEST_FIELD = 1 << 26
 _BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
 _HOLD_RECORDS = ("data", "records", "rows", "result")
@@ -27,39 +32,65 @@ def delimiter_of(start: str) -> str:
 
 
 def csv_columns(
-    lines: Iterable[str], delimiter: str, options: Mapping[str, Any], line_ends: Mapping[str, set[str]]
+    chunks: Iterator[str],
+    delimiter: str,
+    options: Mapping[str, Any],
+    line_ends: Mapping[str, set[str]],
+    profiles: Mapping[str, Profile],
 ) -> Columns:
-    """The columns of a CSV file. The kinds of line end inside their values are added to `line_ends`.
+    """The columns of a CSV file, whose chunks end where lines do. Values that the `profiles` know may be left out.
+
+    The kinds of line end inside the values are added to `line_ends`.
 
     Raises:
-        ValueError: A quote is not closed, or a row has more fields than the header.
+        ValueError: A quote is not closed, a row has more fields than the header, or a line holds only spaces.
     """
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_FIELD))
     quote, escape = options.get("quote") or '"', options.get("escape") or None
     escape = None if escape == quote else escape
-    reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, escapechar=escape, strict=True)
+    shown = delimiter
+    if len(delimiter) > 1:  # Python takes only one character
+        chunks, delimiter = (chunk.replace(shown, "\x1f") for chunk in chunks), "\x1f"
     ends_by_place: dict[int, set[str]] = collections.defaultdict(set)
     names: list[str] = []
     newer: list[str] = []
+    given = skipped = row_end = 0  # in lines
+
+    def lines() -> Iterator[str]:
+        nonlocal given, skipped
+        for chunk in chunks:
+            may_skip = given == row_end and (quote, escape) == ('"', None)
+            if may_skip and known_rows.in_csv(chunk, list(map(profiles.get, names)), delimiter):
+                skipped += chunk.count("\n")
+            else:
+                given += len(own := io.StringIO(chunk, newline="").readlines())
+                yield from own
+
+    reader = csv.reader(lines(), delimiter=delimiter, quotechar=quote, escapechar=escape, strict=True)
 
     def read(count: int) -> list[list[str]]:
         """The next rows. Only a batch with an odd one is looked at row by row."""
-        line, rows, error = reader.line_num, list[list[str]](), None
+        nonlocal row_end
+        row_end, rows, error = reader.line_num, list[list[str]](), None
         try:
             rows.extend(itertools.islice(reader, count))
         except csv.Error as caught:
             error = caught
-        is_odd = error or reader.line_num - line > len(rows) or max(map(len, rows), default=0) > len(names)
+        line = row_end + skipped + int(options.get("skip_lines") or 0)
+        widths = set(map(len, rows))
+        is_odd = error or reader.line_num - row_end > len(rows) or not widths <= {0, len(names)}
         for row in rows if is_odd else ():
             line += 1
             for place, value in enumerate(row):
                 if "\n" in value or "\r" in value:
                     ends_by_place[place].update(ends := re.findall(r"\r\n|\r|\n", value))
                     line += len(ends)
+            if len(row) == 1 < len(names) and row[0].isspace():
+                raise ValueError(f"line {line} holds only spaces, of which Sling would make a row. Remove it.")
             if names and any(row[len(names) :]):
                 raise ValueError(
                     f"line {line} has {len(row)} fields for {len(names)} columns, and Sling would drop "
-                    f"what comes after the column {names[-1]}. Put quotes around a value that holds {delimiter!r}."
+                    f"what comes after the column {names[-1]}. Put quotes around a value that holds {shown!r}."
                 )
         if error:
             raise ValueError(
@@ -79,7 +110,7 @@ def csv_columns(
         width = max(len(first), options.get("fields_per_rec") or 0)
         names += [f"col_{number:03}" for number in range(1, width + 1)]
         yield from zip(names, ([value] for value in first), strict=False)
-    while batch := read(_BATCH):
+    while batch := read(min(_BATCH, given - reader.line_num) or 1):  # a batch ends with its chunk
         columns = list(itertools.zip_longest(*batch, fillvalue=""))
         yield from (dict(zip(newer, columns, strict=False)) | dict(zip(names, columns, strict=False))).items()
     for place, ends in ends_by_place.items():
@@ -105,9 +136,15 @@ class _Number(str):
 
 
 def json_columns(
-    chunks: Iterator[str], options: Mapping[str, Any], own_type: Callable[[str], str | None], inside: str = ""
+    chunks: Iterator[str],
+    options: Mapping[str, Any],
+    own_type: Callable[[str], str | None],
+    profiles: Mapping[str, Profile],
+    inside: str = "",
 ) -> Columns:
     """The columns of JSON records, which are none unless the stream flattens them. Each may be `inside` a key.
+
+    Values that the `profiles` know may be left out.
 
     Raises:
         ValueError: A number has more digits than Sling keeps, or the text is no JSON.
@@ -115,9 +152,13 @@ def json_columns(
     flatten = options.get("flatten")
     is_flat = flatten is not None and flatten is not False and int(flatten) >= 0
     depth = 0 if flatten is True else int(flatten or 0)
-    records = (
-        record for value in _values(chunks) for record in _records_in(value[inside] if inside else value, is_flat)
-    )
+    batch: list[Any] = []
+
+    def is_known(chunk: str) -> bool:
+        return not inside and known_rows.in_json(chunk, batch[-_LIKE:], profiles if is_flat else None, depth)
+
+    values_read = (value[inside] if inside else value for value in _values(chunks, is_known))
+    records = (record for value in values_read for record in _records_in(value, is_flat))
     while batch := list(itertools.islice(records, _BATCH)):
         for name, values in _flattened(batch, depth) if is_flat else [("data", batch)]:
             kinds = set(map(type, values))
@@ -141,7 +182,7 @@ def _spelled(value: Any) -> str:
     return value if isinstance(value, str) else str(value) if isinstance(value, bool) else "{}"
 
 
-def _values(chunks: Iterator[str]) -> Iterator[Any]:
+def _values(chunks: Iterator[str], is_known: Callable[[str], bool]) -> Iterator[Any]:
     """The values of a file, or of the list that it holds, without holding all of it."""
     decoder, text, at = json.JSONDecoder(parse_int=_Number, parse_float=_Number, strict=False), "", 0
     while True:
@@ -151,8 +192,9 @@ def _values(chunks: Iterator[str]) -> Iterator[Any]:
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
         except json.JSONDecodeError as error:
+            new = chunks if at < len(text) else itertools.filterfalse(is_known, chunks)
             # Twice as much each time, so that one huge record takes linear time.
-            if not (more := "".join(itertools.islice(chunks, 1 + (len(text) - at) // SAMPLE))):
+            if not (more := "".join(itertools.islice(new, 1 + (len(text) - at) // SAMPLE))):
                 if at < len(text):
                     raise ValueError(f"it is no JSON ({error.msg})") from None
                 return

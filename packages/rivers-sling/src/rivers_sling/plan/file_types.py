@@ -2,10 +2,12 @@
 
 import collections
 import dataclasses
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rivers_sling.compat import wordings
 from rivers_sling.plan.catalogs import StoredColumn
 from rivers_sling.plan.file_columns import Profile
 from rivers_sling.plan.loads import Load, Route, column_key
@@ -23,18 +25,34 @@ class Contents:
         profiles: The values of each column.
         delimiters: That of each file. The empty one stands for JSON, and for XML, which Sling reads as JSON.
         line_ends: The kinds of line end inside the values of each CSV column that has any.
+        is_partial: Some files were left out, whose values only Sling can decode.
     """
 
     options: Mapping[str, Any]
     profiles: dict[str, Profile] = field(default_factory=dict)
     delimiters: set[str] = field(default_factory=set)
     line_ends: dict[str, set[str]] = field(default_factory=lambda: collections.defaultdict(set))
+    is_partial: bool = False
 
     def add(self, name: str, values: Sequence[str], delimiter: str) -> None:
         if name not in self.profiles:
             has_own_dates = str(self.options.get("datetime_format") or "auto").lower() != "auto"
             self.profiles[name] = Profile(str(self.options.get("null_if", "NULL")), delimiter == ";", has_own_dates)
         self.profiles[name].add(values)
+
+    def refuse_mixed_formats(self) -> None:
+        if "" in self.delimiters and len(self.delimiters) > 1:
+            raise ValueError(
+                "It has CSV files among JSON or XML files, and Sling would read them all in one format. "
+                "Give each format a stream of its own, such as `*.csv` with `single: true`."
+            )
+
+    def was_guessed(self, name: str, value: object) -> bool:
+        """Whether Sling, left to itself, has made a number or a time of this value of a column that is text."""
+        profile = self.profiles.get(name)
+        if not profile or value is None or profile.sling_type != "string":
+            return False
+        return not isinstance(value, str) or ("unclear_time" in profile.kinds and value.endswith(":00Z"))
 
 
 def with_types(
@@ -54,11 +72,7 @@ def with_types(
         ValueError: Sling would lose a row or change a value whatever the types.
     """
     options, profiles, delimiters = load.source_options, contents.profiles, contents.delimiters
-    if "" in delimiters and len(delimiters) > 1:
-        raise ValueError(
-            "It has CSV files among JSON or XML files, and Sling would read them all in one format. "
-            "Give each format a stream of its own, such as `*.csv` with `single: true`."
-        )
+    contents.refuse_mixed_formats()
     if len(delimiters) == 1 and "" not in delimiters:  # Sling's own guess can differ from ours
         load = load.having(source_options={**options, "delimiter": min(delimiters)})
     if route.target.is_database and load.target_options.get("column_casing") != "source":
@@ -88,14 +102,22 @@ def with_types(
     return load.with_types(types, None if "" in delimiters else len(profiles))
 
 
+def scanning_every_row(load: Load) -> Load:
+    """The load, whose `sql` on CSV files gets its types from all rows. DuckDB would round those after a sample."""
+    query, kind = load.settings.get("sql") or "", load.source_options.get("format")
+    is_csv = kind == "csv" if kind else re.search(r"\.csv(\.|$)", load.name, re.IGNORECASE)
+    return load.having(sql=query.replace("{stream_scanner}", wordings.CSV_SCANNER)) if query and is_csv else load
+
+
 def columns_of(load: Load, contents: Contents) -> list[SourceColumn]:
-    """The columns that are certain. A file declares no types, and a batch of JSON records need not have every key."""
-    is_certain = load.replaces or "" not in contents.delimiters
-    return [
-        SourceColumn(name, "text", kind=load.type_of(name) or one.shown_type)
-        for name, one in contents.profiles.items()
-        if is_certain
-    ]
+    """A file declares no types, so only their `kind` tells what the columns hold."""
+    profiles = contents.profiles.items()
+    return [SourceColumn(name, "text", kind=load.type_of(name) or one.shown_type) for name, one in profiles]
+
+
+def are_certain(load: Load, contents: Contents) -> bool:
+    """Whether the files have all columns of the stream. A batch of JSON records need not have every key."""
+    return load.replaces or "" not in contents.delimiters
 
 
 def _with_crlf(load: Load, contents: Contents, *, restores: bool) -> list[str]:

@@ -6,11 +6,11 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from rivers_sling.definition.connections import Endpoint
-from rivers_sling.definition.tables import Table, resolve_object, table_of
+from rivers_sling.definition.tables import Table, resolve_object, table_of, with_date
 
 # Any other variable that is left in an object has one value for all streams. One that Sling does not know is empty.
 _OWN_VALUE = re.compile(r"\{stream[_.](full_name|run_id|description)\}")
@@ -22,6 +22,7 @@ LOADED_AT = "_sling_loaded_at"
 HOW_TO_REFRESH = 'the action full_refresh, or replicate(mode="full-refresh")'
 
 
+@lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
     """The same for a column's name before and after Sling's `column_casing` and its cleaning of headers."""
     return re.sub(r"[^a-z0-9]", "", unicodedata.normalize("NFD", name.lower())) or name
@@ -59,11 +60,13 @@ class Comparison(NamedTuple):
         key: The `update_key`.
         ignored: Columns that can differ each time a row is read.
         drops_older: Sling has read every row, and those below the table's highest key must stay out.
+        has_null_keys: Sling has read every row whose key is NULL.
     """
 
     key: str
     ignored: frozenset[str] = frozenset()
     drops_older: bool = False
+    has_null_keys: bool = False
 
 
 @dataclass(frozen=True)
@@ -212,6 +215,10 @@ class Load:
         """The table that it writes. None for a file."""
         table = None if route.target.is_files else table_of(resolve_object(self.template, self.name, route.variables))
         return table and Table(table.database, table.schema or route.target.schema, route.stored(table.name))
+
+    def table_today(self, route: Route) -> Table | None:
+        """The same, with the date that Sling would put into its name now."""
+        return self.having(object=with_date(self.template)).table(route)
 
     def beside(self, purpose: str, route: Route) -> tuple[str, str]:
         """A table of this load's own in the schema of its target: the name alone, and as an `object`."""

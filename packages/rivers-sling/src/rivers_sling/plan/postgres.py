@@ -35,17 +35,19 @@ for c in select s.name, s.type as new, t.type as old,
     s.base::text in ('text', 'character varying') and t.base::text in ('numeric', 'real', 'double precision') as parses
     from ({_COLUMNS.format("staged")}) s
     join ({_COLUMNS.format("target")}) t on lower(t.name) = lower(s.name) and t.type <> s.type
+        and strpos(lower(s.name), '{ties.SLINGS_PREFIX}') <> 1
     where t.base::text in ('smallint', 'integer', 'bigint', 'numeric', 'date')
             and s.base::text in ('numeric', 'double precision', 'timestamp without time zone')
         or t.base::text in ('smallint', 'integer', 'bigint', 'numeric', 'real', 'double precision')
             and s.base::text in ('text', 'character varying')
         or t.base::text in ('text', 'character varying') and s.base::text = 'bytea'
         or t.base::text = 'timestamp without time zone' and s.base::text = 'timestamp with time zone'
+        or t.base = s.base and t.type ~ '^timestamp[(][0-5]'
 loop
     execute format('select exists (select from %s where %s)', staged, case
         when c.parses then format('%I ~ %L', c.name, '^ *-?0[0-9]')
         when c.new = 'bytea' then 'true'
-        when c.new like '%with time zone' then format('%I is not null', c.name)
+        when c.new like '%with time zone' and c.old not like '%with time zone' then format('%I is not null', c.name)
         else format('%I::%s::%s <> %1$I', c.name, c.old, c.new) end) into hit;
     if hit then
         raise 'The column % of % is %, which would change values that are now %. %', c.name, target, c.old, c.new,
@@ -65,6 +67,8 @@ select row_number() over () as place, {_KEY.format("t.name")} as word, lower(t.n
     quote_ident(t.name) as old, case when t.base::text = 'numeric' then '' else '::text' end as shown
 from ({_COLUMNS.format("staged")}) s join ({_COLUMNS.format("target")}) t on lower(t.name) = lower(s.name)"""
 
+_PLACE = "tableoid::text || ctid::text"  # of a row, also in a table with partitions
+
 _DROP_REPEATS = f"""
 execute format('drop table if exists %s', $tally);
 execute format('select count(*) from %s', staged) into total;
@@ -74,11 +78,18 @@ if found then
     if $drops_older then
         execute format('delete from %s where %s < (select max(%s) from %s)', staged, c.new, c.old, target);
     end if;
+    select array[staged::text, target::text, c.new, c.old, $lists] into tests from ({_PAIRS}) p
+        where p.old = c.old or p.word not in ($ignored) and strpos(lower(p.old), '{ties.SLINGS_PREFIX}') <> 1;
+    if $has_null_keys then
+        execute format('select array_agg(id) from (%s) as found', format($settled, variadic tests)) into fixes;
+        if fixes is not null then
+            execute format('delete from %s where %s is null and {_PLACE} = any($1)', target, c.old) using fixes;
+        end if;
+    end if;
     execute format('select array_agg(id) filter (where is_repeat), bool_or(is_unclear) from (%s) as judged',
-        (select format($pairing, staged, target, c.new, c.old, $lists) from ({_PAIRS}) p
-        where p.old = c.old or p.word not in ($ignored) and strpos(lower(p.old), '{ties.SLINGS_PREFIX}') <> 1))
-        into repeats, hit;
+        format($pairing, variadic tests)) into repeats, hit;
     if hit then raise {sql.text(ties.UNCLEAR)}; end if;
+    if fixes is not null then $check end if;
     execute format('delete from %s where ctid in (select unnest($1))', staged) using repeats;
 elsif target is not null and not $merges then
     execute format('select exists (select from %s)', target) into hit;
@@ -147,11 +158,16 @@ def checking_rows(load: Load, route: Route) -> Load:
         names, value = [name for name, own in load.replacements.items() if own == pairs], sql.replacing("%2$I", pairs)
         update = sql.text(f"update %1$s set %2$I = {value} where %2$I <> {value}")
         steps.append(string.Template(_REPLACE).safe_substitute(columns=_keys(names), update=update))
-    if load.mode != "full-refresh" and not any(map(load.target_options.get, ("adjust_column_type", "table_ddl"))):
+    if load.mode != "full-refresh" and checks_types(load):
         steps.append(_CHECK)
     if not steps:
         return load
     return load.with_target_options(pre_sql=_joined(_on_staged(load, route, "".join(steps)), _own(load, "pre_sql")))
+
+
+def checks_types(load: Load) -> bool:
+    """With these options, the staged rows or the table do not have the types that they will have in the end."""
+    return not any(map(load.target_options.get, ("adjust_column_type", "table_ddl")))
 
 
 def dropping_repeats(load: Load, route: Route) -> Load:
@@ -160,10 +176,10 @@ def dropping_repeats(load: Load, route: Route) -> Load:
     It comes after the user's `pre_sql`, which may delete rows of the table in order to replace them.
     """
     assert load.comparison
-    key, ignored, drops_older = load.comparison
-    parts = ties.column_parts("%1$s", "%2$s%4$s", "%3$s%4$s", "%5$s", merges=load.merges)
+    key, ignored, drops_older, has_null_keys = load.comparison
+    parts = ties.column_parts("%1$s", "%2$s%4$s", "%3$s%4$s", "%5$s", "%6$s", merges=load.merges)
     places = {name: f"%{n}$s" for n, name in enumerate(("staged", "target", "new_key", "old_key", *parts), 1)}
-    arguments = f"place, new, old, shown, (word in ({_keys(load.primary_key)}))::text"
+    arguments = f"place, new, old, shown, (word in ({_keys(load.primary_key)}))::text, (old = c.old)::text"
     lists = (f"string_agg(format({sql.text(one)}, {arguments}), ', ' order by place)" for one in parts.values())
     values = {
         "key": sql.text(key),
@@ -171,6 +187,10 @@ def dropping_repeats(load: Load, route: Route) -> Load:
         "ignored": _keys(ignored),
         "drops_older": str(drops_older),
         "merges": str(load.merges),
+        "has_null_keys": str(has_null_keys),
+        # Sling goes on with `pre_sql` after a statement has failed, and a load that fails must delete no row.
+        "check": _CHECK if checks_types(load) else "",
+        "settled": sql.text(ties.settled(old_id=_PLACE, **places)),
         "pairing": sql.text(ties.pairing(row_id="ctid", **places)),
         "lists": ", ".join(lists),
     }

@@ -35,13 +35,18 @@ class SourceColumn(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """How to read one column: its SQL and its type for Sling. The rest is for the target to undo, as in `Load`."""
+    """How to read one column: its SQL and its type for Sling.
+
+    With `only_guards`, the SQL fails on a value that Sling would lose, and changes no other. The rest is for the target
+    to undo, as in `Load`.
+    """
 
     sql: str
     sling_type: str | None = None
     cast: str | None = None
     has_stand_ins: bool = False
     replacements: tuple[tuple[str, str], ...] = ()
+    only_guards: bool = False
 
 
 def _postgres(column: SourceColumn, value: str, load: Load, route: Route, restores: bool) -> Reading | None:
@@ -76,7 +81,7 @@ def _postgres(column: SourceColumn, value: str, load: Load, route: Route, restor
         value = _guarded(value, kind, lost, _lost(column, "NaN" if kind == "float8" else "infinity"))
     if kind == "timestamptz" and is_staged:  # Sling cuts the offset of a time zone short
         return Reading(f"{value} at time zone 'UTC'", "timestampz", has_stand_ins=True)
-    return Reading(value, has_stand_ins=restores)
+    return Reading(value, has_stand_ins=restores, only_guards=not restores)
 
 
 def _numeric(column: SourceColumn, value: str, load: Load, route: Route, restores: bool) -> Reading | None:
@@ -90,7 +95,7 @@ def _numeric(column: SourceColumn, value: str, load: Load, route: Route, restore
         value, kind, f"{value}::text in ('NaN', 'Infinity', '-Infinity')", _lost(column, "NaN or Infinity")
     )
     if column.precision or load.sets_decimals:
-        return Reading(value)
+        return Reading(value, only_guards=True)
     if target.is_database and target.type not in _KEEP_ALL_DECIMALS:
         kept = 9 if target.type == "bigquery" else 6
         problem = (
@@ -98,7 +103,8 @@ def _numeric(column: SourceColumn, value: str, load: Load, route: Route, restore
             "Give it a type such as decimal(38,20) under `columns`."
         )
         value = _guarded(value, kind, f"{value} <> round({value}, {kept})", problem)
-    return Reading(value, "decimal")  # Sling would guess from the first rows, and may take it for an integer
+    # Sling would guess from the first rows, and may take it for an integer.
+    return Reading(value, "decimal", only_guards=True)
 
 
 def _mariadb(column: SourceColumn, value: str, load: Load, route: Route, restores: bool) -> Reading | None:
@@ -110,7 +116,7 @@ def _mariadb(column: SourceColumn, value: str, load: Load, route: Route, restore
     if kind in _DAYS:  # an overflow is the only error that quotes the query, and so can name the column
         problem = f"The column {column.name} holds a date such as 0000-00-00. Give it the type text under columns."
         failure = f"~0 + length(concat({sql.text(problem.replace(chr(92), ''))}, {value}))"
-        return Reading(f"if(cast({value} as char) like '%-00%' and {failure}, null, {value})")
+        return Reading(f"if(cast({value} as char) like '%-00%' and {failure}, null, {value})", only_guards=True)
     if kind == "time":  # it can be negative, or 800 hours
         return Reading(value, "string")
     if kind == "bit":  # Sling turns a lone bit into a character
@@ -173,7 +179,8 @@ def _duckdb(column: SourceColumn, value: str, load: Load, route: Route, restores
     if own:
         return Reading(text) if own in ("text", "string") else None
     if kind == "varchar":
-        return Reading(unless(f"contains({value}, chr(13)) or {value} like '[%]'", "a CR, or text in [brackets]"))
+        lost = f"contains({value}, chr(13)) or {value} like '[%]'"
+        return Reading(unless(lost, "a CR, or text in [brackets]"), only_guards=True)
     if kind in ("hugeint", "uhugeint", "ubigint") or (kind == "decimal" and not _is_plain_decimal(column)):
         return (
             Reading(text, "text", cast="decimal")
@@ -186,10 +193,12 @@ def _duckdb(column: SourceColumn, value: str, load: Load, route: Route, restores
         stand_in = STAND_INS["float8"]["NaN"]
         return Reading(f"if(isnan({value}), '{stand_in}', {text})::double", has_stand_ins=True)
     if kind in ("float", "double"):
-        return Reading(unless(f"isnan({value})", "NaN"))
+        return Reading(unless(f"isnan({value})", "NaN"), only_guards=True)
     if kind in ("date", "timestamp", "timestamp with time zone") and route.target.type != "sqlite":
         finite = unless(f"isinf({value})", "infinity")
-        return Reading(f"{finite} at time zone 'UTC'", "timestampz") if "zone" in kind else Reading(finite)
+        if "zone" in kind:
+            return Reading(f"{finite} at time zone 'UTC'", "timestampz")
+        return Reading(finite, only_guards=True)
     is_spelled_out = kind in ("blob", "date") or re.match(r"time|struct|map|union", kind)
     return Reading(text, "text") if is_spelled_out else None
 

@@ -1,12 +1,15 @@
-"""Refuses streams that would overwrite each other's rows, or their own history."""
+"""Refuses streams that would overwrite each other's rows or their own history, or that Sling has loaded wrongly."""
 
 import dataclasses
 from collections.abc import Iterable
 
 from rivers_sling.definition import variables
 from rivers_sling.definition.tables import stream_variables
-from rivers_sling.plan.loads import Load, Route
+from rivers_sling.plan.loads import HOW_TO_REFRESH, Load, Route
 from rivers_sling.plan.partitions import partition_variables
+from rivers_sling.plan.plan import Plan
+
+API_SAMPLE = 100_000  # rows, which Sling holds in memory
 
 
 def refreshing(load: Load) -> Load:
@@ -24,6 +27,29 @@ def refreshing(load: Load) -> Load:
             "a full refresh would delete the other partitions. To start again, drop its table and backfill"
         )
     return load if load.replaces else dataclasses.replace(load.having(mode="full-refresh"), is_refreshed=True)
+
+
+def without_licence(load: Load, features: str) -> str | None:
+    """Why a load is wrong when Sling leaves these features out."""
+    if "delete_missing" in features and not load.replaces:
+        return "Sling ignores delete_missing without a licence. Set SLING_CLI_TOKEN, or use the mode full-refresh."
+    if "state" in features and load.resumes and not load.merges:
+        return (
+            "With SLING_STATE and no licence, Sling appends every row again in each run. Set SLING_CLI_TOKEN, or unset "
+            f"SLING_STATE. If it has run before, load the table once with {HOW_TO_REFRESH}."
+        )
+    return None
+
+
+def past_the_sample(rows: int | None, plan: Plan) -> str | None:
+    """Why a load of this many rows may be wrong. An API cannot be read twice, so its types come from a sample."""
+    if plan.route.source.type != "api" or "SAMPLE_SIZE" in plan.settings or (rows or 0) <= API_SAMPLE:
+        return None
+    return (
+        f"Sling took the types from the first {API_SAMPLE} of {rows} rows, and may have bent later values to fit. Set "
+        "SAMPLE_SIZE above its rows, or give every column a type under `columns` and set SAMPLE_SIZE=900. Then load it "
+        f"once with {HOW_TO_REFRESH}."
+    )
 
 
 def collisions(loads: Iterable[Load], selected: set[str], route: Route, *, refreshes: bool) -> dict[str, str]:

@@ -3,8 +3,12 @@
 So the query asks for those rows too, and the ones that the table has already are taken out of the staged rows.
 """
 
+import contextlib
+import json
 import re
 from collections.abc import Mapping
+from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any
 
 from rivers_sling.plan import sql
@@ -25,6 +29,7 @@ UNCLEAR = (
 
 # Pairs each staged row that is not past the highest key with an equal row of the table, one to one. The rest are
 # paired again without the columns that are NULL in all of the table's, since those came after the rows were appended.
+# There is no join, since DuckDB 2.0.1 loses rows in one when a column is NULL in every row.
 _PAIRING = """
 with rivers_fresh as (
     select {row_id} as id, {new_key} as k, {new_fields} from {staged}
@@ -40,18 +45,35 @@ rivers_exact as (
 rivers_left as (select * from rivers_exact where id is null and is_keyless and not is_exact),
 paired as (
     select id, k, is_keyless,
-        is_exact or is_keyless and row_number() over (partition by k, is_exact, {filled}, id is null)
+        is_exact or is_keyless and row_number() over (partition by k, is_exact, is_keyless, {filled}, id is null)
         <= least(count(id) over alike, count(*) over alike - count(id) over alike) as is_repeat
-    from rivers_exact window alike as (partition by k, is_exact, {filled})),
-unpaired as (
-    select k, count(*) = 2 and coalesce(k::text ~ '^(-?[0-9]+|.*:[0-9]+[.][0-9]+.*)$', false) and (
+    from rivers_exact window alike as (partition by k, is_exact, is_keyless, {filled})),
+judged as (
+    select id, is_repeat,
+        is_keyless and bool_or(not is_repeat and id is null) over tie
+            and bool_or(not is_repeat and id is not null) over tie as is_unpaired,
+        count(*) over tie = 2 and coalesce(k::text ~ '^(-?[0-9]+|.*:[0-9]+[.][0-9]+.*)$', false) as is_lone
+    from paired window tie as (partition by k, is_keyless)),
+rivers_edits as (
+    select id, is_repeat, is_unpaired, is_unpaired and is_lone and (
         select count(*) > 1 and count(*) = count(distinct k) from (
             select {old_key} as k from {target} where {old_key} is not null order by 1 desc limit 1000) as latest
     ) as is_edit
-    from paired where is_keyless group by k
-    having bool_or(not is_repeat and id is null) and bool_or(not is_repeat and id is not null))
-select id, is_repeat or coalesce(is_edit, false) as is_repeat, not coalesce(is_edit, true) as is_unclear
-from paired left join unpaired on is_keyless and paired.k is not distinct from unpaired.k where id is not null"""
+    from judged where id is not null)
+select id, is_repeat or is_edit as is_repeat, is_unpaired and not is_edit as is_unclear from rivers_edits"""
+
+_SETTLED = """
+with rivers_sides as (
+    select {old_id} as id, {old_key} as k, {old_fields} from {target}
+    where {old_key} is null or {old_key} >= (select min({new_key}) from {staged})
+    union all select null, {new_key}, {new_fields} from {staged}),
+rivers_counted as (
+    select id, k, row_number() over (partition by {names}, k is null, id is null) as place,
+        sum(case when k is not null then 0 when id is null then -1 else 1 end) over alike as gone,
+        sum(case when k is null then 0 when id is null then 1 else -1 end) over alike as come
+    from rivers_sides where exists (select 1 from {target} where {old_key} is null)
+    window alike as (partition by {names}))
+select id from rivers_counted where id is not null and k is null and place <= least(gone, come)"""
 
 
 def pairing(**parts: str) -> str:
@@ -64,15 +86,30 @@ def pairing(**parts: str) -> str:
     return _PAIRING.format(**parts)
 
 
-def column_parts(place: str, new: str, old: str, in_primary_key: str, *, merges: bool) -> dict[str, str]:
-    """What one column adds to each list in `pairing`. `new` and `old` are its values on both sides."""
+def settled(**parts: str) -> str:
+    """A query with the `id` of each row of the table whose key was NULL, and that is staged again with a key.
+
+    The source no longer has it without a key, and has one more row with all its other values. It takes the parts of
+    `pairing`, and `old_id`.
+    """
+    return _SETTLED.format(**parts)
+
+
+def column_parts(place: str, new: str, old: str, in_primary_key: str, is_key: str, *, merges: bool) -> dict[str, str]:
+    """What one column adds to each list in `pairing`. `new` and `old` are its values on both sides.
+
+    The key is compared as `k`, so here it is NULL.
+    """
     name = f"c{place}"
     return {
-        "new_fields": f"{new} as {name}",
-        "old_fields": f"{old} as {name}",
+        "new_fields": f"case when not {is_key} then {new} end as {name}",
+        "old_fields": f"case when not {is_key} then {old} end as {name}",
         "names": name,
         "filled": f"case when (select count({name}) from rivers_left) > 0 then {name} end",
-        "keyless": f"({in_primary_key} and {name} is null)" if merges else "true",  # NULL merges with nothing
+        # NULL merges with nothing.
+        "keyless": f"({in_primary_key} and case when {is_key} then k is null else {name} is null end)"
+        if merges
+        else "true",
     }
 
 
@@ -83,6 +120,13 @@ def tied(key: SourceColumn, value: str, kind: str) -> str:
         value = f"cast({value} as {key.type})"
     same = f"julianday({name}) = julianday({value}) or " if is_time_as_text(key, kind) else ""
     return f"({same}{name} in ({value}) or {name} is null)"
+
+
+def not_below(key: SourceColumn, value: str, kind: str) -> str:
+    """The condition for a row that is `tied`, or past this value."""
+    name = sql.name(key.name, kind)
+    later = f"julianday({name}) > julianday({value})" if is_time_as_text(key, kind) else f"{name} > {value}"
+    return f"({later} or {tied(key, value, kind)})"
 
 
 def is_time_as_text(key: SourceColumn, kind: str) -> bool:
@@ -128,6 +172,26 @@ def made_up(query: str, kind: str) -> tuple[set[str], set[str]]:
 def boundary_query(path: str, key: str) -> str:
     """Asks a table for its rows with the highest key, or none."""
     return f"select * from {path} where {key} is null or {key} = (select max({key}) from {path})"
+
+
+def plain(value: Any) -> Any:
+    """A value that Sling has written as JSON, in a form that is the same whichever database it came from."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):  # a number, a truth value or JSON
+            value = json.loads(value, parse_float=Decimal)
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, OverflowError):
+            instant = datetime.fromisoformat(value)
+            return instant.astimezone(UTC) if instant.tzinfo else instant.replace(tzinfo=UTC)
+        return value.strip() or None
+    if isinstance(value, Decimal):
+        return int(value) if value.adjusted() < 40 and value == value.to_integral_value() else float(value)
+    return json.dumps(value, sort_keys=True, default=plain) if isinstance(value, dict | list | float) else value
+
+
+def seldom_ties(key: Any) -> bool:
+    """Whether a `plain` key is a whole number, or a time with a fraction of a second."""
+    return isinstance(key, int) or (isinstance(key, datetime) and key.microsecond > 0)
 
 
 def literal(value: Any, column_type: str) -> str:

@@ -14,7 +14,9 @@ NO_FILE = "no file matches it"
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LEVELS = {"trace": logging.DEBUG, "debug": logging.DEBUG, "info": logging.INFO}
-_OUR_BLOCK = re.compile(r"do 'declare staged regclass.*?\nend'", re.DOTALL)  # Sling quotes the SQL that failed
+# Sling quotes the SQL that failed, and then gives PostgreSQL's reason.
+_BLOCK_START, _BLOCK_END = "do 'declare staged regclass", "end'"
+_OUR_BLOCK = re.compile(rf"{_BLOCK_START}.*?\n{_BLOCK_END}(?:\s*pq: ([^\n]*))?", re.DOTALL)
 _MOST_ERROR_TEXT = 4_000_000
 
 
@@ -36,6 +38,8 @@ class Outcome:
         in_doubt: It ended at a point where nobody knows whether they did.
         emptied: Sling got as far as truncating the table, or creating it anew.
         streamed: Sling began to write, to a file or to its staging table.
+        is_refused: SQL of ours has failed it, and has left the table as it was.
+        unlicensed: What Sling has left out, for lack of a licence.
     """
 
     name: str
@@ -52,6 +56,8 @@ class Outcome:
     parts_succeeded: int = 0
     parts_ended: int = 0
     streamed: bool = False
+    is_refused: bool = False
+    unlicensed: str = ""
 
     def without(self, repeats: int) -> "Outcome":
         """The outcome, less the rows that the table had already."""
@@ -130,6 +136,8 @@ class LogReader:
         self._errors: list[str] = []
         self._error_size = 0
         self.problem: str | None = None
+        self.is_quoting_us = False
+        self._last = ""
 
     @property
     def stream(self) -> str:
@@ -139,8 +147,12 @@ class LogReader:
     def read(self, message: Message, now: float) -> Outcome | None:
         """Take in one message. Returns a stream's outcome once nothing can change it."""
         text, current = message.text, self._current
+        goes_on = self.is_quoting_us and not self._last.startswith(_BLOCK_END)
+        self.is_quoting_us, self._last = not message.is_record and (goes_on or _BLOCK_START in text), text
         if not message.is_record:
             self._keep_error(text)
+        elif feature := wordings.UNLICENSED.match(text):
+            current.unlicensed += f"{feature[1]} "
         elif summary := wordings.SUMMARY.match(text):
             self._failures, self._current = int(summary[1]), self._unattributed
         elif (name := started(message)) is not None:
@@ -178,6 +190,9 @@ class LogReader:
         ]
         for outcome, text in errors:
             outcome.error = _OUR_BLOCK.sub("", text)
+            if (block := _OUR_BLOCK.search(text)) and block[1]:
+                outcome.error, outcome.is_refused = block[1], True
+                outcome.streamed = outcome.emptied = outcome.in_doubt = False
         if returncode and (strays or not errors):
             self.problem = "\n".join(strays) or general.strip() or f"Sling ended with exit code {returncode}."
         every_failure_is_known = returncode == 0 or (not strays and self._failures == len(errors) > 0)

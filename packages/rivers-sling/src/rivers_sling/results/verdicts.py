@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import rivers_integration_kit as kit
 from rivers_sling.definition.tables import table_of
+from rivers_sling.plan import refusals
 from rivers_sling.plan.loads import HOW_TO_REFRESH, Load
 from rivers_sling.plan.plan import Plan
 from rivers_sling.plan.readings import SourceColumn
@@ -55,6 +56,9 @@ class Verdicts:
 
     def add(self, outcome: Outcome) -> Iterator[kit.Result]:
         stream = self._loads[outcome.name].stream
+        if not outcome.error:
+            unlicensed = refusals.without_licence(self._loads[outcome.name], outcome.unlicensed)
+            outcome.error = unlicensed or refusals.past_the_sample(outcome.rows, self._plan)
         outcomes = self._outcomes[stream]
         outcomes.append(outcome)
         if len(outcomes) < self._expected[stream]:
@@ -124,9 +128,12 @@ class Verdicts:
             self._outputs[stream],
             "\n".join([*reasons, GAP] if has_gap else reasons) or "not all of its tables were loaded",
             bad_data=bool(halves) or any(map(self._spoiled, failures)),
-            retry=not has_gap and not any(load.appends for load in (*written, *halves)),
+            retry=not has_gap
+            and not any(one.unlicensed or refusals.past_the_sample(one.rows, self._plan) for one in failures)
+            and not any(load.appends for load in (*written, *halves)),
             changed=changed,
             edited=stream in self._plan.edited,
+            columns=self._columns_of(stream, outcomes) if any(one.is_refused for one in failures) else (),
         )
 
     def _spoiled(self, failure: Outcome) -> bool:

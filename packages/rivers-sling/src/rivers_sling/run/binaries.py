@@ -26,7 +26,8 @@ def sling_binary() -> str:
     if found := installed_sling():
         return found
     try:
-        return str(importlib.import_module("sling.bin").SLING_BIN)
+        with kit.mutex("the download of Sling"):  # the package takes a file that is half written for the binary
+            return str(importlib.import_module("sling.bin").SLING_BIN)
     except (ImportError, RuntimeError, OSError) as error:
         raise SlingError(f"There is no Sling binary, and none could be downloaded ({error}). {SLING_FIX}") from None
 

@@ -11,6 +11,7 @@ import rivers_integration_kit as kit
 from rivers_sling.definition import document
 from rivers_sling.definition.connections import Endpoint, with_connections
 from rivers_sling.errors import SlingError
+from rivers_sling.plan import refusals
 from rivers_sling.plan.loads import Load
 from rivers_sling.run import binaries
 
@@ -64,6 +65,8 @@ class Command:
     def set_up(self, source: Endpoint, target: Endpoint) -> None:
         self._supply_helpers(source, target)
         self._tune(source, target)
+        if source.type == "api":
+            self.default("SAMPLE_SIZE", str(refusals.API_SAMPLE))
 
     def _supply_helpers(self, source: Endpoint, target: Endpoint) -> None:
         """Point Sling at the DuckDB and SQLite programs that are here, so that it need not download them."""
@@ -75,6 +78,8 @@ class Command:
             self.env["DUCKDB_PATH"] = binaries.relayed(self._duckdb, self.new_folder())
             if not (_needs_extensions(source) or _needs_extensions(target) or target.is_files):
                 self.default("DUCKDB_USE_INSTALLED_EXTENSIONS", "true")
+        elif "duckdb" in (source.type, target.type):
+            self._download_duckdb()
         if target.type == "sqlite" and (sqlite := shutil.which("sqlite3")):
             self.default("SQLITE_PATH", sqlite)
 
@@ -116,22 +121,21 @@ class Command:
 
     def _duckdb_program(self) -> str:
         """Without a program of ours, the one that Sling downloads."""
-        if not self._duckdb and not binaries.downloaded_duckdb(self._pinned):
-            properties = {
-                "type": "duckdb",
-                "instance": self.new_folder() / "a.duckdb",
-                "duckdb_version": self._pinned or "",
-            }
-            list(
-                self.sling(
-                    "conns", "test", "RIVERS_DUCKDB", env=with_connections({}, [Endpoint("RIVERS_DUCKDB", properties)])
-                )
-            )
+        if not self._duckdb:
+            self._download_duckdb()
         if not (found := self._duckdb or binaries.downloaded_duckdb(self._pinned)):
             raise SlingError(
                 "There is no DuckDB program, and Sling could not download one. Run `pip install duckdb-cli`."
             )
         return found
+
+    def _download_duckdb(self) -> None:
+        """Before any Sling process needs it, since each would download it into the same folder."""
+        with kit.mutex("the download of DuckDB"):
+            if not binaries.downloaded_duckdb(self._pinned):
+                properties = {"type": "duckdb", "instance": self.new_folder() / "a.duckdb"}
+                endpoint = Endpoint("RIVERS_DUCKDB", properties | {"duckdb_version": self._pinned or ""})
+                list(self.sling("conns", "test", endpoint.name, env=with_connections({}, [endpoint])))
 
     def process(self, command: Sequence[str], name: str, env: Mapping[str, str] | None = None) -> kit.Process:
         return kit.Process(

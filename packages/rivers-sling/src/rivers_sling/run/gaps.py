@@ -14,7 +14,7 @@ from rivers_sling.plan.catalogs import StoredColumn
 from rivers_sling.plan.loads import HOW_TO_REFRESH, LOADED_AT, Load, Route, column_key
 from rivers_sling.results.events import Outcome
 from rivers_sling.results.verdicts import KEEP_HALF
-from rivers_sling.run.target import Target
+from rivers_sling.run.destination import Target
 
 _NOTE = "sling/unfinished"
 _ANY_STATE = (-1, None)  # the note on a table that was being replaced, or that we cannot ask

@@ -2,36 +2,36 @@
 
 import contextlib
 import logging
-import sqlite3
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 
 import rivers_integration_kit as kit
-from rivers_sling.compat.versions import SLING
+from rivers_sling.compat import wordings
+from rivers_sling.compat.versions import reads_every_file
 from rivers_sling.errors import SlingError
-from rivers_sling.plan import catalogs, columns, file_types, order, postgres, readings, sql
+from rivers_sling.plan import catalogs, columns, file_types, postgres, roundings
 from rivers_sling.plan.catalogs import StoredColumn, TargetFacts
-from rivers_sling.plan.file_types import Contents
-from rivers_sling.plan.loads import LOADED_AT, Load
+from rivers_sling.plan.loads import LOADED_AT, Load, column_key
 from rivers_sling.plan.plan import Plan
 from rivers_sling.plan.readings import SourceColumn
-from rivers_sling.run import late_files, source_files, source_sqlite
+from rivers_sling.results.events import NO_FILE
+from rivers_sling.run import late_files, source_rows
 from rivers_sling.run.command import Command
-from rivers_sling.run.destination import holding_files
-from rivers_sling.run.probes import ASKED, Probe, run_all
-from rivers_sling.run.target import Target
+from rivers_sling.run.destination import Target
+from rivers_sling.run.probes import ASKED, Probe
+from rivers_sling.run.source_columns import SourceColumns
+from rivers_sling.run.source_copies import Copies
 from rivers_sling.run.ties import Ties
 
 
 class Inspection:
-    """One look, for loads that are about to run.
+    """One look, for loads that are about to run. A load that cannot be looked at does not run.
 
     Args:
         loads: The loads.
         plan: Their plan.
         command: Starts Sling.
-        log: Told of a load whose values cannot be checked.
+        log: Told what the step waits for.
         processes: How many may run at once.
         journal: Keeps notes for later runs.
         owners: The output of each load, by the load's name.
@@ -58,61 +58,58 @@ class Inspection:
         staged: bool,
     ) -> None:
         self._plan, self._route, self._command, self._log = plan, plan.route, command, log
-        self._processes, self._staged, self._journal, self._owners = processes, staged, journal, owners
-        self._target = Target(plan.route.target, command, log)
-        self._columns: dict[str, list[SourceColumn]] = {}
+        self._staged, self._journal, self._owners = staged, journal, owners
+        self._target = Target(target := plan.route.target, command, log)
         self._stored: dict[str, dict[str, StoredColumn]] = {}
-        self.errors: dict[str, str] = {}
+        self._read: dict[str, list[SourceColumn]] = {}  # also those of `columns` that are not certain
+        self._since: dict[str, float] = {}
         self.columns: dict[str, list[SourceColumn]] = {}
-        self.facts = TargetFacts(None)
-        self._ask(loads)
-        self._await_commits(loads)
-        self.ties = Ties(loads, plan, self._columns, self._target, command, self._reaches_staged_rows)
-        self._ask_for_stored_columns([load for load in loads if load.name not in self.errors])
-        self.errors |= self.ties.refusals(self._stored)
-        self.loads = []
+        wants_facts = target.type == "postgres" or (target.type in catalogs.ENFORCE_FOREIGN_KEYS and len(loads) > 1)
+        of_target = [Probe(target, {ASKED: {"sql": catalogs.facts_query(target)}}, command)] if wants_facts else []
+        self._source = SourceColumns(loads, plan, command, log, processes, of_target)
+        self.errors: dict[str, str] = {}
         for load in loads:
+            if (error := self._source.errors.get(load.name)) and not self._comes_from_hooks(load, error):
+                self.errors[load.name] = error
+        self.facts = TargetFacts(next((list(one.rows(ASKED)) for one in of_target if not one.errors), None))
+        if target.type == "postgres" and (error := of_target[0].errors.get(ASKED)) and not self._only_speaks_postgres():
+            self.errors |= {load.name: f"The target could not be read: {error}" for load in self._left(loads)}
+        self._await_commits(loads)
+        self.ties = Ties(loads, plan, self._source, self._target, command, self._reaches_staged_rows)
+        self._ask_for_stored_columns(self._left(loads))
+        self.errors |= self.ties.look_at_tables(self._stored)
+        ready = self._each(loads, self._for_source)
+        self.errors |= self.ties.refusals(ready)
+        self.loads = list(self._each(loads, lambda load: self._for_target(load, ready[load.name])).values())
+
+    def _left(self, loads: Iterable[Load]) -> list[Load]:
+        return [load for load in loads if load.name not in self.errors]
+
+    def _each(self, loads: Iterable[Load], step: Callable[[Load], Load]) -> dict[str, Load]:
+        done = {}
+        for load in self._left(loads):
             try:
-                if load.name not in self.errors:
-                    self.loads.append(self._for_target(self.ties.comparing(load, self._for_source(load))))
-            except ValueError as error:
+                done[load.name] = step(load)
+            except (ValueError, SlingError) as error:
                 self.errors[load.name] = str(error)
+        return done
 
-    def _ask(self, loads: Sequence[Load]) -> None:
-        source, target, command = self._route.source, self._route.target, self._command
-        readable = [load for load in loads if source.is_database and self._can_rewrite(load)]
-        if source.type == "sqlite":
-            self._read_sqlite(readable)
-            readable = []
-        tables = [load for load in readable if source.type in columns.WITH_CATALOG and not columns.query_of(load)]
-        of_source = of_target = None
-        if tables:
-            of_source = Probe(source, {ASKED: {"sql": catalogs.columns_query(tables, source)}}, command)
-        if target.type == "postgres" or (target.type in catalogs.ENFORCE_FOREIGN_KEYS and len(loads) > 1):
-            of_target = Probe(target, {ASKED: {"sql": catalogs.facts_query(target)}}, command)
-        listed = {load.name for load in tables}
-        self._describe([load for load in readable if load.name not in listed], of_source, of_target)
-        if of_target and not of_target.errors:
-            self.facts = TargetFacts(list(of_target.rows(ASKED)))
-        if of_source and not of_source.errors:
-            self._columns |= catalogs.columns_in(list(of_source.rows(ASKED)), tables)
-        # This also gives the database's own reason for a table that is missing.
-        self._describe([load for load in tables if load.name not in self._columns])
-
-    def _read_sqlite(self, loads: Sequence[Load]) -> None:
-        for load in loads if self._route.source.file else ():
-            try:
-                self._columns[load.name] = source_sqlite.columns_of(load, self._route.source, self._command)
-            except sqlite3.Error as error:  # Sling's SQLite may know more than Python's, and else reports it too
-                self._unchecked(load, str(error))
+    def _only_speaks_postgres(self) -> bool:
+        """Another database may have the protocol without the catalog. It is then checked like any other target."""
+        with contextlib.suppress(SlingError):
+            return not self._target.rows("select version() as version")[0]["version"].startswith("PostgreSQL")
+        return False
 
     def _ask_for_stored_columns(self, loads: Sequence[Load]) -> None:
-        """A file takes its types from the table that is there, and a table that is watched for ties needs its key."""
+        """A file takes its types from the table that is there. The checks from outside the target need it too."""
         route = self._route
         asking = [
-            load for load in loads if (route.source.is_files and load.mode != "full-refresh") or self.ties.watches(load)
+            load
+            for load in loads
+            if load.mode not in ("full-refresh", "definition-only")
+            and (self._has_no_types(load) or self.ties.watches(load) or self._is_checked_here(load))
         ]
-        tables = {load.name: table for load in asking if (table := load.table(route))}
+        tables = {load.name: table for load in asking if (table := load.table_today(route))}
         try:
             found = self._target.columns(tables.values())
             self._stored = {name: found[table] for name, table in tables.items()}
@@ -122,102 +119,85 @@ class Inspection:
     def _await_commits(self, loads: Sequence[Load]) -> None:
         """PostgreSQL finishes a commit whose client was killed. Until then its table shows the old highest key."""
         target, limit = self._route.target, self._command.time_limit("The wait for an earlier load")
-        while busy := next((load for load in loads if load.resumes and self._is_loading(load)), None):
-            self._log.info(f"Waiting for {busy.table(self._route)}: an earlier load is still committing.")
-            limit.sleep(1)
-            self.facts = TargetFacts(self._target.rows(catalogs.facts_query(target)))
+        for load in (load for load in loads if load.resumes and self._is_loading(load)):
+            self._log.info(f"Waiting for {load.table(self._route)}: an earlier load is still committing.")
+            while self._is_loading(load):
+                limit.sleep(1)
+                self.facts = TargetFacts(self._target.rows(catalogs.facts_query(target)))
 
     def _is_loading(self, load: Load) -> bool:
         return self.facts.is_loading(load.table(self._route))
 
-    def _can_rewrite(self, load: Load) -> bool:
-        kind = self._route.source.type
-        is_opaque = kind in columns.WITHOUT_SQL or (kind in columns.WITHOUT_LIMIT and load.source_options.get("limit"))
-        if (
-            is_opaque
-            or load.compares_ends
-            or load.mode == "definition-only"
-            or self._plan.is_on("SLING_SCHEMA_MIGRATION")
-        ):
-            self._unchecked(load, "Sling must read the table itself")
+    def _for_source(self, load: Load) -> Load:
+        route = self._route
+        if found := self._source.found.get(load.name):
+            read = [one._replace(name=name) for one, name in columns.selected(load, found) if one]
+            self.columns[load.name] = self._read[load.name] = read
+            if load.mode == "change-capture" and self._stored.get(load.name):  # it reads the log, not the table
+                return columns.as_it_is(load, found, route)[0]
+            if load.name in self._source.pinned:
+                return source_rows.unchanged(load, found, route, self.ties.still_to_load(load), self._command)
+            restores, widen = self._restores(load), self.ties.widener(load)
+            return columns.keeping_values(load, found, route, restores=restores, widen=widen)
+        if route.source.type == "api":
+            self._log.warning(f"The types of {load.name} are Sling's guess, since an API cannot be read twice.")
+        try:
+            return self._for_files(load.with_readable_dates()) if self._has_no_types(load) else load
+        except SlingError as error:
+            if self._comes_from_hooks(load, str(error)):
+                return load
+            raise
+
+    def _has_no_types(self, load: Load) -> bool:
+        """Whether Sling would guess them. A document that it does not flatten is one value."""
+        source = self._route.source
+        is_flat = load.source_options.get("flatten", source.options.get("flatten")) not in (None, False, "false")
+        return source.is_files or (source.type in columns.DOCUMENT_STORES and is_flat)
+
+    def _for_files(self, load: Load) -> Load:
+        source, stored = self._route.source, self._stored.get(load.name, {})
+        since = self._since[load.name] = self._last_loaded(load)
+        if load.update_key == LOADED_AT:  # also in a full refresh, which loads the late ones
+            late_files.refuse_late(load, source, since, self._journal, self._owners[load.name], self._command)
+        found = Copies(load, source, since, self._command, self._log).contents()
+        if not found:
+            return file_types.scanning_every_row(load)
+        self._read[load.name] = file_types.columns_of(load, found)
+        self.columns[load.name] = self._read[load.name] if file_types.are_certain(load, found) else []
+        restores = self._restores(load)
+        return file_types.with_types(load, found, self._route, stored, staged=self._staged, restores=restores)
+
+    def _comes_from_hooks(self, load: Load, error: str) -> bool:
+        """Whether its table or file is not there yet, and a hook may make it."""
+        hooks = {*(load.settings.get("hooks") or ()), *(self._plan.config.get("hooks") or ())}
+        if hooks.isdisjoint(("start", "pre")) or not (wordings.NO_TABLE.search(error) or NO_FILE in error):
             return False
-        if (query := columns.query_of(load)) and not columns.is_select(query, self._route.source.type):
-            self._unchecked(load, "its `sql` is not one SELECT")
-            return False
+        self._log.warning(f"The values of {load.name} are left to Sling: it is not there before its hooks have run.")
         return True
 
-    def _describe(self, loads: Sequence[Load], *beside: Probe | None) -> None:
-        source = self._route.source
-        probes = [
-            Probe(
-                source, {load.name: columns.without_rows(load, source) for load in lane}, self._command, describes=True
-            )
-            for lane in order.deal(loads, 1 if source.type in readings.DUCKS else self._processes)
-        ]
-        if all_probes := [*probes, *filter(None, beside)]:
-            with holding_files(source, log=self._log):
-                run_all(all_probes)
-        errors = {name: error for probe in probes for name, error in probe.errors.items()}
-        self._columns |= {name: found for probe in probes for name, found in probe.columns.items()}
-        for probe, name in ((probe, load.name) for probe in probes for load in loads if source.type in readings.DUCKS):
-            if name not in errors:
-                self._columns[name] = [
-                    readings.duckdb_column(row["column_name"], row["column_type"]) for row in probe.rows(name)
-                ]
-        for load in loads:
-            if load.name in self._columns:
-                continue
-            if load.name in errors and (load.settings.get("hooks") or self._plan.config.get("hooks")):
-                self._unchecked(load, "it cannot be read before its hooks have run")
-            elif source.type not in columns.WITH_CATALOG:  # our query may be at fault, and else Sling reports it too
-                self._unchecked(load, "its columns could not be listed")
-            else:
-                error = errors.get(load.name) or SLING.lapsed("list its columns", self._command.version())
-                self.errors[load.name] = str(error)
-
-    def _for_source(self, load: Load) -> Load:
-        if found := self._columns.get(load.name):
-            self.columns[load.name] = [one._replace(name=name) for one, name in columns.selected(load, found) if one]
-            restores, widen = self._restores(load), self.ties.widener(load)
-            return columns.keeping_values(load, found, self._route, restores=restores, widen=widen)
-        if self._route.source.is_files:
-            load = load.with_readable_dates()
-            since, stored = self._last_loaded(load), self._stored.get(load.name, {})
-            self._refuse_late_files(load, since)
-            try:
-                found_in = source_files.contents(load, self._route.source, since)
-            except source_files.Unreadable as error:
-                found_in = self._through_sling(load, since, str(error))
-            if found_in:
-                self.columns[load.name] = file_types.columns_of(load, found_in)
-                return file_types.with_types(
-                    load, found_in, self._route, stored, staged=self._staged, restores=self._restores(load)
-                )
-        return load
-
-    def _refuse_late_files(self, load: Load, since: float) -> None:
-        if load.update_key == LOADED_AT:  # also in a full refresh, which loads the late ones
-            with contextlib.suppress(source_files.Unreadable):
-                now, files = time.time(), list(source_files.files_of(load, self._route.source))
-                late_files.refuse_late(files, now, since, self._journal, self._owners[load.name], load.name)
-
-    def _through_sling(self, load: Load, since: float, why: str) -> Contents | None:
-        self._log.info(f"Sling reads {load.name} once more, as text, to find the types of its columns: {why}.")
-        try:
-            return source_files.contents_by_sling(load, self._route.source, since, self._command)
-        except SlingError as error:
-            if not (load.settings.get("hooks") or self._plan.config.get("hooks")):
-                raise ValueError(str(error)) from None
-            self._unchecked(load, "it cannot be read before its hooks have run")
-            return None
-
-    def _for_target(self, load: Load) -> Load:
+    def _for_target(self, given: Load, load: Load) -> Load:
+        if self._is_checked_here(given):
+            self._refuse_roundings(given, load)
+        load = self.ties.comparing(given, load)
         if self._staged or not self._reaches_staged_rows(load):
             return load
         if self.facts.has_view_on(load.table(self._route)):
             load = postgres.under_view(load, self._route)
         load = postgres.checking_rows(load, self._route)
         return postgres.dropping_repeats(load, self._route) if load.comparison else load
+
+    def _is_checked_here(self, load: Load) -> bool:
+        """Whether no SQL of ours compares its values with the types of the table."""
+        return not self._staged and not (self._reaches_staged_rows(load) and postgres.checks_types(load))
+
+    def _refuse_roundings(self, given: Load, load: Load) -> None:
+        route, name = self._route, load.name
+        if risky := roundings.at_risk(given, self._read.get(name, ()), self._stored.get(name, {}), route):
+            keys = columns.reading_keys(load)
+            if (found := self._source.found.get(name)) and name not in self._source.pinned:
+                keys = columns.rows_where(given, found, route, self.ties.still_to_load(given))
+            probe = source_rows.one(route.source, name, keys, self._command, self._since.get(name, 0))
+            roundings.refuse_changes(probe.rows(name), risky, route.target.type)
 
     def _restores(self, load: Load) -> bool:
         """Whether stand-ins reach the staged rows as they are, and we get at those rows."""
@@ -234,19 +214,20 @@ class Inspection:
 
     def _last_loaded(self, load: Load) -> float:
         """The time up to which an incremental stream has loaded its files. Older ones need not be read again."""
-        target, table = self._route.target, load.table(self._route)
-        if not (load.resumes and table and load.update_key == LOADED_AT):
+        column = self._stored.get(load.name, {}).get(column_key(LOADED_AT))
+        if not (load.resumes and column and load.update_key == LOADED_AT):
             return 0
-        path = ".".join(sql.name(part, target.type) for part in table if part)
-        try:
-            rows = self._target.rows(f"select max({LOADED_AT}) as highest from {path}")
-        except SlingError:  # there is no such table yet
-            return 0
+        if reads_every_file(self._command.version, self._route.target.type, column.type):
+            if load.merges:
+                return 0
+            raise ValueError(
+                f"Sling {self._command.version()} cannot read {LOADED_AT} from {column.table}, and would append every "
+                "file again. Use Sling 1.5.10 or later, or give the stream a primary_key."
+            )
+        path, name = catalogs.spelled(column, self._route.target.type)
+        rows = self._target.rows(f"select max({name}) as highest from {path}")
         highest = str(next((value for row in rows for value in row.values() if value), 0))
         with contextlib.suppress(ValueError):
             return float(highest)
         instant = datetime.fromisoformat(highest)
         return instant.replace(tzinfo=instant.tzinfo or UTC).timestamp()
-
-    def _unchecked(self, load: Load, why: str) -> None:
-        self._log.warning(f"The values of {load.name} are left to Sling, with no check: {why}.")

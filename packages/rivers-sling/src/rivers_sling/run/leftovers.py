@@ -7,7 +7,7 @@ from rivers_sling.definition.tables import comparable
 from rivers_sling.errors import SlingError
 from rivers_sling.plan.loads import Load
 from rivers_sling.plan.plan import Plan
-from rivers_sling.run.target import Target
+from rivers_sling.run.destination import Target
 
 _NOTE = "sling/tables"
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -71,6 +72,8 @@ def prepare(
     if rest.get("hooks"):
         rest["hooks"] = arguments.in_settings(arguments.in_settings(rest["hooks"], given, route), partition, route)
 
+    has_token = any(value for name, value in settings.items() if re.fullmatch(r"SLING_\w*TOKEN", name))
+    lacks_state = settings.get("SLING_STATE") and not has_token
     loads, refused, edited = [], {}, set()
     for stream, keys in config["streams"].items():
         name = variables.fill(document.as_text(stream), known)
@@ -87,6 +90,8 @@ def prepare(
                 load = load.having(sql=text) if key == "sql" else load.with_target_options(**{key: text})
                 load = arguments.in_load(load, given, route) if given else load
             load = for_partition(load, partition, route, several=several)
+            if lacks_state and (why := refusals.without_licence(load, "state")):
+                raise ValueError(why.removesuffix("."))
             if route.target.type == "duckdb" and "'" in load.template:
                 raise ValueError("an apostrophe in the name of a DuckDB table makes Sling wait for ever")
         except ValueError as error:

@@ -60,10 +60,14 @@ class Probe:
             "streams": {name: {**streams[name], "object": f"file://{file}"} for name, file in self._files.items()},
         }
         env = with_connections({**_PLAIN_RUN, **(wordings.TRACE if describes else {}), **(env or {})}, [_FILES])
-        self.process = command.replication(config, env)
+        self._command, self._config, self._env = command, config, env
+        self.reset()
+
+    def reset(self) -> None:
+        self.process = self._command.replication(self._config, self._env)
         self.errors: dict[str, str] = {}
         self.columns: dict[str, list[SourceColumn]] = {}
-        self._reader = LogReader(list(streams), command.version)
+        self._reader = LogReader(list(self._files), self._command.version)
         self._reading: str | None = None
 
     def file(self, name: str) -> Path:
@@ -94,7 +98,15 @@ class Probe:
 
 
 def run_all(probes: Sequence[Probe]) -> None:
-    """Run the probes, all at once."""
+    """Run the probes, all at once. One that met another process's first look at a SQLite file runs again."""
+    _run(probes)
+    for probe in probes:
+        if any(map(wordings.LOST_RACE.search, probe.errors.values())):
+            probe.reset()
+            _run([probe])
+
+
+def _run(probes: Sequence[Probe]) -> None:
     by_process = {probe.process: probe for probe in probes}
     with contextlib.closing(kit.interleave(list(by_process))) as lines:
         for line in lines:
@@ -123,11 +135,14 @@ def matches(plan: Plan, selected: Collection[str], command: Command) -> dict[str
     for marker, load in markers.items():
         streams |= {**({} if is_api else {marker: _UNUSED}), load.name: {"object": load.template}}
     config = {key: plan.config[key] for key in ("source", "target")} | {"streams": streams}
-    process = command.replication(config, {**_PLAIN_RUN, "SLING_DRY_RUN": "true"})
+    for _ in range(2):
+        lines = list(process := command.replication(config, {**_PLAIN_RUN, "SLING_DRY_RUN": "true"}))
+        if not (process.returncode and wordings.LOST_RACE.search(failure_of(process))):
+            break
 
     found: dict[str, list[str]] = {load.stream: [] for load in ordered}
     names: list[str] = []
-    for line in process:
+    for line in lines:
         if not (name := started(message_of(line.raw))):
             continue
         if name in markers:

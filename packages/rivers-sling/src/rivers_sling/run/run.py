@@ -16,12 +16,12 @@ from rivers_sling.results.metadata import metadata_of
 from rivers_sling.results.verdicts import Verdicts
 from rivers_sling.run import probes
 from rivers_sling.run.command import Command, Lane
-from rivers_sling.run.destination import holding_files, holding_targets
+from rivers_sling.run.destination import Target
 from rivers_sling.run.gaps import Gaps
 from rivers_sling.run.inspection import Inspection
 from rivers_sling.run.leftovers import leftovers
+from rivers_sling.run.locks import holding_files, holding_targets
 from rivers_sling.run.scratch import Scratch
-from rivers_sling.run.target import Target
 
 _ONE_READER_AT_A_TIME = ("", "api", "duckdb", "ducklake", "ftp", "sftp")
 
@@ -266,7 +266,8 @@ class Run:
                 outcome = reader.read(message, time.monotonic())
                 if reader.stream and reader.stream not in self._staged and message.text.startswith(wordings.STREAMING):
                     self._verdicts.writing(reader.stream)  # now, in case this run is killed
-                self._show(message, reader.stream, is_labelled=len(readers) > 1)
+                if not reader.is_quoting_us:
+                    self._show(message, reader.stream, is_labelled=len(readers) > 1)
                 if outcome:
                     yield outcome
         for process, reader in readers.items():

@@ -23,7 +23,7 @@ from rivers_sling.plan.duckdb import StoredTable, Transfer
 from rivers_sling.plan.loads import Load, Route
 from rivers_sling.results.events import Outcome
 from rivers_sling.run.command import Command, Lane
-from rivers_sling.run.destination import holding_files
+from rivers_sling.run.locks import holding_files
 
 _ROW = "rivers row "
 _CATALOG = """

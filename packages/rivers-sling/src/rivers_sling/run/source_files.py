@@ -10,23 +10,22 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TextIO
 
-from rivers_sling.definition.connections import Endpoint, with_connections
-from rivers_sling.errors import SlingError
-from rivers_sling.plan import file_formats, ties
+from rivers_sling.definition.connections import Endpoint
+from rivers_sling.definition.tables import with_date
+from rivers_sling.plan import file_formats
 from rivers_sling.plan.file_types import Contents
 from rivers_sling.plan.loads import Load
-from rivers_sling.results.events import NO_FILE
-from rivers_sling.run.command import Command
-from rivers_sling.run.probes import Probe, run_all
 
-_CARRY_THEIR_TYPES = re.compile(r"\.(parquet|avro|arrow|xlsx|sas7bdat|xml)(\.|$)", re.IGNORECASE)
+CARRY_THEIR_TYPES = re.compile(r"\.(parquet|avro|arrow|sas7bdat)(\.|$)", re.IGNORECASE)
+DECODED_BY_SLING = re.compile(r"\.(xlsx|xml)(\.|$)", re.IGNORECASE)  # into text, whose types it then guesses
+SCHEME = re.compile(r"^file://|^\w+://[^/]*/?")
+
 _XML = re.compile(r"\.xml(\.|$)", re.IGNORECASE)
-_UNKNOWN_PACKING = re.compile(r"\.(zip|zst|zstd|snappy)$", re.IGNORECASE)
-_RESHAPE_RECORDS = ("jmespath", "jq", "skip_lines", "transforms")
-_SCHEME = re.compile(r"^file://|^\w+://[^/]*/?")
+_UNKNOWN_PACKING = re.compile(r"\.(zst|zstd|snappy)$", re.IGNORECASE)
+_CHUNK = 1 << 18
 
 
 class File(NamedTuple):
@@ -40,23 +39,21 @@ class Unreadable(Exception):
     """Only Sling can read these files."""
 
 
-def contents(load: Load, source: Endpoint, newer_than: float) -> Contents | None:
-    """What the stream's newer files hold. None where they carry their own types, or DuckDB reads them for Sling.
+def contents(load: Load, files: Iterable[File]) -> Contents:
+    """What these files of a stream hold, but for those that are neither CSV nor JSON.
 
     Raises:
         ValueError: Sling would misread a file.
         Unreadable: We cannot read the files.
     """
     options, found = load.source_options, Contents(load.source_options)
-    if load.settings.get("sql") or options.get("format") not in (None, "csv", "json", "jsonlines"):
-        return None
-    if own := next((key for key in _RESHAPE_RECORDS if options.get(key) or load.settings.get(key)), None):
-        raise Unreadable(f"it uses {own}")
-    for path, changed, _, opener in files_of(load, source):
-        if changed <= newer_than:
+    for path, _, _, opener in files:
+        kind = f".{options['format']}" if options.get("format") else path
+        if DECODED_BY_SLING.search(kind):
+            found.delimiters.update([""] if _XML.search(kind) else [])
+            found.is_partial = True
             continue
-        if not options.get("format") and _CARRY_THEIR_TYPES.search(path):
-            found.delimiters.update([""] if _XML.search(path) else [])
+        if CARRY_THEIR_TYPES.search(kind):
             continue
         if _UNKNOWN_PACKING.search(path):
             raise Unreadable(f"{path} is packed with something else than gzip")
@@ -72,58 +69,6 @@ def contents(load: Load, source: Endpoint, newer_than: float) -> Contents | None
     return found
 
 
-def contents_by_sling(load: Load, source: Endpoint, newer_than: float, command: Command) -> Contents | None:
-    """The same for files that only Sling can read. It copies their values as text, which no guess of a type can bend.
-
-    Raises:
-        ValueError: Sling would misread a file.
-        SlingError: Sling cannot read them either.
-    """
-    options = {key: value for key, value in load.source_options.items() if key != "columns"}
-    if not options.get("format") and _CARRY_THEIR_TYPES.search(load.name):
-        return None
-    stream = {key: load.settings[key] for key in ("files", "transforms") if key in load.settings}
-    # With no type to guess, Sling takes no sample, and then thinks that there are no rows.
-    env = {"SLING_ALLOW_EMPTY": "true", "SLING_STREAM_URL_COLUMN": "true"}
-    if newer_than and "://" not in source.name:
-        newer = Endpoint(source.name, {**source.properties, "SLING_FS_TIMESTAMP": str(int(newer_than))})
-        env = with_connections(env, [newer])
-
-    def copy(own: Mapping[str, Any], **more: Any) -> Probe:
-        streams = {load.name: {**stream, "source_options": {**options, "flatten": False, **own}, **more}}
-        run_all([probe := Probe(source, streams, command, env=env)])
-        if probe.errors and not (newer_than and probe.errors[load.name] == NO_FILE):
-            raise SlingError(probe.errors[load.name])
-        return probe
-
-    if load.name.lower().endswith(".zip"):
-        sample = int(command.setting("SAMPLE_SIZE") or 900)
-        if (count := sum(1 for _ in copy({}).rows(load.name))) > sample:
-            raise ValueError(
-                f"Sling takes no types for a zip archive, and would bend its values to fit the first {sample} rows. "
-                f"Unpack it, or set SAMPLE_SIZE above its {count} rows."
-            )
-        return None
-    found, first = Contents(options), next(copy({"limit": 1}).rows(load.name), {})
-    names, kind = list(ties.of_source(first)), f".{options.get('format') or first.get('_sling_stream_url')}".lower()
-    if not names or _CARRY_THEIR_TYPES.search(kind):
-        return None
-    if ".json" in kind:  # each record is then the value of one column
-        found.delimiters.add("")
-        with copy({}).file(load.name).open(encoding="utf-8") as lines:
-            for name, texts in file_formats.json_columns(lines, options, load.type_of, inside=names[0]):
-                found.add(name, texts, "")
-        return found
-    rows = copy({}, columns={"*": "string"}).rows(load.name)
-    while batch := list(itertools.islice(rows, 5000)):
-        for name in dict.fromkeys(name for row in batch for name in ties.of_source(row)):
-            values = [str(value) for row in batch if (value := row.get(name)) is not None]
-            found.add(
-                names[0] if name == "*" else name, values, options.get("delimiter") or ""
-            )  # a lone one is renamed
-    return found
-
-
 def _as_text(file: "io.BufferedReader[Any]", options: Mapping[str, Any]) -> TextIO:
     encoding = str(options.get("encoding") or "utf8").replace("windows", "cp").removesuffix("_bom")
     buffered: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
@@ -132,26 +77,24 @@ def _as_text(file: "io.BufferedReader[Any]", options: Mapping[str, Any]) -> Text
     try:
         return io.TextIOWrapper(buffered, "utf-8-sig" if encoding == "utf8" else encoding, newline="")
     except LookupError:
-        raise Unreadable(f"its encoding is {options['encoding']}") from None
+        raise ValueError(f"the encoding {options['encoding']} is not known") from None
 
 
 def _add(path: str, text: TextIO, load: Load, found: Contents) -> None:
     options = load.source_options
+    for _ in range(int(options.get("skip_lines") or 0)):
+        text.readline()
     start = text.read(file_formats.SAMPLE) + text.readline(file_formats.SAMPLE)
     named = options.get("format") or next(iter(re.findall(r"\.(csv|json)l?(?:ines)?(?:\.|$)", path.lower())), None)
+    line_ends = collections.defaultdict[str, set[str]](set)
     if named != "csv" and (named or start.lstrip().startswith(("[", "{"))):
-        chunks = itertools.chain([start], iter(lambda: text.read(1 << 18), ""))
-        batches, delimiter = file_formats.json_columns(chunks, options, load.type_of), ""
+        chunks = itertools.chain([start], iter(lambda: text.read(_CHUNK) + text.readline(_CHUNK), ""))
+        batches, delimiter = file_formats.json_columns(chunks, options, load.type_of, found.profiles), ""
     else:
         delimiter = options.get("delimiter") or file_formats.delimiter_of(start)
-        if len(delimiter) != 1:
-            raise Unreadable("its delimiter is more than one character")
         start += "" if start.endswith("\n") else text.readline()
-        lines, line_ends = (
-            itertools.chain(io.StringIO(start, newline=""), text),
-            collections.defaultdict[str, set[str]](set),
-        )
-        batches = file_formats.csv_columns(lines, delimiter, options, line_ends)
+        chunks = itertools.chain([start], iter(lambda: text.read(_CHUNK) + text.readline(), ""))
+        batches = file_formats.csv_columns(chunks, delimiter, options, line_ends, found.profiles)
     for name, values in batches:
         found.add(name, values, delimiter)
     found.delimiters.update([delimiter] if start.strip() else [])
@@ -164,7 +107,7 @@ def _add(path: str, text: TextIO, load: Load, found: Contents) -> None:
 
 def files_of(load: Load, source: Endpoint) -> Iterator[File]:
     """The stream's files. As in Sling, a folder stands for everything below it, and `*` matches `/` too."""
-    pattern = _SCHEME.sub("", load.name)
+    pattern = SCHEME.sub("", with_date(load.name))
     if "{" in pattern:
         raise Unreadable("only Sling can fill in its name")
     root = re.split(r"[*?]", pattern)[0].rpartition("/")[0] if re.search(r"[*?]", pattern) else pattern.rstrip("/")
@@ -175,14 +118,16 @@ def files_of(load: Load, source: Endpoint) -> Iterator[File]:
         found = _s3_files(load.name, root, source.options)
     else:
         raise Unreadable(f"its files are in {source.type}")
-    listed = [_SCHEME.sub("", str(path)) for path in load.settings.get("files") or ()]
     for file in found:
-        path = file.path.removeprefix("./")
-        if listed:
-            if any(path.startswith(own) or fnmatch.fnmatchcase(path, f"*{own}") for own in listed):
-                yield file
-        elif not is_glob or fnmatch.fnmatchcase(path, pattern.removeprefix("./")):
+        is_match = not is_glob or fnmatch.fnmatchcase(file.path.removeprefix("./"), pattern.removeprefix("./"))
+        if is_chosen(load, file.path) if load.settings.get("files") else is_match:
             yield file
+
+
+def is_chosen(load: Load, path: str) -> bool:
+    """Whether the stream's `files`, if it has any, name this one."""
+    listed, path = [SCHEME.sub("", str(own)) for own in load.settings.get("files") or ()], path.removeprefix("./")
+    return not listed or any(path.startswith(own) or fnmatch.fnmatchcase(path, f"*{own}") for own in listed)
 
 
 def _local_files(root: str) -> Iterator[File]:
