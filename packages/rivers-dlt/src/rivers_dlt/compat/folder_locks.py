@@ -32,8 +32,9 @@ def making(folder: str) -> contextlib.AbstractContextManager[None]:
 def for_a_load(pipeline: Pipeline, log: logging.Logger) -> Iterator[None]:
     """Hold the folder, and make it anew where `dlt.pipeline()` would now. That call may have had to leave it alone."""
     with running(pipeline.working_dir, log):
-        found, paths = pipeline.state, pipeline._schema_storage_config
+        found = pipeline.state
         if "pipeline_name" not in found or (found["_local"].get("_dev_mode") and not pipeline.dev_mode):
+            paths: Any = pipeline._schema_storage_config
             with making(pipeline.working_dir), pipeline.managed_state() as state:
                 pipeline._configure(paths.import_schema_path, paths.export_schema_path, False, managed_state=state)
         yield
