@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import threading
 
@@ -31,15 +32,16 @@ def keep_sling_on_this_machine(sling_surroundings, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def end_a_sling_that_hangs():
-    """Some tests must run without a `timeout`. After three minutes, each replication that a test starts is killed."""
-    done, killed = threading.Event(), []
+    """Some tests must run without a `timeout`. A replication that has run for two or three minutes is killed."""
+    done, killed, seconds = threading.Event(), [], collections.Counter()
 
     def watch():
-        done.wait(180)
+        done.wait(60)
         while not done.wait(1):
             for process in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):
-                    if process.cmdline()[1:3] == ["run", "-r"]:
+                    seconds[process] += 1
+                    if seconds[process] > 120 and process.cmdline()[1:3] == ["run", "-r"]:
                         process.kill()
                         killed.append(process.pid)
 

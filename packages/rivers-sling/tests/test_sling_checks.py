@@ -143,6 +143,11 @@ def test_a_query_of_a_csv_file_takes_its_types_from_every_row(site):
     own = {"object": "main.a", "sql": "select * from {stream_scanner} where price > 7"}
     assert site.run(replication({f"file://{site.folder}/a.csv": own}, source="LOCAL")).failed == {}
     assert site.copied("select zip, price from a") == [("01234", 19.99)]
+    site.copied("create table narrow (zip integer, price real)")
+    streams = {f"file://{site.folder}/a.csv": own | {"object": "main.narrow", "mode": "truncate"}}
+    assert "narrow is integer" in site.run(replication(streams, source="LOCAL")).failed["main.narrow"]
+    streams = {f"file://{site.folder}/a.csv": own | {"mode": "truncate"}}
+    assert site.run(replication(streams, source="LOCAL")).failed == {}
 
 
 @pytest.fixture

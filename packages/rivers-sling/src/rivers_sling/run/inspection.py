@@ -9,7 +9,7 @@ import rivers_integration_kit as kit
 from rivers_sling.compat import wordings
 from rivers_sling.compat.versions import reads_every_file
 from rivers_sling.errors import SlingError
-from rivers_sling.plan import catalogs, columns, file_types, postgres, roundings
+from rivers_sling.plan import catalogs, columns, file_types, postgres, roundings, ties
 from rivers_sling.plan.catalogs import StoredColumn, TargetFacts
 from rivers_sling.plan.loads import LOADED_AT, Load, column_key
 from rivers_sling.plan.plan import Plan
@@ -161,6 +161,9 @@ class Inspection:
             late_files.refuse_late(load, source, since, self._journal, self._owners[load.name], self._command)
         found = Copies(load, source, since, self._command, self._log).contents()
         if not found:
+            if ties.HIGHEST not in str(load.settings.get("sql")):  # only the load itself has that value
+                names = ties.of_source({one.name: one for one in stored.values()})
+                self._read[load.name] = [SourceColumn(name, "text", kind="text") for name in names]  # any may be odd
             return file_types.scanning_every_row(load)
         self._read[load.name] = file_types.columns_of(load, found)
         self.columns[load.name] = self._read[load.name] if file_types.are_certain(load, found) else []

@@ -68,6 +68,9 @@ class Copies:
             return self._of_json()
         try:
             written = source_files.contents(load, self._files())
+            is_blank = not written.delimiters and not written.is_partial
+            if is_blank and any(CARRY_THEIR_TYPES.search(file.path) for file in self._files()):
+                return None
         except Unreadable as why:
             self._log.info(f"Sling reads {load.name} once more, as text, to find the types of its columns: {why}.")
             first = self._first_row()
