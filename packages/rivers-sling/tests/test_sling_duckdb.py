@@ -17,6 +17,7 @@ MODES = {
 }
 
 
+@pytest.mark.slow
 def test_a_source_that_breaks_off_leaves_each_table_as_it_was_and_the_next_run_loads_every_row(site, postgres):
     site.in_duck("create schema raw;" + "".join(f"create table raw.{name} as select 0 id, 0 x;" for name in MODES))
     streams = {name: {**BREAKS_OFF, **own} for name, own in {**MODES, "first": MODES["appended"]}.items()}
@@ -41,6 +42,7 @@ def test_a_neighbours_post_sql_does_not_let_half_a_load_in(site, postgres):
     assert site.in_duck("from raw.half") == [(0, 0), (-1, 7)]
 
 
+@pytest.mark.slow
 def test_where_sling_must_write_the_file_itself_half_a_load_is_refused_until_a_full_refresh(site, postgres):
     storage, own = memory_storage(), {**MODES["appended"], "target_options": {"merge_strategy": "insert"}}
     broken = replication({"half": {**BREAKS_OFF, **own}}, "DUCK", "PG")

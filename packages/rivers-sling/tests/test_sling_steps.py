@@ -86,6 +86,7 @@ def test_each_table_of_a_wildcard_gets_a_step_and_one_that_comes_or_goes_is_repo
     assert "log_south" not in site.copied_tables()
 
 
+@pytest.mark.slow
 def test_the_copy_of_a_table_that_is_no_longer_discovered_fails_the_wildcard_until_it_is_dropped_or_kept(site):
     sling, storage = site.resource(), memory_storage()
 

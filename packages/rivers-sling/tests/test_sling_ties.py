@@ -47,7 +47,7 @@ class Route:
 @pytest.mark.parametrize(
     ("source", "target", "kind"),
     [
-        ("LIBRARY", "DUCK", "datetime"),
+        pytest.param("LIBRARY", "DUCK", "datetime", marks=pytest.mark.slow),
         ("PG_FROM", "PG_TO", "timestamptz"),
         pytest.param("PG_FROM", "DUCK", "date", marks=pytest.mark.slow),
         pytest.param("MY_FROM", "PG_TO", "datetime", marks=pytest.mark.slow),
