@@ -12,7 +12,7 @@ def test_several_processes_give_the_results_and_errors_of_one(site, postgres):
     spread = site.run(config, postgres)
     assert postgres.sql("select (select count(*) from raw.books), (select count(*) from raw.log_south)") == [("3", "2")]
     alone = site.run(config, resource=site.resource(postgres, max_processes=1))
-    assert processes(spread) >= 5
+    assert processes(spread) >= 4  # more, if one lost the race to create the schema
     assert processes(alone) == 1
     assert rows_written(spread) == rows_written(alone) == {"main.books": 3, "main.loans": 2, "main.log__": 3}
     assert spread.failed == alone.failed
