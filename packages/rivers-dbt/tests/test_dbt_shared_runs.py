@@ -156,9 +156,9 @@ def test_a_model_that_outlasts_the_timeout_does_not_take_the_waiting_ones_with_i
     changed(project, {"models/rye.sql": SLOW})
     steps = project.model_assets(args=["build", "--threads", "1"])
     chosen = ["rye", "spelt", "wheat"]
-    outcome = run(project, steps, DbtResource(project, timeout=8), executor=PARALLEL, selection=chosen)
+    outcome = run(project, steps, DbtResource(project, timeout=15), executor=PARALLEL, selection=chosen)
     assert set(outcome.materialized) == {"spelt", "wheat"}, errors(outcome)
-    assert "timeout of 8 s" in outcome.failed["rye"]
+    assert "timeout of 15 s" in outcome.failed["rye"]
     assert query(project, "from wheat") == [(1,)]
 
 

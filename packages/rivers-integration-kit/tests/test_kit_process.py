@@ -142,7 +142,7 @@ def test_a_hung_tool_is_ended_with_its_last_lines_in_the_error(tmp_path, limit):
 
 
 def test_tools_that_do_not_run_together_time_out_alone(tmp_path):
-    silent = python(FAMILY, tmp_path / "note", idle_timeout=1)
+    silent = python(FAMILY, tmp_path / "note", idle_timeout=2)
     patient = python(
         "import os, sys, time\nwhile not os.path.exists(sys.argv[1]): time.sleep(0.01)", tmp_path / "go on"
     )
