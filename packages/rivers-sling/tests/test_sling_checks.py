@@ -79,6 +79,7 @@ def test_a_file_with_options_or_in_an_archive_is_checked_like_any_other(site):
         "skipped.csv": ("Report\nid,note\n1,a\n", {"source_options": {"skip_lines": 1}}, "ignores skip_lines"),
         "changed.csv": ("id,note\n1,a,b\n", {"transforms": ["trim_space"]}, "line 2 has 3 fields"),
         "spaces.csv": ("id,note\n1,a\n  \n2,b\n", {}, "line 3 holds only spaces"),
+        "titled.csv": ("Report,\n,\nid,note\n1,a\n", {}, "looks like a title"),
         "wide.csv": ("id||note\n1||a||b\n", {"source_options": {"delimiter": "||"}}, "line 2 has 3 fields"),
         "quote.zip": ('id,note\n1,"a\n2,b\n', {}, "a quote in line 2"),
         "phones.zip": ("id,phone\n1,+4915\n", {}, "would change the column phone"),

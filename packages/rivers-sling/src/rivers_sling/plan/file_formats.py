@@ -43,7 +43,8 @@ def csv_columns(
     The kinds of line end inside the values are added to `line_ends`.
 
     Raises:
-        ValueError: A quote is not closed, a row has more fields than the header, or a line holds only spaces.
+        ValueError: A quote is not closed, a row has more fields than the header, a line holds only spaces, or the
+            first line is a title.
     """
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_FIELD))
     quote, escape = options.get("quote") or '"', options.get("escape") or None
@@ -102,7 +103,9 @@ def csv_columns(
     first = next((row for (row,) in iter(lambda: read(1), []) if row), [])
     if re.fullmatch(r"sep=.", delimiter.join(first)):
         raise ValueError("its first line is Excel's `sep=`, which Sling would take for a row. Remove that line.")
-    if options.get("header", True):
+    has_header = options.get("header", True)
+    may_be_title = has_header and len(first) > 1 and not "".join(first[1:]).strip()  # spreadsheets pad it
+    if has_header:
         ends_by_place.clear()
         names += _cleaned(first, re.ASCII)
         newer = _cleaned(first, re.UNICODE)  # a later Sling keeps the letters of all scripts
@@ -112,6 +115,11 @@ def csv_columns(
         yield from zip(names, ([value] for value in first), strict=False)
     while batch := read(min(_BATCH, given - reader.line_num) or 1):  # a batch ends with its chunk
         columns = list(itertools.zip_longest(*batch, fillvalue=""))
+        if may_be_title and any(map(any, columns[1:])):
+            raise ValueError(
+                "its first line names no column after the first, so it looks like a title. Remove the lines above the "
+                "header, or name each column."
+            )
         yield from (dict(zip(newer, columns, strict=False)) | dict(zip(names, columns, strict=False))).items()
     for place, ends in ends_by_place.items():
         for name in {*names[place : place + 1], *newer[place : place + 1]}:
