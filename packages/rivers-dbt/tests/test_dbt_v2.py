@@ -201,9 +201,11 @@ def test_a_model_of_a_package_has_its_compiled_sql(project):
 
 def test_any_adapter_can_be_asked_for_the_columns_of_each_table(project, monkeypatch):
     monkeypatch.setattr("rivers_dbt.run.descriptions._CATALOGS", {})
+    monkeypatch.setenv("RIVERS_DBT_SERVER_IDLE", "0")  # or DuckDB's catalog query would be started early
     write(project.project_dir, {"models/a_lead.sql": "{{ config(alias='a %} b') }} select 1.5::decimal(4, 2) as kilos"})
     project.prepare()
     outcome = run(project, step(project), selection=["a_lead"])
+    assert outcome.failed == {}
     assert value(outcome.materialized["a_lead"], "rivers/schema") == {"kilos": {"type": "DECIMAL(4,2)"}}
 
 
