@@ -11,6 +11,7 @@ from pydantic import BaseModel, SecretStr
 from rivers.testing import memory_storage
 
 import rivers_integration_kit as kit
+from rivers_integration_kit.steps import shared_runs
 from rivers_integration_kit.testing import materialize, still_running, wait_until
 
 PARALLEL = rs.Executor.parallel(2)
@@ -119,6 +120,26 @@ def test_a_problem_of_the_whole_command_fails_the_run():
     outcome = run(kit.shared_steps(outputs(*"ab"), command, resource_key=None))
     assert (outcome.success, set(outcome.materialized)) == (False, {"a", "b"})
     assert "the closing hook failed" in outcome.everything
+
+
+def test_a_level_that_starts_before_the_last_command_has_returned_is_still_one_command(monkeypatch):
+    def lingering(batch, command):
+        run_batch(batch, command)
+        if commands == [["a"]]:
+            wait_until(arrived.is_set)
+
+    def adding(queue, member):
+        add(queue, member)
+        if member.name != "a":
+            found_complete.append(queue.is_complete)
+            arrived.set()
+
+    run_batch, add, arrived, found_complete = shared_runs._Batch.run, shared_runs._Queue.add, threading.Event(), []
+    monkeypatch.setattr(shared_runs._Batch, "run", lingering)
+    monkeypatch.setattr(shared_runs._Queue, "add", adding)
+    assets, commands = shared(outputs("a", "b<a", "c<a"))
+    assert run(assets).success
+    assert (found_complete, commands) == ([False, True], [["a"], ["b", "c"]])
 
 
 def test_two_runs_at_once_share_nothing():

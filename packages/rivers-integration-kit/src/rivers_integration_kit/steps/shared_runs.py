@@ -125,8 +125,10 @@ class Family:
         run_id = member.context.run_id
         with self._changed:
             if not (queue := self._queues.get(run_id)):
-                queue = self._queues[run_id] = _Queue(self._level_of(member))
+                queue = self._queues[run_id] = _Queue()
                 threading.Thread(target=self._serve, args=(run_id, queue), daemon=True).start()
+            if member.outputs[0] not in queue.level:  # the queue of the level before may not have closed yet
+                queue.expect(self._level_of(member))
             queue.add(member)
             if queue.is_complete:
                 self._changed.notify_all()
@@ -153,7 +155,7 @@ class Family:
         last_arrival = time.monotonic()
         while not queue.is_complete:
             count, cpu_time = len(queue.members), time.process_time()
-            self._changed.wait(_QUIET)
+            self._changed.wait_for(lambda: queue.is_complete, _QUIET)  # other runs notify too
             if len(queue.members) > count:
                 last_arrival = time.monotonic()
             elif time.monotonic() - last_arrival > _LONGEST_WAIT or _is_idle(time.process_time() - cpu_time):
@@ -191,9 +193,12 @@ def _has_later_level(run: host.Run, name: str, family: Collection[str]) -> bool:
 
 
 class _Queue:
-    def __init__(self, expected: set[str]) -> None:
+    def __init__(self) -> None:
         self.members: list[Member] = []
-        self._expected = expected
+        self.expect(set())
+
+    def expect(self, level: set[str]) -> None:
+        self.level, self._expected = level, set(level)
         self._has_retries = False
 
     @property
