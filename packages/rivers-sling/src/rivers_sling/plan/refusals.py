@@ -47,8 +47,7 @@ def past_the_sample(rows: int | None, plan: Plan) -> str | None:
         return None
     return (
         f"Sling took the types from the first {API_SAMPLE} of {rows} rows, and may have bent later values to fit. Set "
-        "SAMPLE_SIZE above its rows, or give every column a type under `columns` and set SAMPLE_SIZE=900. Then load it "
-        f"once with {HOW_TO_REFRESH}."
+        f"SAMPLE_SIZE above its rows. Then load it once with {HOW_TO_REFRESH}."
     )
 
 
