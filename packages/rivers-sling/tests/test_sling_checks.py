@@ -1,11 +1,9 @@
 """No check lapses: where our SQL cannot change a query or reach the staged rows, the source is looked at first."""
 
-import http.server
 import json
 import os
 import random
 import sqlite3
-import threading
 import zipfile
 
 import pytest
@@ -14,7 +12,7 @@ from sling_site import replication
 
 from rivers_sling import SlingConnection, SlingReplication, doctor_definitions
 from rivers_sling.definition.connections import Endpoint, found_by_sling
-from rivers_sling.plan import file_formats, known_rows, refusals
+from rivers_sling.plan import file_formats, known_rows
 from rivers_sling.plan.loads import Load
 from rivers_sling.run import source_files, source_sqlite
 
@@ -151,38 +149,6 @@ def test_a_query_of_a_csv_file_takes_its_types_from_every_row(site):
     assert site.run(replication(streams, source="LOCAL")).failed == {}
 
 
-@pytest.fixture
-def api(site):
-    """A resource whose connection WEB has one endpoint, with an odd value after 1,000 plain ones."""
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps({"data": [{"zip": "12"}] * 1000 + [{"zip": "01234"}]}).encode())
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        (serving := threading.Thread(target=server.serve_forever)).start()
-        request, records = {"url": f"http://127.0.0.1:{server.server_port}/"}, {"records": {"jmespath": "data[]"}}
-        spec = {"name": "web", "endpoints": {"shops": {"request": request, "response": records}}}
-        (site.folder / "web.yaml").write_text(json.dumps(spec))
-        yield site.resource(None, SlingConnection(name="WEB", type="api", spec=f"file://{site.folder}/web.yaml"))
-        server.shutdown()
-        serving.join()
-
-
-@pytest.mark.slow
-def test_an_apis_types_come_from_all_its_rows_or_the_stream_fails(site, api, monkeypatch):
-    config = replication({"shops": {"object": "main.shops"}}, source="WEB")
-    outcome = site.run(config, resource=api)
-    assert (outcome.failed, "are Sling's guess" in outcome.log) == ({}, True)
-    assert site.copied("select zip from shops where zip <> '12'") == [("01234",)]
-    monkeypatch.setattr(refusals, "API_SAMPLE", 1000)
-    assert "from the first 1000 of 1001 rows" in site.run(config, resource=api).failed["main.shops"]
-    assert site.run(config | {"env": {"SAMPLE_SIZE": 2000}}, resource=api).failed == {}
-    assert site.copied("select zip from shops where zip <> '12'") == [("01234",)]
-
-
 @pytest.mark.slow
 def test_a_table_in_mariadb_or_sqlite_never_rounds_a_value(site, postgres, mariadb):
     risky = {
@@ -305,3 +271,13 @@ def test_skipping_the_pieces_of_a_file_that_hold_nothing_new_changes_no_finding(
         path.write_text("\n".join([*(["a,b"] if suffix == "csv" else []), *map(line, rows), ""]))
         assert found(lambda *given: skipped.append(matches(*given)) or skipped[-1]) == found(lambda *_: False), odd
     assert sum(skipped) > len(skipped) / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [{"columns": {"*": "string"}}, {"transforms": ["trim_space"]}])
+def test_flattened_json_keeps_its_values_under_a_type_for_all_columns_or_a_transform(site, keys):
+    row = {"zip": "01234", "at": "2024-03-01T07:00:00+05:30"}
+    (site.folder / "a.jsonl").write_text(f"{json.dumps(row | {'zip': '1'})}\n" * 1000 + json.dumps(row))
+    stream = {"object": f"file://{site.folder}/a.csv", "source_options": {"flatten": True}, **keys}
+    assert site.run(replication({f"file://{site.folder}/a.jsonl": stream}, "LOCAL", "LOCAL")).failed == {}
+    assert set((site.folder / "a.csv").read_text().splitlines()[-1].split(",")) == set(row.values())

@@ -7,7 +7,7 @@ import rivers as rs
 from sling_site import replication
 
 from rivers_integration_kit.testing import materialize
-from rivers_sling import SlingConnection, SlingReplication
+from rivers_sling import SlingReplication
 from rivers_sling.compat import wordings
 from rivers_sling.results.events import Outcome
 
@@ -67,16 +67,15 @@ def test_the_race_in_duckdb_is_known_by_its_new_words():
 @pytest.mark.parametrize(
     "config",
     [
-        replication("z a m", "LOCAL", "WEB"),
         replication("z a m", "LOCAL", env={"SLING_SCHEMA_MIGRATION": "all"}),
         replication("z a m", "LOCAL", defaults={"mode": "change-capture"}),
     ],
-    ids=["api", "schema migration", "change-capture"],
+    ids=["schema migration", "change-capture"],
 )
 def test_streams_that_sling_orders_itself_go_to_one_process_as_they_are(site, saying, config):
     runs = saying(*SUCCEEDED)
     site.change("".join(f"create table {name} (id integer);" for name in "zam"))
-    resource = site.resource(None, SlingConnection(name="WEB", type="api", spec="web.yaml"))
+    resource = site.resource()
     steps = SlingReplication(config).stream_assets()
     assert materialize(steps, {"sling": resource}, executor=rs.Executor.parallel(2)).success
     assert runs.read_text() == "z a m\n"

@@ -15,4 +15,13 @@ SLING = kit.TestedVersions("Sling", ("1.4.11",))
 def reads_every_file(version: Callable[[], str], target: str, column_type: str) -> bool:
     """Before 1.5.10, Sling cannot parse the time of its last load when that comes back in quotes."""
     is_quoted = target == "sqlite" or not re.search("int|dec|num", column_type)
-    return is_quoted and [int(part) for part in re.findall(r"\d+", version())] < [1, 5, 10]
+    return is_quoted and _parts(version()) < [1, 5, 10]
+
+
+def merges_by_spec(version: Callable[[], str]) -> bool:
+    """From 1.4.24, the primary key in an API's spec makes a stream incremental that has no mode."""
+    return _parts(version()) >= [1, 4, 24]
+
+
+def _parts(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)]

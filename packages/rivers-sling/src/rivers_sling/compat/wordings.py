@@ -55,6 +55,14 @@ COLUMN = re.compile(
     re.DOTALL,
 )
 
+# A rule for an API's spec that never applies. It logs each response that may hold a number too long for a float.
+RESPONSE = "rivers-response:"
+SHOW_RESPONSE = {
+    "action": "fail",
+    "condition": f'log("{RESPONSE}" + if(regex_match(response.text, "{"[0-9.]" * 16}"), response.text, "")) == ""',
+}
+ASKS_FOR_STATE = "Please use the SLING_STATE"
+
 # Sling's own name for a DuckDB table's staging table, which users' `pre_sql` and `post_sql` may read.
 DUCKDB_STAGING = "{}_sling_duckdb_tmp"
 

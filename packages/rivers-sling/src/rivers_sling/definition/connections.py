@@ -193,6 +193,9 @@ class Endpoint:
         return _URL.fullmatch(str(self.properties.get("url", "")))
 
 
+FILES = Endpoint("RIVERS_SLING_FILES", {"type": "file"})  # for the private files of a run
+
+
 def with_connections(env: Mapping[str, str], endpoints: Iterable[Endpoint]) -> dict[str, str]:
     """The environment in which Sling finds these connections."""
     given = {end.name.upper(): json.dumps(end.for_sling(), ensure_ascii=False, default=str) for end in endpoints}

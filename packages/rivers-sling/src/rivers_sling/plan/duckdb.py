@@ -355,7 +355,7 @@ def _changed_by_cast(value: str, kind: str, old: str) -> str | None:
     if old == "BOOLEAN" and (_is_exact(kind) or kind in _FLOATS):
         return f"{value} not in (0, 1)"
     if old in _FLOATS and kind == "VARCHAR":
-        return rf"regexp_matches({value}::varchar, '^\s*-?0\d')"
+        return rf"regexp_matches({value}::varchar, '^\s*(\+|-?0\d)')"
     return None
 
 

@@ -237,13 +237,18 @@ def _flattened(records: list[Any], depth: int, prefix: str = "") -> Iterator[tup
             yield prefix + key, [one for one in values if one is not None] if type(None) in kinds else values
 
 
+def is_inexact(text: str) -> bool:
+    """Whether a float cannot hold this JSON number."""
+    if len(text) <= 15:
+        return False
+    number, is_whole = float(text), text.lstrip("-").isdigit()
+    spellings = [repr(number)] if is_whole else [repr(number), f"{number:.17g}"]
+    return Decimal(text) not in map(Decimal, spellings) or (is_whole and abs(number) > 1 << 53)
+
+
 def _inexact(value: Any) -> str | None:
     """A number in this value that a float cannot hold."""
     if isinstance(value, _Number):
-        if len(value) <= 15:
-            return None
-        number, is_whole = float(value), value.lstrip("-").isdigit()
-        spellings = [repr(number)] if is_whole else [repr(number), f"{number:.17g}"]
-        return None if Decimal(value) in map(Decimal, spellings) and not (is_whole and abs(number) > 1 << 53) else value
+        return value if is_inexact(value) else None
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return next(filter(None, map(_inexact, items)), None)

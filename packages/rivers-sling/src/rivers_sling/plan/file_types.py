@@ -40,6 +40,12 @@ class Contents:
             self.profiles[name] = Profile(str(self.options.get("null_if", "NULL")), delimiter == ";", has_own_dates)
         self.profiles[name].add(values)
 
+    def keep_as_text(self, names: Iterable[str]) -> None:
+        """Give these columns no other type, but for dates that have a `datetime_format`."""
+        for profile in filter(None, map(self.profiles.get, names)):
+            if not (profile.has_own_dates and profile.has_times):
+                profile.kinds.add("text")
+
     def refuse_mixed_formats(self) -> None:
         if "" in self.delimiters and len(self.delimiters) > 1:
             raise ValueError(
@@ -75,13 +81,26 @@ def with_types(
     contents.refuse_mixed_formats()
     if len(delimiters) == 1 and "" not in delimiters:  # Sling's own guess can differ from ours
         load = load.having(source_options={**options, "delimiter": min(delimiters)})
+    if "" in delimiters and profiles and "*" in load.own_types:  # Sling would make a column `*`, and lose all values
+        own = {name: kind for name, kind in load.own_types.items() if name != "*"}
+        given = {name.lower() for name in own}
+        rest = {name: load.own_types["*"] for name in profiles if name.lower() not in given}
+        without = {key: one for key, one in load.source_options.items() if key != "columns"}
+        load = load.having(columns=rest | own, source_options=without)
     if route.target.is_database and load.target_options.get("column_casing") != "source":
         _refuse_twins(profiles)
     types = {
         name: kind
         for name, profile in profiles.items()
-        if (kind := load.type_of(name) or _type(profile, stored.get(column_key(name)), route))
+        if (
+            kind := load.type_of(name)
+            or _type(profile, stored.get(column_key(name)), route)
+            or _sure_type(load, profile)
+        )
     }
+    if route.target.is_files and "parquet" not in f"{load.template} {load.target_options.get('format')}":
+        # Sling drops the minutes of an offset when it writes CSV.
+        types |= {name: "string" for name, kind in types.items() if kind == "timestampz" and not load.type_of(name)}
     with_crlf = _with_crlf(load, contents, restores=restores)
     load, types = (
         dataclasses.replace(load, replacements=dict.fromkeys(with_crlf, _CRLF)),
@@ -145,6 +164,11 @@ def _type(profile: Profile, stored: StoredColumn | None, route: Route) -> str | 
     if route.target.type == "sqlite" and profile.has_times:  # it keeps them as text, which Sling would cut short
         return "string"
     return profile.sling_type
+
+
+def _sure_type(load: Load, profile: Profile) -> str | None:
+    """An API's key may first come after Sling's sample, and Sling cannot add a column that has no type."""
+    return profile.shown_type if load.endpoint and "other_time" not in profile.kinds else None
 
 
 def _refuse_twins(names: Iterable[str]) -> None:

@@ -84,6 +84,8 @@ class Load:
         comparison: How to take out the staged rows that the table has already.
         replacements: What the target must replace in the text of a column, and by what, to undo a change on the way.
         is_refreshed: It replaces its table only because the run was asked for a full refresh.
+        endpoint: The endpoint of an API whose records its file holds.
+        texts: The columns that the API has sent as text, whatever they look like.
     """
 
     stream: str
@@ -95,6 +97,13 @@ class Load:
     comparison: Comparison | None = None
     replacements: Mapping[str, Sequence[tuple[str, str]]] = field(default_factory=dict)
     is_refreshed: bool = False
+    endpoint: str = ""
+    texts: frozenset[str] = frozenset()
+
+    @property
+    def title(self) -> str:
+        """Its name as the user knows it."""
+        return self.endpoint or self.name
 
     @property
     def mode(self) -> str:

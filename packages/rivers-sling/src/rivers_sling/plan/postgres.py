@@ -45,7 +45,7 @@ for c in select s.name, s.type as new, t.type as old,
         or t.base = s.base and t.type ~ '^timestamp[(][0-5]'
 loop
     execute format('select exists (select from %s where %s)', staged, case
-        when c.parses then format('%I ~ %L', c.name, '^ *-?0[0-9]')
+        when c.parses then format('%I ~ %L', c.name, '^ *([+]|-?0[0-9])')
         when c.new = 'bytea' then 'true'
         when c.new like '%with time zone' and c.old not like '%with time zone' then format('%I is not null', c.name)
         else format('%I::%s::%s <> %1$I', c.name, c.old, c.new) end) into hit;

@@ -7,9 +7,6 @@ from rivers_sling.definition import variables
 from rivers_sling.definition.tables import stream_variables
 from rivers_sling.plan.loads import HOW_TO_REFRESH, Load, Route
 from rivers_sling.plan.partitions import partition_variables
-from rivers_sling.plan.plan import Plan
-
-API_SAMPLE = 100_000  # rows, which Sling holds in memory
 
 
 def refreshing(load: Load) -> Load:
@@ -39,16 +36,6 @@ def without_licence(load: Load, features: str) -> str | None:
             f"SLING_STATE. If it has run before, load the table once with {HOW_TO_REFRESH}."
         )
     return None
-
-
-def past_the_sample(rows: int | None, plan: Plan) -> str | None:
-    """Why a load of this many rows may be wrong. An API cannot be read twice, so its types come from a sample."""
-    if plan.route.source.type != "api" or "SAMPLE_SIZE" in plan.settings or (rows or 0) <= API_SAMPLE:
-        return None
-    return (
-        f"Sling took the types from the first {API_SAMPLE} of {rows} rows, and may have bent later values to fit. Set "
-        f"SAMPLE_SIZE above its rows. Then load it once with {HOW_TO_REFRESH}."
-    )
 
 
 def collisions(loads: Iterable[Load], selected: set[str], route: Route, *, refreshes: bool) -> dict[str, str]:

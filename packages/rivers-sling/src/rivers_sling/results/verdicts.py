@@ -57,8 +57,7 @@ class Verdicts:
     def add(self, outcome: Outcome) -> Iterator[kit.Result]:
         stream = self._loads[outcome.name].stream
         if not outcome.error:
-            unlicensed = refusals.without_licence(self._loads[outcome.name], outcome.unlicensed)
-            outcome.error = unlicensed or refusals.past_the_sample(outcome.rows, self._plan)
+            outcome.error = refusals.without_licence(self._loads[outcome.name], outcome.unlicensed)
         outcomes = self._outcomes[stream]
         outcomes.append(outcome)
         if len(outcomes) < self._expected[stream]:
@@ -118,9 +117,8 @@ class Verdicts:
 
     def _fail(self, stream: str, outcomes: Sequence[Outcome], *, changed: bool) -> None:
         failures = [outcome for outcome in outcomes if outcome.error]
-        reasons = [
-            f"{one.name}: {one.error}" if one.name != self._outputs[stream] else str(one.error) for one in failures
-        ]
+        titled = [(self._loads[one.name].title, one.error) for one in failures]
+        reasons = [f"{title}: {error}" if title != self._outputs[stream] else str(error) for title, error in titled]
         halves = [self._loads[one.name] for one in failures if self._keeps_half and one.broke_off]
         written = [self._loads[one.name] for one in outcomes if one.touched or one.in_doubt]
         has_gap = self._target.is_database and any(load.resumes for load in halves)
@@ -129,7 +127,7 @@ class Verdicts:
             "\n".join([*reasons, GAP] if has_gap else reasons) or "not all of its tables were loaded",
             bad_data=bool(halves) or any(map(self._spoiled, failures)),
             retry=not has_gap
-            and not any(one.unlicensed or refusals.past_the_sample(one.rows, self._plan) for one in failures)
+            and not any(one.unlicensed for one in failures)
             and not any(load.appends for load in (*written, *halves)),
             changed=changed,
             edited=stream in self._plan.edited,

@@ -11,7 +11,6 @@ import rivers_integration_kit as kit
 from rivers_sling.definition import document
 from rivers_sling.definition.connections import Endpoint, with_connections
 from rivers_sling.errors import SlingError
-from rivers_sling.plan import refusals
 from rivers_sling.plan.loads import Load
 from rivers_sling.run import binaries
 
@@ -65,8 +64,6 @@ class Command:
     def set_up(self, source: Endpoint, target: Endpoint) -> None:
         self._supply_helpers(source, target)
         self._tune(source, target)
-        if source.type == "api":
-            self.default("SAMPLE_SIZE", str(refusals.API_SAMPLE))
 
     def _supply_helpers(self, source: Endpoint, target: Endpoint) -> None:
         """Point Sling at the DuckDB and SQLite programs that are here, so that it need not download them."""

@@ -139,8 +139,6 @@ class Inspection:
                 return source_rows.unchanged(load, found, route, self.ties.still_to_load(load), self._command)
             restores, widen = self._restores(load), self.ties.widener(load)
             return columns.keeping_values(load, found, route, restores=restores, widen=widen)
-        if route.source.type == "api":
-            self._log.warning(f"The types of {load.name} are Sling's guess, since an API cannot be read twice.")
         try:
             return self._for_files(load.with_readable_dates()) if self._has_no_types(load) else load
         except SlingError as error:
@@ -165,6 +163,7 @@ class Inspection:
                 names = ties.of_source({one.name: one for one in stored.values()})
                 self._read[load.name] = [SourceColumn(name, "text", kind="text") for name in names]  # any may be odd
             return file_types.scanning_every_row(load)
+        found.keep_as_text(load.texts)
         self._read[load.name] = file_types.columns_of(load, found)
         self.columns[load.name] = self._read[load.name] if file_types.are_certain(load, found) else []
         restores = self._restores(load)

@@ -10,7 +10,7 @@ from typing import Any
 import rivers_integration_kit as kit
 from rivers_sling.compat import wordings
 from rivers_sling.definition import wildcards
-from rivers_sling.definition.connections import Endpoint, with_connections
+from rivers_sling.definition.connections import FILES, Endpoint, with_connections
 from rivers_sling.errors import SlingError
 from rivers_sling.plan.loads import Load
 from rivers_sling.plan.plan import Plan
@@ -23,7 +23,6 @@ AS_JSON = {"SLING_OUTPUT": "json"}
 
 _MARKER = "rivers_wildcard_"
 _UNUSED = {"object": "rivers.unused"}
-_FILES = Endpoint("RIVERS_SLING_FILES", {"type": "file"})
 _PLAIN_RUN = dict.fromkeys(("SLING_THREADS", "SLING_STATE", "SLING_SCHEMA_MIGRATION", "SLING_ALLOW_EMPTY"), "")
 
 
@@ -55,11 +54,11 @@ class Probe:
         self._files = {name: folder / f"{number}.jsonl" for number, name in enumerate(streams)}
         config = {
             "source": endpoint.name,
-            "target": _FILES.name,
+            "target": FILES.name,
             "defaults": {"mode": "full-refresh", "single": True, "target_options": {"format": "jsonlines"}},
             "streams": {name: {**streams[name], "object": f"file://{file}"} for name, file in self._files.items()},
         }
-        env = with_connections({**_PLAIN_RUN, **(wordings.TRACE if describes else {}), **(env or {})}, [_FILES])
+        env = with_connections({**_PLAIN_RUN, **(wordings.TRACE if describes else {}), **(env or {})}, [FILES])
         self._command, self._config, self._env = command, config, env
         self.reset()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 
@@ -15,6 +16,7 @@ from rivers_sling.results.events import LogReader, Message, Outcome, message_of
 from rivers_sling.results.metadata import metadata_of
 from rivers_sling.results.verdicts import Verdicts
 from rivers_sling.run import probes
+from rivers_sling.run.api import Fetch
 from rivers_sling.run.command import Command, Lane
 from rivers_sling.run.destination import Target
 from rivers_sling.run.gaps import Gaps
@@ -23,7 +25,7 @@ from rivers_sling.run.leftovers import leftovers
 from rivers_sling.run.locks import holding_files, holding_targets
 from rivers_sling.run.scratch import Scratch
 
-_ONE_READER_AT_A_TIME = ("", "api", "duckdb", "ducklake", "ftp", "sftp")
+_ONE_READER_AT_A_TIME = ("", "duckdb", "ducklake", "ftp", "sftp")
 
 
 @dataclasses.dataclass
@@ -75,17 +77,21 @@ class Run:
         # A file that is empty or cut off is more often a fault than news, so it must not empty its table.
         if route.source.is_database and (not route.target.is_files or all(load.replaces for load in loads)):
             self.command.default("SLING_ALLOW_EMPTY", "true")
+        with_hooks = {load.stream for load in loads if plan.config.get("hooks")}
+        if fetch := Fetch(loads, plan, self.command, self._target) if route.source.type == "api" else None:
+            loads, plan, route = fetch.loads, fetch.plan, fetch.plan.route
+            self.plan, self.route = plan, route
         if self._can_stage(loads):
             self._staged = {load.name for load in loads if duckdb.can_stage(load, route)}
         self._verdicts = Verdicts(self.ledger, self.outputs, loads, expanded, self.discovered, plan)
         self._owners = {load.name: self.outputs[load.stream] for load in loads}
         self._gaps = Gaps(self.journal, self._owners, route, self._target)
-        unsafe = {load.stream for load in loads if load.appends or load.runs_own_code or plan.config.get("hooks")}
+        unsafe = with_hooks | {load.stream for load in loads if load.appends or load.runs_own_code}
         self.ledger.repeatable(output for stream, output in self.outputs.items() if stream not in unsafe)
         try:
             with (
                 holding_targets(loads, route, self.ledger.log),
-                contextlib.closing(self._rounds(loads)) as outcomes,
+                contextlib.closing(self._rounds(loads, fetch)) as outcomes,
             ):
                 self.ledger.has_locks()
                 for outcome in outcomes:
@@ -162,11 +168,14 @@ class Run:
         return loads, set(patterns)
 
     def _can_stage(self, loads: Sequence[Load]) -> bool:
-        source, target = self.route.source, self.route.target
+        target = self.route.target
         is_writable_file = target.type == "duckdb" and target.file and not target.options.get("read_only")
-        return bool(is_writable_file) and source.type != "api" and not self.plan.why_undivided(loads)
+        return bool(is_writable_file) and not self.plan.why_undivided(loads)
 
-    def _rounds(self, loads: Sequence[Load]) -> Generator[Outcome, None, None]:
+    def _rounds(self, loads: Sequence[Load], fetch: Fetch | None) -> Generator[Outcome, None, None]:
+        if fetch:
+            loads, failures = fetch.run(functools.partial(self._show, is_labelled=False))
+            yield from failures
         if self.plan.why_undivided(loads):
             rounds = [list(loads)] if loads else []
         else:
@@ -229,7 +238,7 @@ class Run:
     def _load(self, lanes: Sequence[Lane]) -> Iterator[Outcome]:
         """Run the lanes. A stream that failed through no fault of its own has written nothing, and goes second."""
         is_undivided = self.plan.why_undivided([load for lane in lanes for load in lane.loads])
-        keeps_apart = self.is_shared and not is_undivided and self.route.source.type != "api"
+        keeps_apart = self.is_shared and not is_undivided
         # A step's limits are not for sharing.
         first = self._one_by_one(lanes) if keeps_apart and self.command.has_limits else self._follow(lanes)
         crowded = {load.name for lane in lanes if len(lane.loads) > 1 and keeps_apart for load in lane.loads}

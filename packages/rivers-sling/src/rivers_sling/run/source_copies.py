@@ -117,7 +117,9 @@ class Copies:
         load = self._load
         found = dataclasses.replace(written, profiles={}) if written else Contents(self._options, delimiters={""})
         keys = {key: one for key, one in columns.reading_keys(load).items() if key in ("select", "transforms")}
-        rows = self._copy(self._options, columns=_AS_TEXT, **keys).rows(load.name)
+        is_json = written and written.delimiters == {""} and not written.is_partial  # where `*` loses all values
+        as_text = dict.fromkeys(written.profiles, "string") if written and is_json else _AS_TEXT
+        rows = self._copy(self._options, columns=as_text, **keys).rows(load.name)
         while batch := list(itertools.islice(rows, 5000)):
             for name in dict.fromkeys(name for row in batch for name in ties.of_source(row)):
                 values = [str(value) for row in batch if (value := row.get(name)) is not None]

@@ -141,7 +141,7 @@ class Ties:
 
     def _resumes_from_table(self, load: Load) -> bool:
         by_time_of_file = self._route.source.is_files and load.update_key == LOADED_AT
-        has_own_rule = self._route.source.type in ("api", "prometheus", "bigtable")  # these ask for a span of time
+        has_own_rule = self._route.source.type in ("prometheus", "bigtable")  # these ask for a span of time
         return load.resumes and self._route.target.is_database and not (by_time_of_file or has_own_rule)
 
     def _query_of(self, load: Load) -> str | None:
