@@ -350,3 +350,26 @@ def test_rivers_launch_dialog_is_not_given_settings_that_may_hold_a_secret():
 
     hidden = {name for name, field in Kiln.model_json_schema()["properties"].items() if field.get("writeOnly")}
     assert hidden == {"env", "options", "api_url"}
+
+
+def test_among_many_outputs_each_has_its_own_version_and_change_of_columns():
+    names, storage = [f"kiln_{number}" for number in range(41)], memory_storage()
+
+    def run(narrowed=(), changed=()):
+        def fire(context):
+            with kit.Ledger(context, names, title="The tool failed") as ledger:
+                ledger.has_locks()
+                for name in names:
+                    yield ledger.written(
+                        name, columns=KILNS[:1] if name in narrowed else KILNS, changed=name in changed
+                    )
+
+        outcome = materialize([kit.multi_asset(fire, [rs.AssetDef(name) for name in names])], storage=storage)
+        versions = {name: storage.get_asset_record(name).last_data_version for name in names}
+        return versions, {name for name in names if "table/schema_change" in outcome.materialized[name]}
+
+    first, _ = run()
+    second, reported = run(narrowed=["kiln_7"], changed=["kiln_40"])
+    assert reported == {"kiln_7"}
+    assert [name for name in names if first[name] != second[name]] == ["kiln_40"]
+    assert run(narrowed=["kiln_7"]) == (second, set())

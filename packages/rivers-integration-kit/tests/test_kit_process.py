@@ -200,3 +200,28 @@ def test_a_daemon_that_keeps_writing_to_the_tools_pipe_does_not_hold_the_step():
     lines = [line.raw for line in kit.Process([sys.executable, "-c", program])]
     assert "last" not in lines
     psutil.Process(int(next(filter(str.isdigit, lines)))).kill()
+
+
+def test_lines_that_linger_come_whole_and_while_the_tool_runs(tmp_path):
+    program = """
+import os, sys, time
+for number in range(100_000): print(number, flush=True)
+while not os.path.exists(sys.argv[1]): time.sleep(0.01)
+"""
+    seen = []
+    for line in python(program, tmp_path / "heard", linger=3600, timeout=60):
+        seen.append(int(line.raw))
+        if len(seen) == 100_000:
+            (tmp_path / "heard").touch()
+    assert seen == list(range(100_000))
+
+
+@pytest.mark.parametrize(("room", "chosen", "is_used"), [(0, "", True), (1 << 60, "", False), (0, "/tmp", False)])
+def test_a_folder_is_in_memory_only_with_room_and_no_tmpdir(monkeypatch, tmp_path, room, chosen, is_used):
+    monkeypatch.setattr("rivers_integration_kit.process.temporary_files._MEMORY", str(tmp_path))
+    monkeypatch.setattr("rivers_integration_kit.process.temporary_files._ROOM", room)
+    monkeypatch.setenv("TMPDIR", chosen)
+    with kit.private_dir(in_memory=True) as folder, kit.private_dir() as usual:
+        assert (folder.parent == tmp_path, usual.parent == tmp_path) == (is_used, False)
+        assert folder.stat().st_mode & 0o077 == 0
+    assert not folder.exists()

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import math
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -101,6 +102,7 @@ class Process:
         max_line: Bytes of a line that are kept, at least 65,536.
         spawn: Starts the tool in another way than as a new command.
         ticks: Also yield an empty line several times a second, so that the caller can work while the tool is silent.
+        linger: Seconds, up to 0.05, that lines may collect between two reads. It saves CPU when thousands come singly.
     """
 
     command: Sequence[str | Path]
@@ -114,6 +116,7 @@ class Process:
     max_line: int = 1 << 20
     spawn: Callable[["Process"], Child] = spawn_command
     ticks: bool = False
+    linger: float = 0.0
     returncode: int | None = field(default=None, init=False)
     timed_out: ToolTimeout | None = field(default=None, init=False)
 
@@ -173,8 +176,7 @@ class _Running:
     def read(self, pipe: IO[bytes]) -> None:
         process, is_stderr = self.process, pipe is self.child.stderr
         with pipe:
-            chunks = iter(lambda: os.read(pipe.fileno(), _CHUNK), b"")
-            for lines in split_lines(chunks, process.masker, process.max_line):
+            for lines in split_lines(_chunks(pipe.fileno(), process.linger), process.masker, process.max_line):
                 self.heard = math.inf  # a tool that waits for our consumer is not idle
                 if lines:
                     batch, size = [Line(raw, is_stderr, process) for raw in lines], sum(map(len, lines)) + len(lines)
@@ -205,6 +207,15 @@ class _Running:
         if not self.stopper and not self.exited():
             self.stopper = threading.Thread(target=stop_tree, args=(self.child.pid, self.process.grace), daemon=True)
             self.stopper.start()
+
+
+def _chunks(pipe: int, linger: float) -> Iterator[bytes]:
+    while chunk := os.read(pipe, _CHUNK):
+        yield chunk
+        if linger and len(chunk) < _CHUNK // 2 and sys.platform != "win32":
+            until_closed = select.poll()
+            until_closed.register(pipe, select.POLLHUP)
+            until_closed.poll(min(linger, _TICK) * 1000)
 
 
 def _batches(processes: Sequence[Process], together: bool = True) -> Generator[list[Line], None, None]:

@@ -11,6 +11,9 @@ from pathlib import Path
 
 from rivers_integration_kit.process.orphans import if_orphaned
 
+_MEMORY = "/dev/shm"
+_ROOM = 2 << 30  # a container's default is 64 MB
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -22,13 +25,22 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def private_dir() -> Iterator[Path]:
-    """A temporary directory that only this user can read. It is removed even if the process is killed."""
+def private_dir(*, in_memory: bool = False) -> Iterator[Path]:
+    """A temporary directory that only this user can read. It is removed even if the process is killed.
+
+    Args:
+        in_memory: For many small files. It is then in `/dev/shm`, if that has 2 GB free and `TMPDIR` is not set.
+    """
+    parent = _MEMORY if in_memory and _can_use_memory() else None
     with (
-        tempfile.TemporaryDirectory(prefix="rivers-", ignore_cleanup_errors=True) as path,
+        tempfile.TemporaryDirectory(prefix="rivers-", dir=parent, ignore_cleanup_errors=True) as path,
         if_orphaned(functools.partial(shutil.rmtree, path, ignore_errors=True), last=True),
     ):
         yield Path(path)
+
+
+def _can_use_memory() -> bool:
+    return not os.environ.get("TMPDIR") and os.access(_MEMORY, os.W_OK) and shutil.disk_usage(_MEMORY).free >= _ROOM
 
 
 @functools.cache

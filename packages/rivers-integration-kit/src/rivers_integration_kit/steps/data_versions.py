@@ -26,13 +26,14 @@ def recorded(run: host.Run, output: str) -> str | None:
 
 
 def draft(run: host.Run, outputs: Sequence[str]) -> dict[str, Draft]:
-    drafts, records = {}, run.records(outputs)
-    for output in outputs:
+    def announced(output: str) -> Draft:
         earlier = journal.read(run, "version", output)
         version = records[output].last_data_version if output in records else None
-        drafts[output] = Draft(str(uuid.uuid4()), earlier in (None, version), version)
-        announce(run, output, drafts[output].version)
-    return drafts
+        announce(run, output, new := str(uuid.uuid4()))
+        return Draft(new, earlier in (None, version), version)
+
+    records = run.records(outputs)
+    return journal.for_each(outputs, announced)
 
 
 def announce(run: host.Run, output: str, version: str | None) -> None:
@@ -41,7 +42,8 @@ def announce(run: host.Run, output: str, version: str | None) -> None:
 
 def renew(run: host.Run, drafts: Mapping[str, Draft]) -> dict[str, Draft]:
     """Announce again the drafts that another run has replaced, and return those."""
-    lost = [output for output, each in drafts.items() if journal.read(run, "version", output) != each.version]
+    found = journal.for_each(drafts, lambda output: journal.read(run, "version", output))
+    lost = [output for output, each in drafts.items() if found[output] != each.version]
     for output in lost:
         announce(run, output, drafts[output].version)
     return {output: drafts[output]._replace(was_true=False) for output in lost}

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from rivers_integration_kit import host
 from rivers_integration_kit.errors import NoJournal
@@ -22,6 +22,7 @@ class History:
         self._partitions = gate.partitions_as_json(self._context) if self._context else []
         self._keeps_marks = keeps_marks
         self._drafts: dict[str, data_versions.Draft] = {}
+        self._columns: dict[str, Any] = {}
         self._overwriting: set[str] = set()
         self._unproven: unproven.Unproven | None = None
 
@@ -40,6 +41,7 @@ class History:
 
     def has_locks(self) -> None:
         self._drafts |= self._call(data_versions.renew, self._drafts) or {}
+        self._columns = self._call(schemas.read_ahead, list(self._drafts)) or {}
 
     def version_before(self, output: str) -> str | None:
         draft = self._drafts.get(output)
@@ -92,7 +94,8 @@ class History:
         self._call(_good, output, self._partitions, self._keeps_marks)
 
     def compare_columns(self, output: str, columns: Mapping[str, str], *, strict: bool) -> schemas.Comparison:
-        return self._call(schemas.compare, output, self._partitions, columns, strict) or schemas.Comparison()
+        entry = self._columns.pop(output, None)
+        return self._call(schemas.compare, output, self._partitions, columns, strict, entry) or schemas.Comparison()
 
     def about(self, output: str) -> About:
         return self._call(about, output) or About(None, None)

@@ -4,12 +4,17 @@ Each entry is overwritten in place, so the journal grows with the assets and not
 """
 
 import json
-from typing import Any
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from rivers_integration_kit import host
 from rivers_integration_kit.errors import ToolError
 
+T = TypeVar("T")
+
 FORMAT = 1
+_THREADS, _FEW = 4, 16
 
 
 class Journal:
@@ -45,6 +50,16 @@ def read(run: host.Run, *key: str | None) -> Any:
 
 def write(run: host.Run, value: Any, *key: str | None) -> None:
     run.store(run.storage.kv_set, _key(run, key), json.dumps({"format": FORMAT, "value": value}).encode())
+
+
+def for_each(outputs: Collection[str], function: Callable[[str], T]) -> dict[str, T]:
+    """Call it for several outputs at once. The storage takes one key in each query, and may be across a network."""
+    if len(outputs) <= _FEW:
+        return {output: function(output) for output in outputs}
+    shares = [list(outputs)[start::_THREADS] for start in range(_THREADS)]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        found = dict(pair for part in pool.map(lambda some: [(o, function(o)) for o in some], shares) for pair in part)
+    return {output: found[output] for output in outputs}
 
 
 def _key(run: host.Run, key: tuple[str | None, ...]) -> str:

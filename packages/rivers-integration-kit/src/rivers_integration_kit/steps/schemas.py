@@ -1,6 +1,6 @@
 """Each output's columns in the journal: those of its last load, or those that were last accepted."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import rivers as rs
@@ -24,11 +24,18 @@ class Comparison(NamedTuple):
     refusal: str | None = None
 
 
+def read_ahead(run: host.Run, outputs: Sequence[str]) -> dict[str, Any]:
+    """The entries that only the table's writer changes. An action can accept a refused change at any time."""
+    entries = journal.for_each(outputs, lambda output: journal.read(run, "columns", output) or {})
+    return {output: entry for output, entry in entries.items() if "refused" not in entry}
+
+
 def compare(
-    run: host.Run, output: str, partitions: gate.Partitions, columns: Mapping[str, str], strict: bool
+    run: host.Run, output: str, partitions: gate.Partitions, columns: Mapping[str, str], strict: bool, entry: Any
 ) -> Comparison:
-    """Once `strict` has refused a change, it refuses each load until `accept_schema`."""
-    entry = journal.read(run, "columns", output) or {}
+    """Once `strict` has refused a change, it refuses each load until `accept_schema`. `entry` may be read ahead."""
+    if strict or entry is None:
+        entry = journal.read(run, "columns", output) or {}
     refused, refusal = entry.get("refused") or {}, None
     # A load that does not know its columns, such as an empty one, changes nothing.
     if not (columns := columns or refused.get("columns") or {}):
