@@ -231,3 +231,16 @@ def test_freshness_minds_a_filter_a_query_and_an_empty_table(project):
         invocation.wait()
     statuses = {result.name: result.status for result in invocation.results}
     assert statuses == {"all": "pass", "old": "warn", "none": "error", "asked": "warn"}
+
+
+def test_only_the_program_itself_gets_a_target_path_in_memory(project, tmp_path, monkeypatch):
+    (memory := tmp_path / "memory").mkdir()
+    monkeypatch.setattr("rivers_integration_kit.process.temporary_files._MEMORY", str(memory))
+    monkeypatch.setattr("rivers_integration_kit.process.temporary_files._ROOM", 0)
+    monkeypatch.delenv("TMPDIR", raising=False)
+    for executable, is_used in ((wrapper(tmp_path, 'exec DBT "$@"'), False), (DBT, True)):
+        before = memory.stat().st_mtime_ns
+        resource = DbtResource(project, executable=executable, column_schema=False)
+        outcome = run(project, step(project, select="a_lead"), resource)
+        assert "select 1 as id" in value(outcome.materialized["a_lead"], "dbt/compiled_sql")
+        assert (memory.stat().st_mtime_ns != before, list(memory.iterdir())) == (is_used, [])

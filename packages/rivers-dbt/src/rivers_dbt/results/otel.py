@@ -1,9 +1,10 @@
 """The `otel` log of dbt v2, as the same events that v1's log gives."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+from pydantic_core import from_json
 
 from rivers_dbt.compat.report_options import BUILT, OUTPUT_TYPES
 from rivers_dbt.definition.manifest import Entry
@@ -48,9 +49,9 @@ class OtelDecoder:
 
     def decode(self, line: str) -> list[Event]:
         try:
-            record = json.loads(line)
+            record = from_json(line)
             return list(self._events(record["event_type"].rpartition(".")[2], record, record["attributes"]))
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        except (ValueError, KeyError, TypeError, AttributeError):
             return [Log("raw", line)]
 
     def _events(self, kind: str, record: Mapping[str, Any], about: Mapping[str, Any]) -> Iterator[Event]:

@@ -28,6 +28,7 @@ from rivers_dbt.run.standby import Standby
 
 PARTIAL_PARSE = "partial_parse.msgpack"
 _GRACE = 25.0
+_LINGER = 0.01  # v2 writes five events for each node, and can do a thousand nodes a second
 _LONGEST_EVENT = 64 << 20  # one event lists every selected test
 _SHORTEST_PART = 4
 
@@ -96,6 +97,7 @@ def launch(request: Request, masker: kit.Masker) -> Iterator[kit.Process]:
         masker.add(*_password_parts(target))
         v2 = output_flags.for_v2(request.args, request.target_path, keep_artifacts=keep, debug=request.wants_debug)
         process = _process([request.executable, *v2.words], request, masker, v2.env)
+        process.linger = _LINGER
         process.spawn = request.standby.spawn if request.standby else kit.spawn_command
         yield process
         return

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import shutil
 import threading
 from collections.abc import Iterator, Mapping
 
@@ -42,7 +43,7 @@ def as_level(request: Request, context: kit.Context) -> Iterator[Request]:
             cleanup.enter_context(_next_started(quick, key, seconds))
         yield quick.on(standby)
         for artifact in standby.target_path.glob("*.json"):
-            artifact.replace(request.target_path / artifact.name)
+            shutil.move(artifact, request.target_path / artifact.name)
 
 
 def _by_id(request: Request) -> ById | None:

@@ -31,7 +31,7 @@ class Standby:
 
     def __init__(self) -> None:
         self._closing, self._waiting = contextlib.ExitStack(), contextlib.ExitStack()
-        self.state, self.target_path = (self._closing.enter_context(kit.private_dir()) for _ in range(2))
+        self.state, self.target_path = (self._closing.enter_context(kit.private_dir(in_memory=True)) for _ in range(2))
         self.run_results = ""
         self._child: subprocess.Popen[bytes] | None = None
 

@@ -11,7 +11,7 @@ from rivers_dbt.run.command import Command
 from rivers_dbt.run.destination import target_of
 
 NOTE = "dbt/reuse"
-_WRITER = "dbt/noted_by"
+_WRITER, _IN_USE = "dbt/noted_by", "dbt/has_notes"
 
 
 class Writers:
@@ -24,6 +24,8 @@ class Writers:
 
     def write(self, relations: Iterable[tuple[str, str]]) -> None:
         """These outputs write these relations. The name is empty for a node that is no output."""
+        if not self._journal.read(self._key(""), _IN_USE):  # this one read spares a project that never reuses
+            return
         for name, relation in set(relations) - self._seen.keys():
             noted = self._seen[name, relation] = self._journal.read(self._key(relation), _WRITER)
             if noted and noted != name:
@@ -32,7 +34,9 @@ class Writers:
 
     def note(self, name: str, relation: str) -> None:
         """The output is about to get a note."""
-        self.write([(name, relation)])
+        if (name, relation) not in self._seen:
+            self._journal.write(self._key(""), _IN_USE, True)
+            self.write([(name, relation)])
         if self._seen[name, relation] != name:
             self._journal.write(self._key(relation), _WRITER, name)
 
