@@ -40,7 +40,8 @@ class Web:
         request = {"headers": {"Authorization": "${secrets.token}"}, "rate": 100}
         own = {name: {"request": {"url": f"{self.url}/{name}"}} | keys for name, keys in endpoints.items()}
         defaults = {"request": request, "response": {"records": {"jmespath": "data[]"}}}
-        self.spec.write_text(json.dumps({"name": "web", "queues": ["ids"], "defaults": defaults, "endpoints": own}))
+        queues = ["ids", "parts"]
+        self.spec.write_text(json.dumps({"name": "web", "queues": queues, "defaults": defaults, "endpoints": own}))
 
     def resource(self, postgres=None):
         return self.site.resource(postgres, SlingConnection(name="WEB", **self.properties))
@@ -134,6 +135,42 @@ def test_a_wildcard_fills_and_reads_a_queue_and_half_a_fetch_loads_nothing(site,
     assert (outcome.failed.keys(), "reads a queue from a" in outcome.failed["b"]) == ({"a", "b"}, True)
     assert TOKEN not in outcome.log + str(outcome.failed)
     assert site.in_duck("select id, n from raw.a join raw.b on id::int = n order by n") == [("01", 1), ("02", 2)]
+
+
+@pytest.mark.parametrize("streams", ["c b a1 a2", "c b *"])
+def test_a_stream_that_runs_without_those_that_fill_its_queue_gets_all_its_rows(site, web, streams):
+    def reading(queue, name):
+        return {
+            "iterate": {"over": queue, "into": "state.id"},
+            "request": {"url": f"{web.url}/{name}/${{state.id}}"},
+        }
+
+    def filling(queue):
+        return {"response": {"processors": [{"expression": "record.id", "output": queue}]}}
+
+    ids = filling("queue.ids")
+    web.define(a1=ids, a2=ids, b=reading("queue.ids", "b") | filling("queue.parts"), c=reading("queue.parts", "c"))
+    web.pages |= {"a1": [{"id": "x"}], "a2": [{"id": "y"}], "b/x": [{"id": "p"}], "b/y": [{"id": "q"}]}
+    web.pages |= {"c/p": [{"n": 1}], "c/q": [{"n": 2}]}
+    steps = SlingReplication(replication(streams, "DUCK", "WEB", {"object": "raw.{stream_name}"})).stream_assets()
+    outcome = materialize(steps, {"sling": web.resource()}, selection=["c"])
+    assert (outcome.failed, rows_written(outcome)) == ({}, {"c": 2})
+    assert site.in_duck("select table_name from information_schema.tables") == [("c",)]
+    assert rows_written(web.run(streams)).items() >= {"b": 2, "c": 2}.items()
+    del web.pages["a2"]
+    outcome = materialize(steps, {"sling": web.resource()}, selection=["b"])
+    assert ("a queue from a2, which failed: " in outcome.failed["b"], len(site.in_duck("from raw.b"))) == (True, 2)
+
+
+def test_a_stream_that_appends_is_refused_when_its_queue_would_be_filled_from_the_start(web):
+    filling = [*SYNCED["response"]["processors"], {"expression": "record.id", "output": "queue.ids"}]
+    web.define(
+        a=SYNCED | {"response": SYNCED["response"] | {"processors": filling}},
+        b={"iterate": {"over": "queue.ids", "into": "state.id"}},
+    )
+    config = replication("a b", "DUCK", "WEB", {"object": "raw.{stream_name}", "mode": "incremental"})
+    outcome = materialize(SlingReplication(config).stream_assets(), {"sling": web.resource()}, selection=["b"])
+    assert "Give this stream a `primary_key`" in outcome.failed["b"]
 
 
 def test_a_partition_gets_its_own_table(site, web):

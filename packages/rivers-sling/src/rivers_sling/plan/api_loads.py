@@ -1,8 +1,9 @@
 """Splits a stream from an API in two: Sling fetches its records into a file, and then loads that file."""
 
 import dataclasses
+import fnmatch
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
@@ -24,6 +25,35 @@ _OVERRIDES = ("mode", "primary_key", "update_key", "select", "columns")
 _ON_VALUES = ("columns", "transforms", "datetime_format", "null_if", "empty_as_null", "max_decimals")
 _OF_SOURCE = re.compile(r"\{(stream|source)[_.]name\}")
 _STORE = r"\bstore\."
+
+
+def with_feeders(loads: Sequence[Load], spec: Spec, plan: Plan) -> list[Load]:
+    """These loads, each after the replication's streams that fill its queue, whether those are selected or not."""
+    known = {name: load for name in spec.enabled if (load := _stream_of(name, plan))}
+    known |= {load.name.lower(): load for load in loads}
+    seen, ordered = set[str](), list[Load]()
+
+    def add(load: Load) -> None:
+        if load.name not in seen:
+            seen.add(load.name)
+            for other in known.values():
+                if spec.feeds(other.name, load.name):
+                    add(other)
+            ordered.append(load)
+
+    for load in loads:
+        add(load)
+    return ordered
+
+
+def _stream_of(endpoint: str, plan: Plan) -> Load | None:
+    named = [load for load in plan.loads if load.name.lower() == endpoint]
+    matching = [
+        dataclasses.replace(load, name=endpoint)
+        for load in plan.loads
+        if fnmatch.fnmatchcase(endpoint, load.name.lower())
+    ]
+    return next((load for load in named or matching if not load.settings.get("disabled")), None)
 
 
 def with_spec(load: Load, spec: Spec, plan: Plan, version: Callable[[], str]) -> Load:

@@ -19,6 +19,11 @@ class Spec:
         self._content = content
         self._endpoints = {str(name).lower(): own or {} for name, own in (content.get("endpoints") or {}).items()}
 
+    @property
+    def enabled(self) -> list[str]:
+        """The names of the endpoints that can be fetched, in lower case."""
+        return [name for name, own in self._endpoints.items() if not own.get("disabled")]
+
     def mentions(self, pattern: str) -> bool:
         return bool(re.search(pattern, str(self._content)))
 

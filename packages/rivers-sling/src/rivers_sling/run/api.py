@@ -29,7 +29,7 @@ class Fetch:
     """The streams of one run. One Sling process reads them all, since their queues end with it.
 
     Args:
-        loads: The streams.
+        loads: The streams. Others that fill their queues are fetched too, and not loaded.
         plan: Their plan.
         command: Starts Sling. It is set up for the files.
         target: Their target.
@@ -49,11 +49,12 @@ class Fetch:
             self._spec = _read_spec(str(plan.route.source.options.get("spec") or ""))
         except ValueError as error:
             self._errors = dict.fromkeys((load.name for load in loads), str(error))
-        self._streams = {load.name: load for load in loads}
+        self._streams = {load.name: load for load in api_loads.with_feeders(loads, self._spec, plan)}
+        self._unselected = self._streams.keys() - {load.name for load in loads}
         self._streams |= self._each(lambda load: api_loads.with_spec(load, self._spec, plan, command.version))
         self._files = {name: command.new_folder() / "records.jsonl" for name in self._streams}
         self.loads = [
-            api_loads.from_file(one, str(self._files[name]), plan.route) for name, one in self._streams.items()
+            api_loads.from_file(self._streams[one.name], str(self._files[one.name]), plan.route) for one in loads
         ]
         self.plan = api_loads.plan_of_files(plan)
         command.env = with_connections(command.env, [FILES]) | api_loads.FORCED
@@ -74,7 +75,7 @@ class Fetch:
         for _ in self._streams:  # a queue may feed the next
             self._each(self._refuse_short_queue)
         ready = [one for one in self.loads if one.endpoint not in self._errors]
-        failures = [Outcome(names[name], error) for name, error in self._errors.items()]
+        failures = [Outcome(names[name], error) for name, error in self._errors.items() if name in names]
         return [api_loads.fetched(load, texts[load.endpoint]) for load in ready], failures
 
     def _each(self, step: Callable[[Load], Any]) -> dict[str, Any]:
@@ -88,6 +89,10 @@ class Fetch:
         return done
 
     def _sync_values(self, load: Load) -> dict[str, Any]:
+        if load.name in self._unselected:  # its table may be ahead of those that read its queue
+            return {}
+        if load.mode == "incremental" and not load.primary_key:
+            self._refuse_repeated_queue(load)
         route, values = self._plan.route, dict[str, Any]()
         wanted, table = api_loads.sync_columns(load, self._spec, self._plan), load.table_today(route)
         stored = self._target.columns([table])[table] if wanted and table else {}
@@ -148,7 +153,18 @@ class Fetch:
 
     def _refuse_short_queue(self, load: Load) -> None:
         if failed := next((name for name in self._errors if self._spec.feeds(name, load.name)), None):
-            raise ValueError(f"It reads a queue from {failed}, which failed.")
+            why = f": {self._errors[failed]}" if failed in self._unselected else "."
+            raise ValueError(f"It reads a queue from {failed}, which failed{why}")
+
+    def _refuse_repeated_queue(self, load: Load) -> None:
+        for feeder in api_loads.with_feeders([load], self._spec, self._plan):
+            if feeder.name in self._unselected and api_loads.sync_columns(
+                self._streams[feeder.name], self._spec, self._plan
+            ):
+                raise ValueError(
+                    f"Its queue comes from {feeder.name}, which is not in this run and so is read from its start. "
+                    "Give this stream a `primary_key`, so that it does not append the same rows again."
+                )
 
 
 def _read_spec(place: str) -> Spec:
