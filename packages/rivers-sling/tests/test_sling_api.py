@@ -173,6 +173,24 @@ def test_a_stream_that_appends_is_refused_when_its_queue_would_be_filled_from_th
     assert "Give this stream a `primary_key`" in outcome.failed["b"]
 
 
+def test_a_failed_fetch_gives_the_apis_answer_or_a_command_that_finds_the_reason(web):
+    web.define(refused={}, garbled={}, one={}, two={})
+    web.pages |= {"garbled": "<html>", "one": [{"n": 1}], "two": [{"n": 2}]}
+    outcome = web.run("refused garbled one two")
+    error = outcome.failed["refused"]
+    assert re.search(r'refused: .* HTTP 400 {"token": .*"data": null}', error)
+    assert "sling run --src-conn WEB --src-stream garbled --stdout" in error
+    assert (TOKEN in error + outcome.log, "[one] " in outcome.log, "[file:" in outcome.log) == (False, True, False)
+
+
+def test_a_record_with_no_field_to_load_is_a_row_of_nulls(site, web):
+    web.define(bare={}, chosen={}, hollow={})
+    web.pages |= {"bare": [{}, {"a": 1}], "chosen": [{"secret": "x"}, {"a": 1, "secret": "y"}], "hollow": [{}]}
+    failed = web.run({"bare": {}, "chosen": {"select": ["-secret"]}, "hollow": {}}).failed
+    assert (failed.keys(), "No record has a field" in failed["hollow"]) == ({"hollow"}, True)
+    assert site.in_duck("from raw.bare order by a") == site.in_duck("from raw.chosen order by a") == [(1,), (None,)]
+
+
 def test_a_partition_gets_its_own_table(site, web):
     web.define(shops={})
     web.pages["shops"] = [{"place": {"zip": "01234"}}]

@@ -55,12 +55,16 @@ COLUMN = re.compile(
     re.DOTALL,
 )
 
-# A rule for an API's spec that never applies. It logs each response that may hold a number too long for a float.
+# A rule for an API's spec that never applies. It logs each response's status, and the text of one that is an error or
+# may hold a number too long for a float.
 RESPONSE = "rivers-response:"
+_IS_SHOWN = f'response.status >= 400 || regex_match(response.text, "{"[0-9.]" * 16}")'
 SHOW_RESPONSE = {
     "action": "fail",
-    "condition": f'log("{RESPONSE}" + if(regex_match(response.text, "{"[0-9.]" * 16}"), response.text, "")) == ""',
+    "condition": f'log("{RESPONSE}" + response.status + " " + if({_IS_SHOWN}, response.text, "")) == ""',
 }
+# All that Sling says of a failed request when it writes a file.
+NO_REASON = re.compile(r"context canceled|^Sling ended before")
 ASKS_FOR_STATE = "Please use the SLING_STATE"
 
 # Sling's own name for a DuckDB table's staging table, which users' `pre_sql` and `post_sql` may read.

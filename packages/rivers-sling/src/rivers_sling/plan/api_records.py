@@ -49,10 +49,13 @@ class Rows:
         self._left_out = {name[1:] for name in chosen if name.startswith("-")}
         self._only = chosen if all(re.fullmatch(r"\w+", name) for name in chosen) else set()  # Sling does the others
         self._keys = set(map(column_key, load.primary_key))
+        self._column, self._empty = "", 0
         self.texts: set[str] = set()
 
     def line(self, record: str) -> str:
         """A line of JSON in which each object or list of the record is text.
+
+        A record with no field is left to `empty_lines`.
 
         Raises:
             ValueError: A number was rounded, or two keys would be one column.
@@ -72,7 +75,21 @@ class Rows:
             elif isinstance(value, dict | list):
                 value = json.dumps(value, default=float, ensure_ascii=False, separators=(",", ":"))
             fields[name] = f"{json.dumps(name)}:{value if isinstance(value, Decimal) else json.dumps(value)}"
+        if not fields:
+            self._empty += 1
+            return ""
+        self._column = self._column or next(iter(fields))
         return f"{{{','.join(fields.values())}}}\n"
+
+    def empty_lines(self) -> str:
+        """A row of NULLs for each record with no field. Of `{}`, Sling would make a column without a name.
+
+        Raises:
+            ValueError: No record has a field.
+        """
+        if self._empty and not self._column:
+            raise ValueError("No record has a field to load. Check the stream's `select` and the spec's `jmespath`.")
+        return f"{json.dumps({self._column: None})}\n" * self._empty
 
     def _refuse_rounded(self, name: str, value: Any) -> None:
         accepting = "json" if isinstance(value, dict | list) else "float"

@@ -23,6 +23,7 @@ from rivers_sling.run.destination import Target
 
 # With no sample, Sling thinks that there are no rows.
 _FETCHING = {"SLING_ALLOW_EMPTY": "true", "SLING_THREADS": ""}
+_MOST_RESPONSE_TEXT = 500
 
 
 class Fetch:
@@ -119,17 +120,23 @@ class Fetch:
         process = command.replication(own | {"streams": streams}, env)
         process.max_line = sys.maxsize  # a response is one line
         reader, outcomes = LogReader(list(streams), command.version), list[Outcome]()
+        http_errors: dict[str, str] = {}
         for line in process:
             message = message_of(line.raw)
             if message.text.startswith(wordings.RESPONSE):
                 self._saw_response = True
-                self._rounded.update(api_records.rounded_in(message.text))
+                status, _, body = message.text.removeprefix(wordings.RESPONSE).partition(" ")
+                self._rounded.update(api_records.rounded_in(body))
+                if status.startswith(("4", "5")):  # a secret that was cut in two would not be masked
+                    http_errors[reader.stream] = f"HTTP {status} {command.mask(body)[:_MOST_RESPONSE_TEXT]}".strip()
                 continue
             outcomes += filter(None, [reader.read(message, time.monotonic())])
             if not message.text.startswith(wordings.ASKS_FOR_STATE):
                 show(message, reader.stream)
         for outcome in reader.finish(process.returncode):
-            outcome.error = outcome.error and "\n".join(filter(None, (outcome.error, reader.problem)))
+            if outcome.error:
+                error = "\n".join(filter(None, (outcome.error, reader.problem)))
+                outcome.error = _with_reason(error, http_errors.get(outcome.name), source.name, outcome.name)
             outcomes.append(outcome)
         return {outcome.name: outcome for outcome in outcomes}
 
@@ -146,6 +153,7 @@ class Fetch:
                         if isinstance(record := json.loads(line).get("data"), str):
                             file.write(rows.line(record))
                             count += 1
+                file.write(rows.empty_lines())
                 raw.unlink()
         if count != (fetched.rows or 0) or (count and not self._saw_response):
             raise ValueError(str(SLING.lapsed("see an API's records as they were sent", self._command.version())))
@@ -165,6 +173,17 @@ class Fetch:
                     f"Its queue comes from {feeder.name}, which is not in this run and so is read from its start. "
                     "Give this stream a `primary_key`, so that it does not append the same rows again."
                 )
+
+
+def _with_reason(error: str, http_error: str | None, connection: str, endpoint: str) -> str:
+    if not wordings.NO_REASON.search(error):
+        return error
+    if http_error:
+        return f"The fetch failed. The API's last error was {http_error}\n{error}"
+    return (
+        "The fetch failed, and Sling does not say why. The API may be out of reach, or the spec may not fit its "
+        f"response. Try `sling run --src-conn {connection} --src-stream {endpoint} --stdout`.\n{error}"
+    )
 
 
 def _read_spec(place: str) -> Spec:

@@ -144,6 +144,9 @@ class Command:
             idle_timeout=self._limits.idle_timeout,
         )
 
+    def mask(self, text: str) -> str:
+        return self._masker.mask(text)
+
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._folder))
 

@@ -58,6 +58,7 @@ class Run:
         self.route = self.plan.route
         self._late: kit.ToolTimeout | None = None
         self._staged: set[str] = set()
+        self._endpoints: dict[str, str] = {}
         self._target = Target(self.route.target, self.command, self.ledger.log)
 
     def results(self) -> Iterator[kit.Result]:
@@ -81,6 +82,7 @@ class Run:
         if fetch := Fetch(loads, plan, self.command, self._target) if route.source.type == "api" else None:
             loads, plan, route = fetch.loads, fetch.plan, fetch.plan.route
             self.plan, self.route = plan, route
+            self._endpoints = {load.name: load.endpoint for load in loads}
         if self._can_stage(loads):
             self._staged = {load.name for load in loads if duckdb.can_stage(load, route)}
         self._verdicts = Verdicts(self.ledger, self.outputs, loads, expanded, self.discovered, plan)
@@ -293,7 +295,8 @@ class Run:
     def _show(self, message: Message, stream: str, *, is_labelled: bool) -> None:
         if message.text:
             log = self.ledger.log_of(self._owners[stream]) if stream else self.ledger.log
+            label = self._endpoints.get(stream, stream)
             log.log(
                 message.level,
-                f"[{stream}] {message.text}" if is_labelled and message.is_record and stream else message.text,
+                f"[{label}] {message.text}" if is_labelled and message.is_record and stream else message.text,
             )
