@@ -1,5 +1,6 @@
 """An API's values arrive as they were sent, or the stream fails and names the column."""
 
+import base64
 import http.server
 import json
 import re
@@ -57,6 +58,11 @@ def web(site):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
+            if self.headers["Authorization"] == f"Basic {base64.b64encode(b'reader:p@ss-of-spec').decode()}":
+                self.send_response(200)
+                self.end_headers()
+                self.wfile.write((site.folder / "web.yaml").read_bytes())
+                return
             page = pages.get(self.path[1:]) if self.headers["Authorization"] == TOKEN else None
             page = page() if callable(page) else page
             self.send_response(400 if page is None else 200)
@@ -189,6 +195,16 @@ def test_a_record_with_no_field_to_load_is_a_row_of_nulls(site, web):
     failed = web.run({"bare": {}, "chosen": {"select": ["-secret"]}, "hollow": {}}).failed
     assert (failed.keys(), "No record has a field" in failed["hollow"]) == ({"hollow"}, True)
     assert site.in_duck("from raw.bare order by a") == site.in_duck("from raw.chosen order by a") == [(1,), (None,)]
+
+
+def test_a_spec_behind_a_password_is_read_and_keys_that_make_no_column_are_to_be_mended_in_it(web):
+    web.define(fine={}, twins={}, nameless={})
+    web.pages |= {"fine": [{"a": 1}], "twins": [{"Id": 1}, {"id": 2}], "nameless": [{"": 1}]}
+    web.properties["spec"] = web.url.replace("//", "//reader:p%40ss-of-spec@") + "/web.yaml"
+    outcome = web.run("fine twins nameless")
+    assert (rows_written(outcome), "ss-of-spec" in outcome.log) == ({"fine": 1}, False)
+    assert "the column id. Rename one in the spec" in outcome.failed["twins"]
+    assert "a key without a name" in outcome.failed["nameless"]
 
 
 def test_a_partition_gets_its_own_table(site, web):

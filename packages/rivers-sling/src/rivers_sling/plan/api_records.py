@@ -49,7 +49,8 @@ class Rows:
         self._left_out = {name[1:] for name in chosen if name.startswith("-")}
         self._only = chosen if all(re.fullmatch(r"\w+", name) for name in chosen) else set()  # Sling does the others
         self._keys = set(map(column_key, load.primary_key))
-        self._column, self._empty = "", 0
+        self._names: dict[str, str] = {}
+        self._empty = 0
         self.texts: set[str] = set()
 
     def line(self, record: str) -> str:
@@ -58,7 +59,7 @@ class Rows:
         A record with no field is left to `empty_lines`.
 
         Raises:
-            ValueError: A number was rounded, or two keys would be one column.
+            ValueError: A number was rounded, or a key cannot be a column of its own.
         """
         parsed, fields = json.loads(record, parse_float=Decimal), dict[str, str]()
         for key, value in _flattened(parsed, self._depth) if self._depth >= 0 else [("data", parsed)]:
@@ -68,8 +69,10 @@ class Rows:
                 self._refuse_rounded(name, value)
             if not is_kept:
                 continue
-            if name in fields:
-                raise ValueError(f"Two keys of a record would be the column {name}. Rename one in the spec.")
+            if name in fields or self._names.setdefault(name.lower(), name) != name:
+                raise ValueError(f"Two keys of the records would be the column {name}. Rename one in the spec.")
+            if not name:
+                raise ValueError("A record has a key without a name. Leave it out with the spec's `jmespath`.")
             if isinstance(value, str) and value and name not in self.texts and not _ISO_TIME.fullmatch(value):
                 self.texts.add(name)
             elif isinstance(value, dict | list):
@@ -78,7 +81,6 @@ class Rows:
         if not fields:
             self._empty += 1
             return ""
-        self._column = self._column or next(iter(fields))
         return f"{{{','.join(fields.values())}}}\n"
 
     def empty_lines(self) -> str:
@@ -87,9 +89,9 @@ class Rows:
         Raises:
             ValueError: No record has a field.
         """
-        if self._empty and not self._column:
+        if self._empty and not self._names:
             raise ValueError("No record has a field to load. Check the stream's `select` and the spec's `jmespath`.")
-        return f"{json.dumps({self._column: None})}\n" * self._empty
+        return f"{json.dumps(dict.fromkeys(self._names.values()))}\n" * self._empty
 
     def _refuse_rounded(self, name: str, value: Any) -> None:
         accepting = "json" if isinstance(value, dict | list) else "float"

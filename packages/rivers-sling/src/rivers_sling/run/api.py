@@ -1,8 +1,10 @@
 """Fetches an API's records into private files, so that they are loaded and checked as any other file is."""
 
+import base64
 import json
 import sys
 import time
+import urllib.parse
 import urllib.request
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -188,9 +190,11 @@ def _with_reason(error: str, http_error: str | None, connection: str, endpoint: 
 
 def _read_spec(place: str) -> Spec:
     fix = "Save the API's spec as a file, and give the connection `spec: file://PATH`."
+    if place.startswith("file://"):
+        fix = "Correct the file, or its path in the connection's `spec`."
     try:
         if place.startswith(("http://", "https://")):
-            with urllib.request.urlopen(place, timeout=60) as response:
+            with urllib.request.urlopen(_request(place), timeout=60) as response:
                 content = document.parse(response.read(document.MAX_BYTES))
         elif place.startswith("file://"):
             content = document.read(Path(place.removeprefix("file://")))
@@ -201,3 +205,14 @@ def _read_spec(place: str) -> Spec:
     if not isinstance(content, dict):
         raise ValueError(f"{place} is not a spec. {fix}")
     return Spec(content)
+
+
+def _request(url: str) -> urllib.request.Request:
+    """Sling logs in with the user and password of an address, which urllib would take for part of the host."""
+    parts = urllib.parse.urlsplit(url)
+    login, _, host = parts.netloc.rpartition("@")
+    request = urllib.request.Request(parts._replace(netloc=host).geturl())
+    if login:
+        pair = urllib.parse.unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(pair).decode()}")
+    return request
