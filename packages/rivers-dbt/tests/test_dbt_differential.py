@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from dbt_projects import DBT, DUCKDB, profiles, query, write
+from dbt_projects import DBT, DUCKDB, profiles, project_of, query, write
 from dbt_speed_project import FILES, LOAVES, MACROS
 
 from rivers_dbt import DbtError, DbtProject, DbtResource
@@ -137,6 +137,30 @@ def test_it_is_also_the_same_with_no_patches_and_no_server(tmp_path, monkeypatch
     twins = Twins(tmp_path)
     twins.run("build")
     assert (twins.ours / "patched.txt").read_text() == "False"
+
+
+@pytest.mark.slow
+def test_a_metric_that_dbt_refuses_is_refused_through_us(tmp_path):
+    sales = {
+        "name": "sales",
+        "model": "ref('days')",
+        "defaults": {"agg_time_dimension": "date_day"},
+        "entities": [{"name": "sale", "type": "primary", "expr": "date_day"}],
+        "dimensions": [{"name": "date_day", "type": "time", "type_params": {"time_granularity": "day"}}],
+        "measures": [{"name": "sold", "agg": "count", "expr": "1"}],
+    }
+    days = {"name": "days", "time_spine": {"standard_granularity_column": "date_day"}}
+    days["columns"] = [{"name": "date_day", "granularity": "day"}]
+
+    def with_metric(name):
+        metric = {"name": name, "label": "Sold", "type": "simple", "type_params": {"measure": "sold"}}
+        return {"models/sales.yml": {"models": [days], "semantic_models": [sales], "metrics": [metric]}}
+
+    project = project_of(tmp_path, {"models/days.sql": "select date '2024-03-01' as date_day", **with_metric("sold")})
+    DbtResource(project).cli(["build"]).wait()
+    write(tmp_path, with_metric("sold__twice"))
+    with pytest.raises(DbtError, match="Semantic Manifest validation failed"):
+        DbtResource(project).cli(["build"]).wait()
 
 
 LIST = """

@@ -148,6 +148,15 @@ def test_the_server_ends_with_its_parent_although_a_fork_of_that_lives_on(projec
         wait_until(lambda: not still_running([server]), seconds=20)
 
 
+@pytest.mark.parametrize("search", [".", f"nowhere{os.pathsep}"])
+def test_a_relative_pythonpath_starts_at_the_project_as_it_does_for_the_dbt_command(tmp_path, monkeypatch, search):
+    monkeypatch.setenv("PYTHONPATH", search)
+    for town in ("Ghent", "Leeds"):
+        spy = SPY.replace("time.tzname[0]", "__import__('town').NAME")
+        seen = build(project_of(tmp_path / town, {"models/spy.py": spy, "town.py": f"NAME = {town!r}"}))
+        assert (seen["zone"], seen["server"] == os.getpid()) == (town, False)
+
+
 def test_where_there_is_no_fork_dbt_runs_cold(project, monkeypatch):
     monkeypatch.delattr(os, "fork")
     assert build(project)["server"] == os.getpid()

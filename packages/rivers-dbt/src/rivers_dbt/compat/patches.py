@@ -21,6 +21,7 @@ from typing import Any
 
 from .any_connection import parse_for_any_connection
 from .cache_warming import repeat_in_server
+from .on_demand import dataclass_methods_on_demand, semantic_layer_on_demand
 from .versions import patches_apply
 
 _MACRO = re.compile(r"\{%-?\s*(macro|materialization|test)\s")
@@ -371,6 +372,7 @@ def manifest_for_listing(path: Path) -> Any:
 
 PATCHES = (
     locks_without_a_tracker,  # before anything asks for the context
+    dataclass_methods_on_demand,
     serializers_on_demand,
     jinja_compiled_once,
     namespaces_in_bulk,
@@ -383,5 +385,6 @@ PATCHES = (
     secrets_found_quickly,
     callers_named_quickly,
     date_grammar_built_once,
+    semantic_layer_on_demand,  # before anything imports the parser
     parse_for_any_connection,
 )

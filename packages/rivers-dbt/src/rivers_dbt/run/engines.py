@@ -55,10 +55,9 @@ def engine_of(executable: str | None, env: Mapping[str, str], cwd: Path | None =
     return _by_file[key]
 
 
-def is_plain_v2(executable: str | None) -> bool:
-    """v2 itself, and not a wrapper script, which may run it where only some of our folders can be seen."""
-    engine = (program := executable and shutil.which(executable)) and _installed_as(program)
-    return bool(engine and engine.is_v2)
+def runs_here(executable: str | None) -> bool:
+    """Our worker or dbt itself. A wrapper script may run it where only some of our folders can be seen."""
+    return not executable or bool((program := shutil.which(executable)) and _installed_as(program))
 
 
 def _distributions(folders: Iterable[str]) -> list[importlib.metadata.Distribution]:

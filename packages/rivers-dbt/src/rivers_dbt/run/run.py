@@ -13,7 +13,7 @@ from rivers_dbt.plan.args import Args
 from rivers_dbt.results.events import DbtResult
 from rivers_dbt.run import reuse
 from rivers_dbt.run.command import Command
-from rivers_dbt.run.engines import is_plain_v2
+from rivers_dbt.run.engines import runs_here
 from rivers_dbt.run.execution import Execution, Step
 from rivers_dbt.run.history import Earlier
 from rivers_dbt.run.settings import Settings
@@ -96,7 +96,7 @@ class DbtInvocation:
             read_only=read_only,
             gate="never" if read_only else "bad_data",
         )
-        with ledger, kit.private_dir(in_memory=is_plain_v2(self._settings.executable)) as scratch:
+        with ledger, kit.private_dir(in_memory=runs_here(self._settings.executable)) as scratch:
             ledger.repeatable(name for name in ledger.pending if not self._outputs[name].appends)
             command = Command(
                 self._settings,

@@ -41,9 +41,7 @@ def idle_seconds(env: Mapping[str, str]) -> float:
             raise ValueError
     except ValueError:
         raise ValueError(f"{_IDLE} must be a number of seconds, or 0 for no server, not {env[_IDLE]!r}.") from None
-    # Python resolves a relative PYTHONPATH once, against the directory that it starts in.
-    relative = any(not os.path.isabs(entry) for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry)
-    return seconds if hasattr(os, "fork") and not relative else 0
+    return seconds if hasattr(os, "fork") else 0
 
 
 def has_parsed(project: str | None) -> bool:
@@ -58,6 +56,9 @@ def spawn(adapter: str, project: str | None, process: kit.Process) -> kit.Child:
         project: Commands that give the same key here need only one parse between them.
     """
     env = dict(process.env or {})
+    if search := env.get("PYTHONPATH"):  # Python resolves it where it starts, and the server starts elsewhere
+        folders = (Path(process.cwd or "", entry).absolute() for entry in search.split(os.pathsep))
+        env["PYTHONPATH"] = os.pathsep.join(map(str, folders))
     limit = min(process.timeout or float("inf"), process.idle_timeout or float("inf"))
     deadline = time.monotonic() + limit
     for _ in range(_ATTEMPTS):
