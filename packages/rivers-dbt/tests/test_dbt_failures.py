@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from dbt_projects import TABLE, query, step, with_tests
+from dbt_projects import TABLE, project_of, query, step, with_tests
 from dbt_runs import each_dbt, errors, run
 
 import rivers_integration_kit as kit
@@ -42,6 +42,20 @@ def test_an_error_holds_the_file_and_sql_of_what_failed_and_no_row_and_no_delete
     assert "select 42" not in outcome.failed["loaves"]
     assert "NULL | Ada" not in outcome.everything
     assert re.findall(r".*(?:\brun/|compiled/|temporary file).*", outcome.log + errors(outcome)) == []
+
+
+@pytest.mark.v2
+@pytest.mark.parametrize("ragged", [["rye"], ["rye", "spelt"]], ids=len)
+def test_the_error_of_a_seed_that_v2_cannot_read_holds_the_reason(tmp_path, ragged):
+    rows = {"rye": "2,3,4", "spelt": "2,3,4,5"}
+    files = {f"seeds/{name}.csv": f"id,kilos\n1,1\n{rows[name]}\n" for name in ragged}
+    project = project_of(tmp_path, files | {"seeds/wheat.csv": "id,kilos\n1,1\n"})
+    outcome = run(project, project.model_assets())
+    assert sorted(outcome.failed) == ragged
+    for name in ragged:
+        assert f"expected 2 got {len(rows[name].split(','))}" in outcome.failed[name]
+        assert ("does not say which" in outcome.failed[name]) == (len(ragged) > 1)
+    assert query(project, "from wheat") == [(1, 1)]
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ _LEVELS = {"TRACE": "debug", "DEBUG": "debug", "INFO": "info", "WARN": "warn"}
 _TEST_STATUS = {"TEST_OUTCOME_PASSED": "pass", "TEST_OUTCOME_WARNED": "warn"}
 _TESTS = ("test", "unit_test")
 _RUN = "EXECUTION_PHASE_RUN"
+_MOST_CANDIDATES = 10
 # Only these messages tell that a clone or a materialized view was left as it is. Its result is a plain success.
 _LEFT_ALONE = re.compile(
     r"Relation .* already exists$|No relation found in state manifest|.*`on_configuration_change` was set to `continue`"
@@ -79,9 +80,10 @@ class OtelDecoder:
             case "LogMessage" | "UserLogMessage" | "StdoutMessage" | "StderrMessage":
                 level, message = _LEVELS.get(record["severity_text"], "error"), whole_words(record["body"])
                 yield Log(level, message, key)
-                if level == "error" and key:
+                if level == "error":
                     self._errors.setdefault(key, []).append(message)
-                    yield Raised(key, message)
+                    if key:
+                        yield Raised(key, message)
                 elif _LEFT_ALONE.match(message):
                     self._left_alone.add(key)
             case "ShowResult" if about["result_type"] == "schedule":
@@ -121,7 +123,7 @@ class OtelDecoder:
                 word = freshness.get("node_freshness_outcome", "PASSED").rpartition("_")[2].removesuffix("ED")
                 yield Log("info", f"{word} freshness of {key.split('.', 2)[2]}")
         elif outcome == "NODE_OUTCOME_ERROR":
-            yield from self._result(key, about, "error", test.get("diff_table", "") if test else "")
+            yield from self._result(key, about, "error", (test or {}).get("diff_table") or self._errors_of_no_node())
         elif outcome == "NODE_OUTCOME_SUCCESS" and is_test and test is not None:
             status = _TEST_STATUS.get(test.get("test_outcome", "TEST_OUTCOME_PASSED"), "fail")  # a default is left out
             yield from self._result(key, about, status, test.get("diff_table", ""), int(test.get("failing_rows", 0)))
@@ -132,6 +134,11 @@ class OtelDecoder:
             yield from self._result(key, about, "reused", "Reused")
         elif skipped_for == "NODE_SKIP_REASON_UPSTREAM":
             yield from self._result(key, about, "skipped", "")
+
+    def _errors_of_no_node(self) -> str:
+        """v2 names no node when it cannot read a seed."""
+        errors = list(dict.fromkeys(self._errors.get("", ())))[-_MOST_CANDIDATES:]
+        return "\n".join(["dbt does not say which of these errors is this one's:", *errors] if errors[1:] else errors)
 
     def _result(
         self, key: str, about: Mapping[str, Any], status: str, message: str, failures: int | None = None
