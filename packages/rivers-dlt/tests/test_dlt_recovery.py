@@ -237,3 +237,19 @@ def test_the_notes_that_an_earlier_release_left_in_the_state_still_hold(site):
     outcome = site.run(source, "flock_sheep", "flock_wool", "flock_a")
     assert (site.column("sheep"), site.column("wool")) == ([3], [2, 3])
     assert "wipe the rows of b" in outcome.failed["flock_a"]
+
+
+def test_a_merge_cleans_its_nested_table_after_a_part_of_the_source_was_loaded_alone_into_a_new_folder(site):
+    def coop(**fields):
+        merge = {"write_disposition": "merge", "primary_key": "id"}
+        return [dlt.resource(rows(1, **fields), name="hens", **merge), dlt.resource(rows(1), name="eggs", **merge)]
+
+    with killed_before(Load, "complete_package"):
+        site.run(coop(tags=["brown"]))
+    site.lose_folder()
+    site.load(coop(tags=["brown"]), "eggs")
+    site.load(coop(tags=["brown"]))
+    assert site.column("hens__tags", "value") == ["brown"]
+    site.lose_folder()
+    site.load(coop())
+    assert site.column("hens__tags", "value") == []

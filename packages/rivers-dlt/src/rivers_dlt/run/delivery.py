@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from dlt.common.exceptions import DltException
 
+from rivers_dlt.compat import stored_schema
 from rivers_dlt.definition.sources import grouped
 from rivers_dlt.errors import Refused, culprit_of, is_interrupt, is_of_the_machine, raise_if_stop, reason_of, table_of
 from rivers_dlt.plan.batches import Batch
@@ -139,6 +140,8 @@ class Delivery:
         converted = packages.normalize(what, fresh)
         if packages.pending():
             with packages.loading(converted=converted), packages.connected(batches[0].schema, locks=False) as there:
+                if there.keeps_notes:
+                    stored_schema.make_newest(there.client)
                 notes = recovery.announce(there, self._store, fresh)
                 self._unnoted.sending(there, fresh)
                 jobs = packages.jobs()

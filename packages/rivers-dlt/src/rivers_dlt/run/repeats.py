@@ -14,7 +14,8 @@ def appending(destination: Destination, batch: Batch) -> list[str]:
     """The root tables that it has yet to append to. Plain files cannot merge, and append instead."""
     roots = [root for root in batch.roots if root not in batch.arrived and not batch.is_loaded]
     prepared = destination.client.prepare_load_table if destination.keeps_notes else batch.tables.__getitem__
-    return [root for root in roots if table_appends(prepared(root))]
+    # A prepared table lacks the columns that have no type yet, and a key may be among them.
+    return [root for root in roots if table_appends({**prepared(root), "columns": batch.tables[root]["columns"]})]
 
 
 def at_risk(batch: Batch, appending: Sequence[str]) -> list[str]:
