@@ -2,4 +2,4 @@
 
 import rivers_integration_kit as kit
 
-DLT = kit.TestedVersions("dlt", ("1.30", "1.31"))
+DLT = kit.TestedVersions("dlt", ("1.30", "1.31", "1.34"))

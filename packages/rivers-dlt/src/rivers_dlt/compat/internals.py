@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import inspect
+import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from dlt import Pipeline, Schema
 from dlt.common.configuration.container import Container
@@ -160,6 +161,17 @@ def jobs_folder() -> Path:
     package = Container()[LoadPackageStateInjectableContext]
     folder = package.storage.get_job_state_folder_path(package.load_id, "new_jobs")
     return Path(package.storage.storage.make_full_path(folder))
+
+
+def job_files() -> set[str]:
+    """The names of the files in `jobs_folder`."""
+    return {entry.name for entry in os.scandir(jobs_folder()) if entry.is_file()}
+
+
+def placeholders() -> dict[str, Any]:
+    """During an extraction, the values for each table's merge. Since dlt 1.34, the package keeps them."""
+    state: Any = Container()[LoadPackageStateInjectableContext].state
+    return cast(dict[str, Any], state.setdefault("placeholders", {}))
 
 
 def client_of(pipeline: Pipeline, schema: Schema) -> Any:

@@ -16,7 +16,8 @@ def install() -> None:
     """Once, and for the whole process, since dlt makes its readers and loaders itself."""
     if is_tested():
         _end_idle_wait(PipeIterator)
-        _hash_schema_once(Load)
+        if hasattr(Load, "_compute_outputs"):  # dlt 1.34 hashes it once by itself
+            _hash_schema_once(Load)
         _resolve_only_merges(helpers)
 
 
@@ -48,7 +49,7 @@ def _resolve_only_merges(module: Any) -> None:
     """dlt resolves its settings before it finds that a table does not merge, eight times for each."""
     plain = module.resolve_merge_strategy
 
-    def strategy(tables: Any, table: Any) -> Any:
-        return plain(tables, table) if table.get("write_disposition") == "merge" else None
+    def strategy(tables: Any, table: Any, **keywords: Any) -> Any:
+        return plain(tables, table, **keywords) if table.get("write_disposition") == "merge" else None
 
     module.resolve_merge_strategy = strategy

@@ -4,7 +4,7 @@ import dlt
 
 import rivers_integration_kit as kit
 
-TESTED = kit.TestedVersions("dlt", ("1.31",))
+TESTED = kit.TestedVersions("dlt", ("1.31", "1.34"))
 
 
 def is_tested() -> bool:

@@ -71,7 +71,8 @@ class Target:
         dataset = pipeline.dataset_name
         if dataset and isinstance(config, DestinationClientDwhConfiguration):
             apart = None if pipeline.config.use_single_dataset else pipeline.default_schema_name or schema.name
-            dataset = internals.dataset_of(config, dataset, apart, schema)
+            mapped = getattr(pipeline, "schema_dataset_names", None) or {}  # since dlt 1.34
+            dataset = mapped.get(schema.name) or internals.dataset_of(config, dataset, apart, schema)
         database, host, port = (getattr(config.credentials, field, None) for field in ("database", "host", "port"))
         engine = destination.destination_type.rpartition(".")[2]
         if is_duckdb(pipeline):

@@ -33,6 +33,7 @@ class Batch:
         files: The names of the extracted files.
         changes: What the reading did to the source's state.
         read_as: The load id that dlt gave the reading, and may have written into Arrow tables.
+        placeholders: For each table, the values that its merge needs, such as the boundary of scd2.
         unmoved: Its resources for which the reading moved no state, so that the next may give the same rows.
         checksums: Of the rows that it appends, for each root table that another reading would give them again.
         marks: For each nested table of the stamped ones, what tells the rows that it had before the load.
@@ -58,6 +59,7 @@ class Batch:
     files: list[str]
     changes: list[Change]
     read_as: str
+    placeholders: dict[str, Any] = field(default_factory=dict)
     unmoved: list[str] = field(default_factory=list)
     checksums: dict[str, str] = field(default_factory=dict)
     marks: dict[str, list[Any]] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from rivers_dlt.definition.tables import Target, table_name
 from rivers_dlt.errors import Refused
 from rivers_dlt.plan.cursors import Cursors, State, shared_part
 from rivers_dlt.plan.plan import Family, Turn, turns
-from rivers_dlt.plan.refusals import Overwrites, appends, blind_to_partition, disposition_of
+from rivers_dlt.plan.refusals import Overwrites, appends, blind_to_partition, disposition_of, starts_anew
 
 # The arguments of `pipeline.run` that are hints, each with its name in `apply_hints`.
 _HINTS = {name: name for name in ("table_name", "write_disposition", "columns", "primary_key", "table_format")} | {
@@ -65,9 +65,9 @@ class Reading:
         key, mode = partition.key if partition else None, options.get("refresh") or pipeline.refresh
         self.refresh = bool(mode)
         self.overwrites = Overwrites(self.resources, self.tables, target.dataset, key, mode)
-        # dlt reads a replacing resource from its start each time, so nobody has a place in it.
+        # Nobody has a place in a resource that is read from its start each time.
         reads = {
-            name: [each.name for each in lineage(resource) if disposition_of(each) != "replace"]
+            name: [each.name for each in lineage(resource) if not starts_anew(each)]
             for name, resource in self.resources.items()
         }
         self._dataset = target.dataset

@@ -25,6 +25,12 @@ def disposition_of(resource: DltResource) -> str | None:
     return None if callable(hint) else str(hint)
 
 
+def starts_anew(resource: DltResource) -> bool:
+    """Whether dlt forgets its cursors before each reading. `{"disposition": "replace"}` keeps them, unless told."""
+    hint = internals.hints_of(resource).get("write_disposition")
+    return hint == "replace" or (isinstance(hint, Mapping) and not hint.get("exclude_resource_state", True))
+
+
 def disposition_of_table(table: Mapping[str, Any]) -> str:
     disposition: str = table.get("write_disposition") or "append"
     return (table.get("x-merge-strategy") or disposition) if disposition == "merge" else disposition
@@ -149,5 +155,5 @@ _REPLACE_TOGETHER = 'Give them one write_disposition and select them together, o
 
 
 def _overwrites(disposition: str | None, has_merge_key: bool) -> bool:
-    """Without a merge key, scd2 retires every row that the load does not hold."""
-    return disposition == "replace" or (disposition == "scd2" and not has_merge_key)
+    """Without a merge key, scd2 retires every row that the load does not hold, and cdc deletes it."""
+    return disposition == "replace" or (disposition in ("scd2", "cdc") and not has_merge_key)

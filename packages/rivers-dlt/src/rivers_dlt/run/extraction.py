@@ -25,7 +25,7 @@ from rivers_dlt.plan.batches import Batch, table_in, tables_of, window_of
 from rivers_dlt.plan.cursors import State, put
 from rivers_dlt.plan.plan import Family, Turn
 from rivers_dlt.plan.reading import Reading
-from rivers_dlt.plan.refusals import Rows, disposition_of
+from rivers_dlt.plan.refusals import Rows, disposition_of, starts_anew
 from rivers_dlt.run import pages, spent_iterators
 from rivers_dlt.run.batch_store import BatchStore
 from rivers_dlt.run.progress import Progress
@@ -122,7 +122,7 @@ class Extraction:
         if replays:
             for batch in packing.batches:
                 self._replay(batch, schema, state)
-            package.files.update(os.listdir(internals.jobs_folder()))
+            package.files.update(internals.job_files())
             yield
         else:
             packing.reading = packing.turns.pop(0)
@@ -140,6 +140,7 @@ class Extraction:
             table["columns"] = table["columns"] | known["columns"] | typed
             if not batch.is_loaded:
                 schema.tables[name] = known | table
+        internals.placeholders().update(batch.placeholders)
         self._store.give_files(batch, internals.jobs_folder(), _load_id())
         if not (batch.is_loaded and changes.conflicts(state, batch.changes)):
             changes.apply(state, batch.changes)
@@ -158,7 +159,7 @@ class Extraction:
         source.resources.select(*names)
         resources = source.resources.extracted
         for resource in resources:
-            if disposition_of(resource) == "replace":  # as dlt does for what is selected before a turn begins
+            if starts_anew(resource):  # as dlt does for what is selected before a turn begins
                 put(state, resource.name, {})
         for name in names:
             spent_iterators.mark_read(reading.resources[name])
@@ -174,7 +175,7 @@ class Extraction:
         for name in doubtful:
             if disposition_of(reading.resources[name]) == "replace" and not any(rows[name].values()):
                 raise spent_iterators.spent(name)
-        files = sorted(set(os.listdir(internals.jobs_folder())) - package.files)
+        files = sorted(internals.job_files() - package.files)
         package.files.update(files)
         package.packing.batches += self._batches(turn, rows, files, changes.between(before, state), schema)
 
@@ -224,6 +225,7 @@ class Extraction:
                 own[owner if owner in own else family[0]][table] = 0
             roots = {root for tables in own.values() for root in tables}
             movers = {changes.resource_of(change) for change in moved}
+            described = tables_of(schema, roots)
             return Batch(
                 id=f"{time.time_ns()}-{uuid.uuid4().hex[:6]}",
                 step=self._step,
@@ -234,10 +236,11 @@ class Extraction:
                 is_refresh=self.reading.refresh,
                 reads=self.reading.reads(family),
                 rows=own,
-                tables=copy.deepcopy(tables_of(schema, roots)),
+                tables=copy.deepcopy(described),
                 files=files,
                 changes=moved,
                 read_as=_load_id(),
+                placeholders={name: values for name, values in internals.placeholders().items() if name in described},
                 unmoved=[name for name in family if movers.isdisjoint([None, *self.reading.reads([name])])],
             )
 
