@@ -89,10 +89,13 @@ def test_columns_cost_one_describe_for_each_table_and_no_login(warehouse, tmp_pa
         assert outcome.success, errors(outcome)
         heard.append([sql.partition("/*")[0].strip() or sql.partition("*/")[2].strip() for sql in HEARD])
     _, plain, described = heard
-    assert plain.count("login") == described.count("login") > 0
+    # Before the first model, dbt logs in once or twice: it keeps a connection only if a thread's id comes again.
+    first_model = next(place for place, sql in enumerate(described) if sql.startswith("create or replace"))
+    assert "login" in described[:first_model]
+    assert "login" not in described[first_model:]
     schema = f"{warehouse.target['database']}.SHOP"
     assert [sql for sql in described if sql not in plain] == [f"describe table {schema}.{n}" for n in ("rye", "spelt")]
-    assert len(described) == len(plain) + 2
+    assert len(described) - described.count("login") == len(plain) - plain.count("login") + 2
 
 
 def test_the_warm_server_can_hold_this_adapter(warehouse, tmp_path, monkeypatch):

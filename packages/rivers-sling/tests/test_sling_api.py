@@ -3,6 +3,7 @@
 import base64
 import http.server
 import json
+import os
 import re
 import threading
 
@@ -227,10 +228,14 @@ def test_a_kill_leaves_no_records_on_disk_and_the_next_run_loads_them(site, web,
     web.pages |= {"a": [{"zip": "01234"}], "b": lambda: go.wait(60) and [{"n": 1}]}
     config = replication("a b", name, "WEB", {"object": "raw.{stream_name}"})
     urls = {name: postgres.url if postgres else f"duckdb://{site.duck}"}
+
+    def records():  # unlike rglob, os.walk bears with a folder that vanishes
+        return [name for _, _, names in os.walk(private) for name in names if name.endswith(".jsonl")]
+
     with started(config, urls, env={"WEB": json.dumps(web.properties), "TMPDIR": str(private)}) as program:
-        wait_until(lambda: list(private.rglob("a.jsonl")))
+        wait_until(lambda: "a.jsonl" in records())
         program.kill()
-        wait_until(lambda: not list(private.rglob("*.jsonl")))
+        wait_until(lambda: not records())
     go.set()
     assert rows_written(web.run("a b", name, postgres)) == {"a": 1, "b": 1}
     assert query("select zip from raw.a") == [("01234",)]
