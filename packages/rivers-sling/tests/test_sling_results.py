@@ -213,6 +213,7 @@ def test_a_missing_or_empty_file_never_wipes_its_table(site):
     outcome = site.run(config)
     assert (outcome.materialized, set(outcome.observed)) == ({}, {"main.header"})
     assert set(outcome.failed) == {"main.missing", "main.empty", "main.unmatched"}
+    assert "empty.csv is empty, without even a header" in outcome.failed["main.empty"]
     assert [site.copied(f"select id from {name}") for name in files] == [[(1,)]] * 4
 
 

@@ -47,8 +47,10 @@ def contents(load: Load, files: Iterable[File]) -> Contents:
         Unreadable: We cannot read the files.
     """
     options, found = load.source_options, Contents(load.source_options)
-    for path, _, _, opener in files:
+    for path, _, size, opener in files:
         kind = f".{options['format']}" if options.get("format") else path
+        if not size and kind.lower().endswith(".csv") and path == SCHEME.sub("", with_date(load.name)):
+            raise ValueError(f"{path} is empty, without even a header.")  # Sling fails on it, or now and then hangs
         if DECODED_BY_SLING.search(kind):
             found.delimiters.update([""] if _XML.search(kind) else [])
             found.is_partial = True
