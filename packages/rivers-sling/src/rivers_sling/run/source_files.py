@@ -49,7 +49,7 @@ def contents(load: Load, files: Iterable[File]) -> Contents:
     options, found = load.source_options, Contents(load.source_options)
     for path, _, size, opener in files:
         kind = f".{options['format']}" if options.get("format") else path
-        if not size and kind.lower().endswith(".csv") and path == SCHEME.sub("", with_date(load.name)):
+        if not size and kind.lower().endswith(".csv") and path == _pattern_of(load):
             raise ValueError(f"{path} is empty, without even a header.")  # Sling fails on it, or now and then hangs
         if DECODED_BY_SLING.search(kind):
             found.delimiters.update([""] if _XML.search(kind) else [])
@@ -109,7 +109,7 @@ def _add(path: str, text: TextIO, load: Load, found: Contents) -> None:
 
 def files_of(load: Load, source: Endpoint) -> Iterator[File]:
     """The stream's files. As in Sling, a folder stands for everything below it, and `*` matches `/` too."""
-    pattern = SCHEME.sub("", with_date(load.name))
+    pattern = _pattern_of(load)
     if "{" in pattern:
         raise Unreadable("only Sling can fill in its name")
     root = re.split(r"[*?]", pattern)[0].rpartition("/")[0] if re.search(r"[*?]", pattern) else pattern.rstrip("/")
@@ -124,6 +124,10 @@ def files_of(load: Load, source: Endpoint) -> Iterator[File]:
         is_match = not is_glob or fnmatch.fnmatchcase(file.path.removeprefix("./"), pattern.removeprefix("./"))
         if is_chosen(load, file.path) if load.settings.get("files") else is_match:
             yield file
+
+
+def _pattern_of(load: Load) -> str:
+    return SCHEME.sub("", with_date(load.name))
 
 
 def is_chosen(load: Load, path: str) -> bool:
